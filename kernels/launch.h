@@ -168,7 +168,6 @@ struct gdn_args {
     int32_t n_key_heads, n_value_heads, tiled;
     int32_t in_stride, ring_stride;
     int32_t heads_a_block; /* value heads of one key head that a block of gdn_solve takes */
-    int32_t n_stages;      /* of Hopper's scan */
     float epsilon;
 };
 
@@ -200,7 +199,11 @@ struct hopper_scan_stage {
     h16 k[GDN_CHUNK * GDN_DIM], v[GDN_CHUNK * GDN_SCAN_COLS];
     struct gdn_mix mix;
 };
-enum { HOPPER_SCAN_STAGES = 3, HOPPER_SCAN_EXTRA = GDN_CHUNK * (GDN_SCAN_COLS + SHARED_PAD) * 2 + 64 + 1024 };
+enum {
+    HOPPER_SCAN_THREADS = GDN_THREADS + WAVE,
+    HOPPER_SCAN_STAGES = 3,
+    HOPPER_SCAN_EXTRA = 2 * GDN_CHUNK * (GDN_SCAN_COLS + SHARED_PAD) * 2 + 64 + 1024
+};
 
 struct gdn_scan_shared {
     struct gdn_scan_stage stages[2];
@@ -215,6 +218,8 @@ enum {
     ATTENTION_STAGES = 3,
     ATTENTION_QUERIES = 128, /* of a block */
     ATTENTION_THREADS = 256,
+    PREPARE_THREADS = 64,
+    PREPARE_HEADS = 4,
     PARTIAL_EXTRA = 4 /* floats after a partial result's values: its maximum, its sum, padding */
 };
 

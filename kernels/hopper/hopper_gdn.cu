@@ -4,7 +4,11 @@
 #include "hopper/wgmma.h"
 #include "portable/gdn.h"
 
-enum { PANEL_BYTES = PANEL * PANEL * 2, OUT_STRIDE = GDN_SCAN_COLS + SHARED_PAD };
+enum {
+    N_STAGES = HOPPER_SCAN_STAGES,
+    PANEL_BYTES = PANEL * PANEL * 2,
+    OUT_STRIDE = GDN_SCAN_COLS + SHARED_PAD
+};
 
 /* One thread starts all of a chunk's copies. */
 DEVICE void load_chunk(const struct gdn_args *a, struct scan s, int chunk, struct hopper_scan_stage *stage,
@@ -30,9 +34,7 @@ DEVICE void issue_step(struct acc d[CHUNK_TILES], const struct frag_a *x, const 
 DEVICE int named_row(void) { return (lane_index() & 7) + (lane_index() & 16) / 2; }
 DEVICE int named_col(void) { return wave_index() * TILE + (lane_index() & 8); }
 
-/* A wave's outputs wait in its own columns of `rows` until the next chunk has time to store them. */
 DEVICE void transpose_outputs(const struct acc o[CHUNK_TILES], h16 *rows) {
-    wave_sync();
     UNROLL for (int t = 0; t < CHUNK_TILES; t++) {
         struct frag_a packed = acc_to_a(o[t]);
         asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
@@ -42,30 +44,43 @@ DEVICE void transpose_outputs(const struct acc o[CHUNK_TILES], h16 *rows) {
     }
 }
 
-DEVICE void store_rows(const struct gdn_args *a, struct scan s, int position, const h16 *rows) {
-    UNROLL for (int t = 0; t < CHUNK_TILES; t++) {
-        int row = t * TILE + lane_index() / 2, col = lane_index() % 2 * RUN;
-        struct words4 run = *(const struct words4 *)(rows + row * OUT_STRIDE + wave_index() * TILE + col);
-        h16 *to = scan_output(a, s, position + row);
-        if (to) *(struct words4 *)(to + col) = run;
+/* After the stages come two chunks of outputs as rows, used in turn, and then the stages' barriers. */
+DEVICE struct hopper_scan_stage *stage_at(int slot) {
+    return (struct hopper_scan_stage *)shared_pointer(aligned_shared()) + slot;
+}
+DEVICE h16 *output_rows(int turn) { return (h16 *)stage_at(N_STAGES) + turn * GDN_CHUNK * OUT_STRIDE; }
+DEVICE uint32_t full_barrier(int slot) { return shared_address(output_rows(2)) + 8 * slot; }
+
+/* The fifth wave keeps loads and stores out of the warpgroup's chain. They meet at a barrier after each
+ * chunk. */
+DEVICE void serve(const struct gdn_args *a, struct scan s, int n_chunks) {
+    enum { LANES = GDN_SCAN_COLS / RUN };
+    for (int i = 0; lane_index() == 0 && i < min_int(n_chunks, N_STAGES); i++)
+        load_chunk(a, s, s.first_chunk + i, stage_at(i), full_barrier(i));
+    wave_sync();
+    NO_UNROLL for (int i = 0, slot = 0; i < n_chunks; i++, slot = slot + 1 == N_STAGES ? 0 : slot + 1) {
+        block_sync();
+        if (lane_index() == 0 && i + N_STAGES < n_chunks)
+            load_chunk(a, s, s.first_chunk + i + N_STAGES, stage_at(slot), full_barrier(slot));
+        wave_sync();
+        int row = lane_index() / LANES, col = lane_index() % LANES * RUN, width = a->n_value_heads * GDN_DIM;
+        int offset = s.start + i * GDN_CHUNK + row - s.span.position;
+        const h16 *from = output_rows(i & 1) + row * OUT_STRIDE + col;
+        h16 *to =
+            a->out + (ptrdiff_t)(s.span.first_row + offset) * width + s.head * GDN_DIM + s.first_col + col;
+        UNROLL for (int r = 0; r < GDN_CHUNK; r += WAVE / LANES) {
+            struct words4 run = *(const struct words4 *)(from + r * OUT_STRIDE);
+            if ((unsigned)(offset + r) < (unsigned)s.span.n_rows) *(struct words4 *)(to + r * width) = run;
+        }
     }
 }
 
-KERNEL(hopper_gdn_scan, GDN_THREADS, 2, gdn_args) {
-    struct scan s = find_scan(a);
-    struct hopper_scan_stage *stages = (struct hopper_scan_stage *)shared_pointer(aligned_shared());
-    h16 *rows = (h16 *)(stages + a->n_stages);
-    uint32_t barriers = shared_address(rows + GDN_CHUNK * OUT_STRIDE);
-    int n_chunks = (s.end - s.start + GDN_CHUNK - 1) / GDN_CHUNK;
-    if (thread_index() < a->n_stages) barrier_init(barriers + 8 * thread_index(), 1);
-    publish_barriers(1);
-    for (int i = 0; thread_index() == 0 && i < min_int(n_chunks, a->n_stages); i++)
-        load_chunk(a, s, s.first_chunk + i, &stages[i], barriers + 8 * i);
+DEVICE void advance(struct scan s, int n_chunks) {
     struct acc state[DIM_TILES];
     load_state(state, s);
 
     NO_UNROLL for (int i = 0, slot = 0, parity = 0; i < n_chunks; i++) {
-        const struct hopper_scan_stage *stage = &stages[slot];
+        const struct hopper_scan_stage *stage = stage_at(slot);
         const struct gdn_decays *decays = &stage->mix.decays;
         int position = s.start + i * GDN_CHUNK;
         /* An open chunk spoils the state, so that is saved first. */
@@ -73,7 +88,7 @@ KERNEL(hopper_gdn_scan, GDN_THREADS, 2, gdn_args) {
         struct frag_a held[DIM_TILES], rest[CHUNK_TILES], updates[CHUNK_TILES], decayed[CHUNK_TILES];
         struct acc u[CHUNK_TILES], o[CHUNK_TILES];
         UNROLL for (int d = 0; d < DIM_TILES; d++) held[d] = acc_to_a(state[d]);
-        barrier_wait(barriers + 8 * slot, parity);
+        barrier_wait(full_barrier(slot), parity);
         uint32_t v[CHUNK_TILES][4];
         UNROLL for (int t = 0; t < CHUNK_TILES; t++) {
             ptx_ldmatrix(v[t], stage->v + t * TILE * PANEL, 2 * panel_place(named_row(), named_col()), true);
@@ -111,18 +126,25 @@ KERNEL(hopper_gdn_scan, GDN_THREADS, 2, gdn_args) {
             wgmma_step_transposed(state, GDN_DIM, decayed[k], keys + 128 * k);
         }
         wgmma_commit();
-        if (i > 0) store_rows(a, s, position - GDN_CHUNK, rows);
         WGMMA_WAIT(0);
         pin_sums(o, CHUNK_TILES);
         pin_sums(state, DIM_TILES);
-        transpose_outputs(o, rows);
+        transpose_outputs(o, output_rows(i & 1));
         block_sync();
-        if (thread_index() == 0 && i + a->n_stages < n_chunks)
-            load_chunk(a, s, s.first_chunk + i + a->n_stages, &stages[slot], barriers + 8 * slot);
-        if (++slot < a->n_stages) continue;
+        if (++slot < N_STAGES) continue;
         slot = 0;
         parity ^= 1;
     }
-    store_rows(a, s, s.start + (n_chunks - 1) * GDN_CHUNK, rows);
     if (s.end % GDN_CHUNK == 0) move_state(state, s.state, true);
+}
+
+KERNEL(hopper_gdn_scan, HOPPER_SCAN_THREADS, 1, gdn_args) {
+    struct scan s = find_scan(a);
+    int n_chunks = (s.end - s.start + GDN_CHUNK - 1) / GDN_CHUNK;
+    if (thread_index() < N_STAGES) barrier_init(full_barrier(thread_index()), 1);
+    publish_barriers(1);
+    if (uniform(wave_index()) < GDN_THREADS / WAVE)
+        advance(s, n_chunks);
+    else
+        serve(a, s, n_chunks);
 }

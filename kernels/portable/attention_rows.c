@@ -3,49 +3,70 @@
 
 /* Lane n of a head holds its values 8n to 8n + 7, and so finds the other halves of its pairs in another lane.
  */
-DEVICE struct run rotate(const struct attention_args *a, struct run x, int col, int position) {
+struct rotation {
+    bool turns;
+    int partner;
+    struct run cosine, sine; /* the sine with the sign that this half needs */
+};
+
+DEVICE struct rotation find_rotation(const struct attention_args *a, int col, int position) {
     int half = a->rope_size / 2;
-    bool turns = col < a->rope_size, is_first = col < half;
-    int partner = lane_index() + (turns ? (is_first ? half : -half) / RUN : 0);
-    const float *angles = a->rope + (size_t)position * a->rope_size + 2 * (is_first ? col : col - half);
-    struct run pairs[2] = {{{0}}, {{0}}};
-    if (turns) {
-        pairs[0] = load_run_f32(angles);
-        pairs[1] = load_run_f32(angles + RUN);
-    }
+    bool is_first = col < half;
+    struct rotation r;
+    r.turns = col < a->rope_size;
+    r.partner = lane_index() + (r.turns ? (is_first ? half : -half) / RUN : 0);
+    const float *angles = a->rope + (size_t)position * a->rope_size + (r.turns ? 2 * (col % half) : 0);
+    struct run pairs[2] = {load_run_f32(angles), load_run_f32(angles + RUN)};
     UNROLL for (int e = 0; e < RUN; e++) {
-        float other = lane_read_float(x.v[e], partner);
-        float cosine = pairs[e / 4].v[e % 4 * 2], sine = pairs[e / 4].v[e % 4 * 2 + 1];
-        if (turns) x.v[e] = fmaf(x.v[e], cosine, other * (is_first ? -sine : sine));
+        r.cosine.v[e] = pairs[e / 4].v[e % 4 * 2];
+        r.sine.v[e] = pairs[e / 4].v[e % 4 * 2 + 1] * (is_first ? -1.0f : 1.0f);
+    }
+    return r;
+}
+
+DEVICE struct run rotate(struct run x, const struct rotation *r) {
+    UNROLL for (int e = 0; e < RUN; e++) {
+        float other = lane_read_float(x.v[e], r->partner);
+        if (r->turns) x.v[e] = fmaf(x.v[e], r->cosine.v[e], other * r->sine.v[e]);
     }
     return x;
 }
 
-/* Normalizes and rotates q and k, leaves q in `out`, and appends k and v to the pages. Block (row, part). */
-KERNEL(attention_prepare, ROW_THREADS, 4, attention_args) {
+/* Normalizes and rotates q and k, leaves q in `out`, and appends k and v to the pages. Block (row, part). A
+ * thread takes the same columns of PREPARE_HEADS heads, which share its trips to the lists and to the angles.
+ */
+KERNEL(attention_prepare, PREPARE_THREADS, 8, attention_args) {
     int row = block_x(), size = a->head_size, n_heads = a->n_heads + 2 * a->n_kv_heads;
-    int i = (block_y() * ROW_THREADS + thread_index()) * RUN, col = i & (size - 1);
-    /* Lanes past the end repeat the last head, since they must take part in the exchanges. */
-    int head = min_int(i / size, n_heads - 1);
-    bool is_query = head < a->n_heads, is_value = head >= a->n_heads + a->n_kv_heads;
-    int kv_head = head - a->n_heads - (is_value ? a->n_kv_heads : 0);
-    int gates_before = a->gated ? min_int(head, a->n_heads) : 0;
+    int i = (block_y() * PREPARE_THREADS + thread_index()) * RUN, col = i & (size - 1);
+    int first_head = i / size * PREPARE_HEADS;
+    struct words4 raw[PREPARE_HEADS];
+    UNROLL for (int h = 0; h < PREPARE_HEADS; h++) {
+        /* Lanes past the end repeat the last head, since they must take part in the exchanges. */
+        int head = min_int(first_head + h, n_heads - 1),
+            gates_before = a->gated ? min_int(head, a->n_heads) : 0;
+        raw[h] =
+            *(const struct words4 *)(a->in + (size_t)row * a->in_stride + (head + gates_before) * size + col);
+    }
     struct span_info span = a->batch.spans[a->batch.row_spans[row]];
     int position = span.position + row - span.first_row;
-
-    struct run raw = load_run(a->in + (size_t)row * a->in_stride + (head + gates_before) * size + col),
-               x = raw;
-    if (a->q_norm)
-        x = normalize(x, lanes_sum(add_squares(0, x), size / RUN), size, a->epsilon,
-                      (is_query ? a->q_norm : a->k_norm) + col);
-    x = rotate(a, x, col, position);
-    if (i >= n_heads * size) return;
-    struct query query = {row, head, position};
-    h16 *to = query_output(a, query) + col;
-    if (!is_query)
-        to = kv_page(a, span, kv_head, position) + (is_value ? KV_PAGE * size : 0) +
-             panel_place(position % KV_PAGE, col);
-    store_run(to, is_value ? raw : x, a->batch.saturated + row);
+    struct rotation rotation = find_rotation(a, col, position);
+    h16 *page = kv_page(a, span, 0, position) + panel_place(position % KV_PAGE, col);
+    UNROLL for (int h = 0; h < PREPARE_HEADS; h++) {
+        struct query query = {row, first_head + h, position};
+        bool is_query = query.head < a->n_heads, is_value = query.head >= a->n_heads + a->n_kv_heads;
+        int kv_head = query.head - a->n_heads - (is_value ? a->n_kv_heads : 0);
+        struct run x = unpack_run(raw[h]);
+        if (a->q_norm)
+            x = normalize(x, lanes_sum(add_squares(0, x), size / RUN), size, a->epsilon,
+                          (is_query ? a->q_norm : a->k_norm) + col);
+        x = rotate(x, &rotation);
+        if (query.head >= n_heads) continue;
+        h16 *to = is_query ? query_output(a, query) + col : page + (2 * kv_head + is_value) * KV_PAGE * size;
+        if (is_value)
+            *(struct words4 *)to = raw[h];
+        else
+            store_run(to, x, a->batch.saturated + row);
+    }
 }
 
 /* Folds the partial results of items that were split by segment. `items` lists their first segments.

@@ -80,13 +80,6 @@ DEVICE struct scan find_scan(const struct gdn_args *a) {
     return s;
 }
 
-/* Where this wave's outputs for a position go, or NULL if the position is not one of the span's rows. */
-DEVICE h16 *scan_output(const struct gdn_args *a, struct scan s, int position) {
-    size_t row = (size_t)(s.span.first_row + position - s.span.position);
-    if (position < s.span.position || position >= s.end) return NULL;
-    return a->out + (row * a->n_value_heads + s.head) * GDN_DIM + s.first_col + wave_index() * TILE;
-}
-
 /* Moves a wave's state between its registers and the slot. */
 DEVICE void move_state(struct acc state[DIM_TILES], float *stored, bool save) {
     UNROLL for (int i = 0; i < DIM_TILES * ACC_SIZE; i += 4) {

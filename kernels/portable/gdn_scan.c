@@ -31,6 +31,13 @@ DEVICE void load_chunk(const struct gdn_args *a, struct scan s, struct gdn_scan_
     copy_commit();
 }
 
+/* Where this wave's outputs for a position go, or NULL if the position is not one of the span's rows. */
+DEVICE h16 *scan_output(const struct gdn_args *a, struct scan s, int position) {
+    size_t row = (size_t)(s.span.first_row + position - s.span.position);
+    if (position < s.span.position || position >= s.end) return NULL;
+    return a->out + (row * a->n_value_heads + s.head) * GDN_DIM + s.first_col + wave_index() * TILE;
+}
+
 /* Turns o from q S into e^G q S + P u, as [position][value]. */
 DEVICE void finish_outputs(const struct gdn_scan_stage *stage, const struct acc u[CHUNK_TILES],
                            struct acc o[CHUNK_TILES]) {

@@ -34,6 +34,8 @@ struct readout {
 idem_status readout_open(struct readout *readout, const idem_model *model, struct backend *backend,
                          struct forward *forward, const struct forward_limits *limits, idem_error *err);
 void readout_close(struct readout *readout);
+/* No row of the pass before this one will be read. */
+int readout_first_row(const struct readout *readout, const struct pass *pass);
 /* Follows forward_pass, and waits for the device. Fails only if the device did. */
 idem_status readout_run(struct readout *readout, const struct pass *pass, idem_error *err);
 

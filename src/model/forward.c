@@ -168,13 +168,24 @@ static void *array(const struct forward *forward, int name) {
     return (uint8_t *)forward->arrays + forward->layout.offsets[name];
 }
 
+/* The rows from `first` to the end of a batch. */
+struct row_range {
+    int first, count;
+};
+
+static void *activations(const struct forward *forward, int name, int width, struct row_range rows) {
+    return (uint8_t *)array(forward, name) +
+           (size_t)rows.first * activation_row_bytes(forward->backend, width);
+}
+
 /* Adds the last block's output to the residual, unless there was none, and norms it for the next. */
-static void add_norm(struct forward *forward, bool has_delta, const float *weight, int n_rows) {
-    const struct model_config *config = &forward->model->config;
+static void add_norm(struct forward *forward, bool has_delta, const float *weight, struct row_range rows) {
+    int width = forward->model->config.hidden_size;
+    float *residual = (float *)array(forward, RESIDUAL) + (size_t)rows.first * (size_t)width;
     backend_mark(forward->backend, "norm");
-    forward->backend->ops->add_norm(forward->backend, array(forward, RESIDUAL),
-                                    has_delta ? array(forward, DELTA) : NULL, weight, config->epsilon, n_rows,
-                                    config->hidden_size, array(forward, NORMED));
+    forward->backend->ops->add_norm(
+        forward->backend, residual, has_delta ? activations(forward, DELTA, width, rows) : NULL, weight,
+        forward->model->config.epsilon, rows.count, width, activations(forward, NORMED, width, rows));
 }
 
 static void multiply(struct forward *forward, const char *stage, const struct matrix *matrix, int in, int out,
@@ -182,6 +193,23 @@ static void multiply(struct forward *forward, const char *stage, const struct ma
     backend_mark(forward->backend, stage);
     forward->backend->ops->matmul(forward->backend, matrix, array(forward, in), n_rows, array(forward, out),
                                   out == LOGITS);
+}
+
+/* The part of a layer in which each row is on its own: from the mixer's heads to the FFN's output. */
+static void finish_layer(struct forward *forward, int index, struct row_range rows) {
+    struct backend *backend = forward->backend;
+    const struct device_layer *layer = &forward->weights.layers[index];
+    int width = forward->model->config.hidden_size;
+    void *heads = activations(forward, HEADS, forward->model->layers[index].mixer_out.parts[0].n_cols, rows);
+    void *normed = activations(forward, NORMED, width, rows),
+         *delta = activations(forward, DELTA, width, rows);
+    backend_mark(backend, "mixer out");
+    backend->ops->matmul(backend, layer->mixer_out, heads, rows.count, delta, false);
+    add_norm(forward, true, layer->ffn_norm, rows);
+    backend_mark(backend, "ffn in");
+    backend->ops->matmul(backend, layer->ffn_in, normed, rows.count, array(forward, WIDE), false);
+    backend_mark(backend, "ffn out");
+    backend->ops->matmul(backend, layer->ffn_out, array(forward, WIDE), rows.count, delta, false);
 }
 
 /* `index` counts the layers of this kind. */
@@ -216,10 +244,11 @@ static void mix_attention(struct forward *forward, const struct device_layer *la
                                      array(forward, HEADS));
 }
 
-void forward_pass(struct forward *forward, const struct batch *batch) {
+void forward_pass(struct forward *forward, const struct batch *batch, int first_read_row) {
     struct backend *backend = forward->backend;
     const struct device_weights *weights = &forward->weights;
     int n_rows = batch->n_rows;
+    struct row_range all = {0, n_rows}, read = {first_read_row, n_rows - first_read_row};
     for (int i = 0; i < batch->n_spans; i++)
         rope_reach(&forward->rope, backend, batch->spans[i].position + batch->spans[i].n_rows);
 
@@ -229,17 +258,14 @@ void forward_pass(struct forward *forward, const struct batch *batch) {
     size_t n_gdn = 0, n_attention = 0;
     for (int i = 0; i < weights->n_layers; i++) {
         const struct device_layer *layer = &weights->layers[i];
-        add_norm(forward, i > 0, layer->mixer_norm, n_rows);
+        add_norm(forward, i > 0, layer->mixer_norm, all);
         if (forward->model->layers[i].kind == MIXER_GDN)
             mix_gdn(forward, layer, n_gdn++, n_rows);
         else
             mix_attention(forward, layer, n_attention++, n_rows);
-        multiply(forward, "mixer out", layer->mixer_out, HEADS, DELTA, n_rows);
-        add_norm(forward, true, layer->ffn_norm, n_rows);
-        multiply(forward, "ffn in", layer->ffn_in, NORMED, WIDE, n_rows);
-        multiply(forward, "ffn out", layer->ffn_out, WIDE, DELTA, n_rows);
+        finish_layer(forward, i, i + 1 < weights->n_layers ? all : read);
     }
-    add_norm(forward, true, weights->final_norm, n_rows);
+    add_norm(forward, true, weights->final_norm, read);
 }
 
 static void gather(struct forward *forward, const int *rows, int n_rows) {

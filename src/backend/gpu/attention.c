@@ -109,10 +109,10 @@ void gpu_attention(struct backend *backend, const struct attention_layer *layer,
         .epsilon = layer->epsilon,
         .scale = 1.44269504f / sqrtf((float)size),
     };
-    int n_runs = (shape->n_heads + 2 * shape->n_kv_heads) * size / 8;
+    int n_runs = CEIL_DIV(shape->n_heads + 2 * shape->n_kv_heads, PREPARE_HEADS) * size / 8;
     card_launch(&gpu->card,
                 (struct launch){"attention_rows:attention_prepare", pass->batch.n_rows,
-                                CEIL_DIV(n_runs, ROW_THREADS), .threads = ROW_THREADS},
+                                CEIL_DIV(n_runs, PREPARE_THREADS), .threads = PREPARE_THREADS},
                 &args);
     backend_mark(backend, "attention keys");
     struct launch attend = {

@@ -32,17 +32,13 @@ static int first_chunk(const struct pass *pass, int span) {
     return span < pass->n_spans ? pass->host_spans[span].first_chunk : pass->n_chunks;
 }
 
-static void scan(struct gpu *gpu, struct gdn_args *args, int first, int end) {
+static void scan(struct gpu *gpu, const struct gdn_args *args, int first, int end) {
     struct launch launch = {"gdn_scan:gdn_scan", args->n_value_heads * (GDN_DIM / GDN_SCAN_COLS), end - first,
                             GDN_THREADS, .shared_bytes = sizeof(struct gdn_scan_shared)};
     if (gpu->hopper) {
-        /* Short spans take no stage that they cannot use, so that two blocks fit a processor. */
-        int longest = 0;
-        for (int i = first; i < end; i++)
-            longest = MAX(longest, first_chunk(&gpu->pass, i + 1) - first_chunk(&gpu->pass, i));
-        args->n_stages = MIN(longest, HOPPER_SCAN_STAGES);
         launch.kernel = "hopper_gdn:hopper_gdn_scan";
-        launch.shared_bytes = args->n_stages * (int)sizeof(struct hopper_scan_stage) + HOPPER_SCAN_EXTRA;
+        launch.shared_bytes = HOPPER_SCAN_STAGES * (int)sizeof(struct hopper_scan_stage) + HOPPER_SCAN_EXTRA;
+        launch.threads = HOPPER_SCAN_THREADS;
         launch.cluster_size = 1;
     }
     card_launch(&gpu->card, launch, args);
