@@ -157,7 +157,7 @@ static double time_attention(struct trial *t, struct attention_shape shape) {
     float *vector = random_buffer(t, TYPE_F32, n_floats * sizeof(float));
     size_t page_bytes = b->ops->kv_page_bytes(b, &shape);
     void *pages = new_buffer(t, (size_t)CEIL_DIV(t->n_rows, PAGE_TOKENS) * page_bytes);
-    t->attention = (struct attention_layer){vector, vector, 1e-6f, vector, pages, page_bytes};
+    t->attention = (struct attention_layer){vector, vector, 1e-6f, vector, pages, page_bytes, NULL};
     return time_mixer(t, call_attention);
 }
 
@@ -175,9 +175,9 @@ static double answer(struct trial *t, char *line) {
     int first = next_number(), second = next_number();
     t->n_rows = next_number();
     if (type) return time_matmul(t, type, first, second);
-    if (strcmp(operation, "gdn") == 0) return time_gdn(t, (struct gdn_shape){first, second, false});
+    if (strcmp(operation, "gdn") == 0) return time_gdn(t, (struct gdn_shape){first, second, false, false});
     need(strcmp(operation, "attention") == 0, "no such operation");
-    return time_attention(t, (struct attention_shape){first, second, 256, 64, true});
+    return time_attention(t, (struct attention_shape){first, second, 256, 64, true, 0});
 }
 
 int main(int argc, char **argv) {

@@ -25,6 +25,13 @@ DEVICE void block_sync(void) { emulate_block_sync(); }
 DEVICE void wave_sync(void) { emulate_any(false); }
 DEVICE uint32_t lane_read(uint32_t value, int lane) { return emulate_shuffle(value, lane); }
 DEVICE bool wave_any(bool value) { return emulate_any(value); }
+DEVICE uint32_t wave_ballot(bool value) {
+    uint32_t bits = (uint32_t)value << emulated.thread % WAVE;
+    for (int step = 1; step < WAVE; step *= 2) bits |= lane_read(bits, emulated.thread % WAVE ^ step);
+    return bits;
+}
+DEVICE int count_bits(uint32_t word) { return __builtin_popcount(word); }
+DEVICE int count_up(int32_t *counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 
 DEVICE void copy_async(void *shared, const void *global, bool valid) {
     emulate_copy(shared, valid ? global : NULL);

@@ -56,6 +56,9 @@ DEVICE void block_sync(void) { __syncthreads(); }
 DEVICE void wave_sync(void) { __syncwarp(); }
 DEVICE uint32_t lane_read(uint32_t value, int lane) { return __shfl_sync(~0U, value, lane); }
 DEVICE bool wave_any(bool value) { return __any_sync(~0U, value); }
+DEVICE uint32_t wave_ballot(bool value) { return __ballot_sync(~0U, value); }
+DEVICE int count_bits(uint32_t word) { return __popc(word); }
+DEVICE int count_up(int32_t *counter) { return atomicAdd(counter, 1); }
 
 /* Writes zeros, and reads nothing, unless `valid`. */
 DEVICE void copy_async(void *shared, const void *global, bool valid) {

@@ -7,7 +7,8 @@
  *   thread_index, block_x, block_y       where this lane is
  *   shared_memory                        the block's bytes, aligned to 16, contents undefined
  *   block_sync, wave_sync                barriers that also order shared memory
- *   lane_read, wave_any                  exchange between lanes
+ *   lane_read, wave_any, wave_ballot     exchange between lanes
+ *   count_bits, count_up                 the ones in a word; an atomic increment that returns the old count
  *   copy_async, copy_commit, copy_wait   16-byte copies from global to shared memory, in groups
  *   pack_pair, pack_pair_saturated, unpack_low, unpack_high   two h16 in a word
  *   fast_exp2, fast_log2, fast_rcp, fast_rsqrt                the card's approximations: fixed for one kind

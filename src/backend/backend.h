@@ -27,6 +27,8 @@ enum {
     MAX_CONTEXT = 1 << 24 /* positions must be exact in f32 */
 };
 
+enum { SPOILT_BLOCK = -1 }; /* see select_blocks */
+
 static inline int row_stride(int width) { return ROUND_UP(width, WIDTH_MULTIPLE); }
 
 /* Consecutive rows of one sequence. Spans tile a batch in order, and a sequence has at most one. */
@@ -50,6 +52,7 @@ struct matrix_spec {
     /* If set there are two parts of one height, and the output is silu(parts[0] x) * (parts[1] x), computed
      * from the f32 sums. Otherwise it is the parts' outputs end to end. */
     bool swiglu;
+    bool gates_streams; /* it has one part, and serves mix_streams instead of matmul */
 };
 
 static inline int matrix_spec_outputs(const struct matrix_spec *spec) {
@@ -60,6 +63,15 @@ static inline int matrix_spec_outputs(const struct matrix_spec *spec) {
 
 struct matrix; /* a matrix_spec on a device, in the form that its back end likes */
 
+/* One layer's routed experts. Each array is [n_experts], and its tensors have one type. */
+struct experts_spec {
+    struct moe_shape shape;
+    const struct tensor *gate, *up; /* [ffn_size][width] */
+    const struct tensor *down;      /* [width][ffn_size] */
+};
+
+struct experts; /* an experts_spec on a device */
+
 /* The most that the operations will be asked for, so that their scratch can be planned. */
 struct workload {
     int max_rows, max_spans; /* of a batch */
@@ -69,6 +81,8 @@ struct workload {
     struct attention_shape attention;
     const struct matrix_spec *matrices; /* every matrix that will be multiplied; read during the call only */
     int n_matrices;
+    struct moe_shape moe;
+    struct streams_shape streams;
 };
 
 /* All pointers are device pointers. */
@@ -90,6 +104,34 @@ struct attention_layer {
     /* Page p keeps kv_page_bytes at pages + p * page_bytes, in a layout of the back end's own. */
     void *pages;
     size_t page_bytes;
+    /* Sparse attention: what select_blocks left. A row with more than n_kept_blocks whole blocks sees only
+     * those that are listed, and the tokens after its last whole block. NULL if dense. */
+    const int32_t *selected;
+};
+
+struct index_layer {
+    const float *q_norm, *k_norm; /* [INDEX_HEAD_SIZE] */
+    float epsilon;
+    const float *rope; /* the attention's */
+    /* Page p keeps its blocks' keys at keys + p * page_bytes: activations [PAGE_TOKENS / INDEX_BLOCK]
+     * [INDEX_HEAD_SIZE]. Those of blocks that are not yet whole are stale. */
+    void *keys;
+    size_t page_bytes;
+    /* Slot s keeps the raw keys of its open block at states + s * slot_bytes: activations [INDEX_BLOCK]
+     * [INDEX_HEAD_SIZE]. */
+    void *states;
+    size_t slot_bytes;
+};
+
+/* The hashed n-gram embedding's way into the streams. */
+struct ple_layer {
+    const float *key_norm, *query_norm, *conv_norm; /* [N_STREAMS * width] */
+    const float *conv; /* [ple_taps][N_STREAMS * width]; the last tap meets the current token */
+    float epsilon;
+    /* Slot s keeps the convolution's last inputs at states + s * slot_bytes: activations [ple_history]
+     * [N_STREAMS * width], position p in row p % ple_history. */
+    void *states;
+    size_t slot_bytes;
 };
 
 /* One row of logits, reduced. The logprob of a token is (logit - max) - log(sum). */
@@ -108,6 +150,7 @@ struct backend_ops {
     /* Planning: device bytes, without taking any. The sizes of states and pages are multiples of 256. */
     size_t (*available_bytes)(struct backend *backend);
     size_t (*matrix_bytes)(const struct backend *backend, const struct matrix_spec *spec);
+    size_t (*experts_bytes)(const struct backend *backend, const struct experts_spec *spec);
     size_t (*scratch_bytes)(const struct backend *backend, const struct workload *workload);
     size_t (*gdn_state_bytes)(const struct backend *backend, const struct gdn_shape *shape);
     size_t (*kv_page_bytes)(const struct backend *backend, const struct attention_shape *shape);
@@ -121,6 +164,10 @@ struct backend_ops {
     idem_status (*matrix_open)(struct backend *backend, const struct matrix_spec *spec, struct matrix **out,
                                idem_error *err);
     void (*matrix_close)(struct backend *backend, struct matrix *matrix); /* accepts NULL */
+    /* The spec's arrays and the tensors' data must outlive the experts. */
+    idem_status (*experts_open)(struct backend *backend, const struct experts_spec *spec,
+                                struct experts **out, idem_error *err);
+    void (*experts_close)(struct backend *backend, struct experts *experts); /* accepts NULL */
 
     /* Transfers. Both are done with the host memory when they return. */
     void (*upload)(struct backend *backend, void *device, const void *host, size_t n_bytes);
@@ -130,7 +177,7 @@ struct backend_ops {
     /* Waits for all earlier operations. */
     idem_status (*sync)(struct backend *backend, idem_error *err);
 
-    /* Sets the batch of the embed, gdn and attention calls that follow. It must stay valid for them. */
+    /* Sets the batch of the calls that follow and take no n_rows. It must stay valid for them. */
     void (*begin_pass)(struct backend *backend, const struct batch *batch);
     /* x[row] = table[token of the row]. x is f32 [n_rows][n_cols]; the table has one part. */
     void (*embed)(struct backend *backend, const struct matrix *table, float *x);
@@ -148,6 +195,39 @@ struct backend_ops {
      * rope, appending to the pages, causal softmax attention and the sigmoid gate. */
     void (*attention)(struct backend *backend, const struct attention_layer *layer, const void *in,
                       void *out);
+    /* Norms and rotates the queries of `in` (INDEX_INPUT_WIDTH) in place, and appends the key of each block
+     * that the pass completes. If a row of `in` is not finite, its queries become NaN. */
+    void (*index)(struct backend *backend, const struct index_layer *layer, void *in);
+    /* For each row with more than n_kept_blocks whole blocks, lists the best of them in rising order, ties to
+     * the lower block, in selected [n_rows][n_kept_blocks]. Other rows of it are left alone. `queries` is
+     * what `index` left. A score is the f32 sum over the heads, ascending from +0, of max(0, query . key), in
+     * which a NaN counts as 0; the model's constant factor is left out. A row whose first query value is NaN
+     * gets SPOILT_BLOCK first in its list, which makes its attention NaN. Unless NULL, f32 scores
+     * [n_rows][score_stride] gets those rows' scores too. */
+    void (*select_blocks)(struct backend *backend, const struct index_layer *layer, const void *queries,
+                          int32_t *selected, float *scores, int score_stride);
+    /* out = the sum over a row's chosen experts, best first, of weight * expert(in), plus sigmoid(g) * out,
+     * where `out` enters as the shared expert's result. routes is f32 [n_rows][row_stride(n_experts + 1)]:
+     * the router's logits, then g. Ties (and -0 with +0) go to the lower expert; a logit that is not finite
+     * makes the row NaN. */
+    void (*moe)(struct backend *backend, const struct experts *experts, const float *routes, const void *in,
+                int n_rows, void *out);
+
+    /* Hyper-connections. `streams` is f32 [n_rows][N_STREAMS * width], `normed` is activations of that width,
+     * and `low` is f32 [n_rows][row_stride(streams_low_width)], the down-projection of `normed`. */
+    /* Every stream becomes x, f32 [n_rows][width]. */
+    void (*spread_streams)(struct backend *backend, const float *x, int n_rows, float *streams);
+    /* Stream s += 2 sigmoid(low[rank + s] / N_STREAMS) * delta, unless delta is NULL; then, unless `normed`
+     * is NULL, each stream is normed as add_norm does, by its own part of the weight. */
+    void (*add_norm_streams)(struct backend *backend, float *streams, const void *delta, const float *low,
+                             const float *weight, float epsilon, int n_rows, void *normed);
+    /* out = the mean over the streams of sigmoid(up silu(low[:rank] / N_STREAMS)) * normed. */
+    void (*mix_streams)(struct backend *backend, const struct matrix *up, const float *low,
+                        const void *normed, int n_rows, void *out);
+    /* Adds the pass's n-gram embeddings to the streams. A row of `in` is a key for each stream, then one
+     * value: (N_STREAMS + 1) * width activations, which it overwrites. Advances each span's state. */
+    void (*ple)(struct backend *backend, const struct ple_layer *layer, void *in, float *streams);
+
     /* Reduces device f32 logits [n_rows][row_stride(n_vocab)] to host summaries, and waits for them.
      * targets is host [n_rows], -1 for none; n_top <= min(IDEM_MAX_TOP, n_vocab). */
     void (*summarize)(struct backend *backend, const float *logits, int n_rows, int n_vocab,

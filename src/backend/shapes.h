@@ -1,4 +1,4 @@
-/* The dimensions of the two mixers, as the model describes them to a back end. */
+/* The dimensions of a model's parts, as the model describes them to a back end. */
 #ifndef IDEM_BACKEND_SHAPES_H
 #define IDEM_BACKEND_SHAPES_H
 
@@ -11,6 +11,7 @@ struct gdn_shape {
     int n_key_heads, n_value_heads; /* both 0 in a model without GDN layers */
     /* Value head j reads key head j % n_key_heads if tiled (GGUF), else j / (n_value_heads / n_key_heads). */
     bool tiled;
+    bool sigmoid_gate; /* the output is gated by sigmoid(z), not by silu(z) */
 };
 
 /* An input row is q, k, v (these three go through the convolution), z, b, a. */
@@ -29,6 +30,17 @@ struct attention_shape {
     int head_size; /* 64, 128 or 256 */
     int rope_size; /* leading values of a head that turn, i paired with i + rope_size / 2; a multiple of 16 */
     bool gated;    /* each head's query is followed by head_size gate values */
+    int n_kept_blocks; /* sparse attention: blocks that a query sees, at most MAX_KEPT_BLOCKS; 0 if dense */
+};
+
+/* The indexer of sparse attention has one size in every published model. Its input row is the query heads,
+ * then one raw key. */
+enum {
+    INDEX_HEADS = 4,
+    INDEX_HEAD_SIZE = 128,
+    INDEX_INPUT_WIDTH = (INDEX_HEADS + 1) * INDEX_HEAD_SIZE,
+    INDEX_BLOCK = 4, /* tokens that share a key */
+    MAX_KEPT_BLOCKS = 512
 };
 
 /* An input row is q (with its gates), k, v. */
@@ -40,6 +52,30 @@ static inline int attention_query_width(const struct attention_shape *shape) {
 }
 static inline int attention_input_width(const struct attention_shape *shape) {
     return attention_query_width(shape) + 2 * shape->n_kv_heads * shape->head_size;
+}
+
+enum { MAX_EXPERTS = 512, MAX_CHOSEN_EXPERTS = 16, EXPERT_WIDTH_MULTIPLE = 32 };
+
+struct moe_shape {
+    int n_experts, n_chosen; /* both 0 in a dense model */
+    int width, ffn_size;     /* of an expert's input and of its SwiGLU: multiples of EXPERT_WIDTH_MULTIPLE */
+    bool softmax_over_all;   /* the weights of the chosen experts are not renormalized */
+};
+
+/* Hyper-connections: the residual is this many streams, end to end. */
+enum { N_STREAMS = 4 };
+
+struct streams_shape {
+    int width;                  /* of one stream, a multiple of 32; 0 in a model with a plain residual */
+    int rank;                   /* of the gates, a multiple of 8 */
+    int ple_taps, ple_dilation; /* of the n-gram embedding's convolution; 0 without one */
+};
+
+/* A row of the down-projection is the gates' low-rank input, then a write strength for each stream. */
+static inline int streams_low_width(const struct streams_shape *shape) { return shape->rank + N_STREAMS; }
+/* Earlier rows that the convolution reaches. */
+static inline int ple_history(const struct streams_shape *shape) {
+    return (shape->ple_taps - 1) * shape->ple_dilation;
 }
 
 #endif

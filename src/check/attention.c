@@ -126,28 +126,28 @@ static void run_case(struct trial *trial, const void *parameters) {
  * when emulated.
  */
 static const struct attention_case SMALL[] = {
-    {"no-rows", {1, 1, 64, 64, false}, false, {1, {0}}, false},
-    {"head-64/group-1", {2, 2, 64, 32, true}, true, {1, {140}}, false},
-    {"head-64/group-3/chunks", {3, 1, 64, 64, false}, false, {1, {300}}, true},
-    {"head-64/group-8/batch", {8, 1, 64, 16, false}, true, {5, {140, 1, 65, 3, 64}}, false},
-    {"head-128/group-4", {8, 2, 128, 128, false}, true, {1, {140}}, false},
-    {"head-128/group-1/batch", {1, 1, 128, 64, true}, false, {3, {300, 129, 17}}, false},
-    {"head-256/group-1/chunks", {1, 1, 256, 256, false}, false, {1, {135}}, true},
-    {"head-256/group-4", {4, 1, 256, 64, true}, true, {1, {300}}, false},
-    {"head-256/group-6/batch", {12, 2, 256, 64, true}, true, {3, {70, 1, 20}}, false},
+    {"no-rows", {1, 1, 64, 64, false, 0}, false, {1, {0}}, false},
+    {"head-64/group-1", {2, 2, 64, 32, true, 0}, true, {1, {140}}, false},
+    {"head-64/group-3/chunks", {3, 1, 64, 64, false, 0}, false, {1, {300}}, true},
+    {"head-64/group-8/batch", {8, 1, 64, 16, false, 0}, true, {5, {140, 1, 65, 3, 64}}, false},
+    {"head-128/group-4", {8, 2, 128, 128, false, 0}, true, {1, {140}}, false},
+    {"head-128/group-1/batch", {1, 1, 128, 64, true, 0}, false, {3, {300, 129, 17}}, false},
+    {"head-256/group-1/chunks", {1, 1, 256, 256, false, 0}, false, {1, {135}}, true},
+    {"head-256/group-4", {4, 1, 256, 64, true, 0}, true, {1, {300}}, false},
+    {"head-256/group-6/batch", {12, 2, 256, 64, true, 0}, true, {3, {70, 1, 20}}, false},
 };
 
 static const struct attention_case FULL[] = {
-    {"no-rows", {1, 1, 64, 64, false}, false, {1, {0}}, false},
-    {"head-64/group-1", {2, 2, 64, 32, true}, true, {1, {6500}}, false},
-    {"head-64/group-3/chunks", {9, 3, 64, 64, false}, false, {1, {3100}}, true},
-    {"head-64/group-8/batch", {8, 1, 64, 16, false}, true, {6, {4200, 1, 2049, 3, 2048, 65}}, false},
-    {"head-128/group-4/chunks", {8, 2, 128, 128, false}, true, {2, {2100, 300}}, true},
-    {"head-128/group-1/batch", {2, 2, 128, 64, true}, false, {3, {6500, 1029, 17}}, false},
-    {"head-256/group-1", {1, 1, 256, 256, false}, false, {1, {2100}}, false},
-    {"head-256/group-4/chunks", {16, 4, 256, 64, true}, true, {1, {6500}}, true},
-    {"head-256/group-6/batch", {24, 4, 256, 64, true}, true, {4, {4200, 1, 2049, 70}}, false},
-    {"head-256/group-8", {16, 2, 256, 64, true}, true, {1, {2100}}, false},
+    {"no-rows", {1, 1, 64, 64, false, 0}, false, {1, {0}}, false},
+    {"head-64/group-1", {2, 2, 64, 32, true, 0}, true, {1, {6500}}, false},
+    {"head-64/group-3/chunks", {9, 3, 64, 64, false, 0}, false, {1, {3100}}, true},
+    {"head-64/group-8/batch", {8, 1, 64, 16, false, 0}, true, {6, {4200, 1, 2049, 3, 2048, 65}}, false},
+    {"head-128/group-4/chunks", {8, 2, 128, 128, false, 0}, true, {2, {2100, 300}}, true},
+    {"head-128/group-1/batch", {2, 2, 128, 64, true, 0}, false, {3, {6500, 1029, 17}}, false},
+    {"head-256/group-1", {1, 1, 256, 256, false, 0}, false, {1, {2100}}, false},
+    {"head-256/group-4/chunks", {16, 4, 256, 64, true, 0}, true, {1, {6500}}, true},
+    {"head-256/group-6/batch", {24, 4, 256, 64, true, 0}, true, {4, {4200, 1, 2049, 70}}, false},
+    {"head-256/group-8", {16, 2, 256, 64, true, 0}, true, {1, {2100}}, false},
 };
 
 void check_attention(struct harness *harness) {

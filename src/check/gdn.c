@@ -90,27 +90,27 @@ static void run_case(struct trial *trial, const void *parameters) {
 }
 
 static const struct gdn_case SMALL[] = {
-    {"chunks", {1, 1, false}, {1, {135}}, DATA_WEAK_DECAY, true},
-    {"grouped-heads", {2, 6, false}, {1, {70}}, DATA_PLAIN, false},
-    {"tiled-heads", {2, 6, true}, {1, {70}}, DATA_PLAIN, false},
-    {"batch", {2, 2, false}, {5, {66, 1, 130, 3, 64}}, DATA_PLAIN, false},
-    {"weak-decay", {1, 1, false}, {1, {400}}, DATA_WEAK_DECAY, false},
-    {"strong-decay", {1, 1, false}, {1, {135}}, DATA_STRONG_DECAY, false},
-    {"zero-beta", {1, 1, false}, {1, {210}}, DATA_ZERO_BETA, false},
-    {"repeated-keys", {1, 1, false}, {1, {210}}, DATA_REPEATED_KEYS, false},
+    {"chunks", {1, 1, false, false}, {1, {135}}, DATA_WEAK_DECAY, true},
+    {"grouped-heads", {2, 6, false, false}, {1, {70}}, DATA_PLAIN, false},
+    {"tiled-heads", {2, 6, true, false}, {1, {70}}, DATA_PLAIN, false},
+    {"batch", {2, 2, false, false}, {5, {66, 1, 130, 3, 64}}, DATA_PLAIN, false},
+    {"weak-decay", {1, 1, false, false}, {1, {400}}, DATA_WEAK_DECAY, false},
+    {"strong-decay", {1, 1, false, false}, {1, {135}}, DATA_STRONG_DECAY, false},
+    {"zero-beta", {1, 1, false, false}, {1, {210}}, DATA_ZERO_BETA, false},
+    {"repeated-keys", {1, 1, false, false}, {1, {210}}, DATA_REPEATED_KEYS, false},
 };
 
 static const struct gdn_case FULL[] = {
-    {"chunks", {2, 6, false}, {2, {1100, 300}}, DATA_WEAK_DECAY, true},
-    {"0.8b-heads", {16, 16, false}, {1, {600}}, DATA_PLAIN, false},
-    {"9b-heads", {16, 32, false}, {1, {600}}, DATA_PLAIN, true},
-    {"27b-heads", {16, 48, false}, {1, {600}}, DATA_PLAIN, false},
-    {"27b-tiled-heads", {16, 48, true}, {3, {200, 1, 70}}, DATA_PLAIN, false},
-    {"batch", {2, 6, true}, {6, {660, 1, 2049, 3, 64, 129}}, DATA_PLAIN, false},
-    {"weak-decay", {2, 6, false}, {1, {16385}}, DATA_WEAK_DECAY, false},
-    {"strong-decay", {2, 6, false}, {1, {1100}}, DATA_STRONG_DECAY, false},
-    {"zero-beta", {2, 6, false}, {1, {1100}}, DATA_ZERO_BETA, false},
-    {"repeated-keys", {2, 6, false}, {1, {1100}}, DATA_REPEATED_KEYS, false},
+    {"chunks", {2, 6, false, false}, {2, {1100, 300}}, DATA_WEAK_DECAY, true},
+    {"0.8b-heads", {16, 16, false, false}, {1, {600}}, DATA_PLAIN, false},
+    {"9b-heads", {16, 32, false, false}, {1, {600}}, DATA_PLAIN, true},
+    {"27b-heads", {16, 48, false, false}, {1, {600}}, DATA_PLAIN, false},
+    {"27b-tiled-heads", {16, 48, true, false}, {3, {200, 1, 70}}, DATA_PLAIN, false},
+    {"batch", {2, 6, true, false}, {6, {660, 1, 2049, 3, 64, 129}}, DATA_PLAIN, false},
+    {"weak-decay", {2, 6, false, false}, {1, {16385}}, DATA_WEAK_DECAY, false},
+    {"strong-decay", {2, 6, false, false}, {1, {1100}}, DATA_STRONG_DECAY, false},
+    {"zero-beta", {2, 6, false, false}, {1, {1100}}, DATA_ZERO_BETA, false},
+    {"repeated-keys", {2, 6, false, false}, {1, {1100}}, DATA_REPEATED_KEYS, false},
 };
 
 void check_gdn(struct harness *harness) {
