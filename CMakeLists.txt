@@ -4,6 +4,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(idem VERSION ${version} LANGUAGES C)
 
 option(IDEM_CUDA "Compile and embed the NVIDIA kernels if nvcc is found" ON)
+option(IDEM_AMD "Compile and embed the AMD kernels if clang-19 is found, and emulate them in tests" OFF)
 option(IDEM_TESTS "Build the tests and the GPU emulator" ON)
 option(IDEM_WERROR "Treat warnings as errors" OFF)
 set(IDEM_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
@@ -36,6 +37,7 @@ file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER library_sources EXCLUDE REGEX "/src/(cli|server)/[^/]*$")
 add_library(idem_objects OBJECT ${library_sources})
 include(cmake/Kernels.cmake)
+include(cmake/AmdKernels.cmake)
 
 # The executable and the unit tests link everything statically, so that they need only glibc.
 add_library(idem_static STATIC $<TARGET_OBJECTS:idem_objects>)

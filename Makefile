@@ -2,7 +2,7 @@
 # Options for CMake go in CMAKE_FLAGS, as in `make CMAKE_FLAGS=-DIDEM_CUDA=OFF`.
 export CMAKE_FLAGS
 
-.PHONY: all deps test test-long lint sanitize demo clean
+.PHONY: all deps emulator test test-long lint sanitize demo clean
 .NOTPARALLEL:
 
 all:
@@ -11,6 +11,9 @@ all:
 
 deps:
 	@scripts/deps.sh --python
+
+emulator: all
+	@scripts/build.sh build emulator
 
 test: deps
 	@scripts/test.sh build
@@ -22,7 +25,8 @@ lint: deps
 	@scripts/lint.sh
 
 sanitize: deps
-	@CMAKE_FLAGS="$$CMAKE_FLAGS -DIDEM_SANITIZE=address,undefined -DIDEM_CUDA=OFF" scripts/test.sh build/asan
+	@CMAKE_FLAGS="$$CMAKE_FLAGS -DIDEM_SANITIZE=address,undefined -DIDEM_CUDA=OFF -DIDEM_AMD_CLANG=OFF" \
+		scripts/test.sh build/asan
 
 demo: all
 	@scripts/demo.sh

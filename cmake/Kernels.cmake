@@ -43,7 +43,7 @@ foreach(source ${kernel_files})
       COMMENT "Compiling the NVIDIA kernels ${module}_${type}"
       VERBATIM)
     list(APPEND images ${image})
-    string(APPEND image_list "IMAGE(${module}_${type}, \"${image}\")\n")
+    string(APPEND image_list "IMAGE(0, ${module}_${type}, \"${image}\")\n")
   endforeach()
 endforeach()
 file(CONFIGURE OUTPUT ${image_directory}/cuda_images.inc CONTENT "${image_list}")

@@ -9,7 +9,7 @@
 #include "backend/gpu/gpu.h"
 
 /* Matches "vendor" or "vendor:N". */
-static bool parse_gpu(const char *device, const char *vendor, int *index) {
+static bool parse_index(const char *device, const char *vendor, int *index) {
     size_t length = strlen(vendor);
     if (strncmp(device, vendor, length) != 0) return false;
     const char *rest = device + length;
@@ -22,6 +22,12 @@ static bool parse_gpu(const char *device, const char *vendor, int *index) {
     return *end == '\0';
 }
 
+static bool parse_gpu(const char *device, struct gpu_id *id) {
+    for (id->vendor = 0; id->vendor < N_VENDORS; id->vendor++)
+        if (parse_index(device, VENDOR_NAMES[id->vendor].device, &id->index)) return true;
+    return false;
+}
+
 idem_status backend_open(const idem_engine_options *options, enum tensor_type weight_type,
                          struct backend **out, idem_error *err) {
     *out = NULL;
@@ -29,16 +35,15 @@ idem_status backend_open(const idem_engine_options *options, enum tensor_type we
         return FAIL(err, IDEM_ERR_ARGUMENT,
                     "the math mode or the kernel set is not one of its enum's values");
     const char *device = options->device ? options->device : "auto";
-    int index = -1;
+    struct gpu_id id = {.index = -1};
     if (strcmp(device, "auto") == 0) {
-        if (options->math != IDEM_MATH_F32) index = gpu_first_usable();
-    } else if (parse_gpu(device, "hip", &index)) {
-        return FAIL(err, IDEM_ERR_DEVICE, "device '%s': this version has no AMD back end", device);
-    } else if (strcmp(device, "cpu") != 0 && !parse_gpu(device, "cuda", &index)) {
-        return FAIL(err, IDEM_ERR_ARGUMENT, "unknown device '%s': use auto, cpu or cuda[:N]", device);
+        if (options->math != IDEM_MATH_F32) id = gpu_first_usable();
+    } else if (strcmp(device, "cpu") != 0 && !parse_gpu(device, &id)) {
+        return FAIL(err, IDEM_ERR_ARGUMENT, "unknown device '%s': use auto, cpu, cuda[:N] or hip[:N]",
+                    device);
     }
-    return index < 0 ? cpu_open(options, weight_type, out, err)
-                     : gpu_open(index, options, weight_type, out, err);
+    return id.index < 0 ? cpu_open(options, weight_type, out, err)
+                        : gpu_open(id, options, weight_type, out, err);
 }
 
 void backend_close(struct backend *backend) {

@@ -233,9 +233,9 @@ struct backend_ops {
     void (*summarize)(struct backend *backend, const float *logits, int n_rows, int n_vocab,
                       const int32_t *targets, int n_top, struct logit_summary *summaries);
 
-    /* f16 math only. Sets host flags[row] to 1 for each of the first n_rows in which an activation saturated
-     * since the last call, and to 0 for the others. Waits for the device. Products with f32_out never count.
-     */
+    /* Only if backend_saturates. Sets host flags[row] to 1 for each of the first n_rows in which an
+     * activation saturated since the last call, and to 0 for the others. Waits for the device. Products with
+     * f32_out never count. */
     void (*take_saturation)(struct backend *backend, int n_rows, uint8_t *flags);
 
     /* While profiling: charges the work from here to the next mark to `stage`, a string literal, or to none
@@ -248,7 +248,9 @@ struct backend {
     const struct backend_ops *ops;
     struct pool *pool; /* host threads; callers may use them between operations */
     bool is_gpu, is_emulated;
-    char device[128]; /* for people */
+    char device[128];                  /* for people */
+    char architecture[24], driver[48]; /* of a GPU: "gfx1100", "HIP 6.3.42134" */
+    const char *notice;                /* static text that whoever uses this device should see, or NULL */
     char kernels[32];
     /* What decides the bits besides the math mode, as "cuda-sm90-hopper". Kernel sets that give the same bits
      * share it. */
@@ -273,6 +275,11 @@ const char *math_name(idem_math math);
 
 static inline size_t activation_row_bytes(const struct backend *backend, int width) {
     return type_bytes(backend->activation_type, (size_t)row_stride(width));
+}
+
+/* Are activations clamped to f16's range? On RDNA2 they are in int8 math too. */
+static inline bool backend_saturates(const struct backend *backend) {
+    return backend->math == IDEM_MATH_F16 || backend->activation_type == TYPE_F16;
 }
 
 static inline void backend_mark(struct backend *backend, const char *stage) {

@@ -222,7 +222,7 @@ void check_matmul(struct harness *harness) {
         trial_run(harness, parts, &type, "matmul/%s/parts-with-%s", name, next);
     }
     if (!harness->full) return;
-    enum tensor_type half = harness->backend->math == IDEM_MATH_F16 ? TYPE_F16 : TYPE_BF16;
+    enum tensor_type half = backend_saturates(harness->backend) ? TYPE_F16 : TYPE_BF16;
     for (size_t i = 0; i < COUNT_OF(PROJECTIONS); i++) check_projection(harness, PROJECTIONS[i], half);
     for (enum tensor_type type = 0; type < TYPE_ID_LIMIT; type++)
         if (type_info(type) && is_common(type_info(type)))

@@ -262,7 +262,7 @@ static idem_status count_saturated(struct readout *readout, const struct pass *p
 
 int readout_first_row(const struct readout *readout, const struct pass *pass) {
     /* A token's saturation flag must not depend on whether anyone read it. */
-    if (readout->backend->math == IDEM_MATH_F16) return 0;
+    if (backend_saturates(readout->backend)) return 0;
     const struct span *span = pass->batch.spans;
     const idem_job *job = pass->jobs[0];
     int position = MIN(job->next_read, span->position + span->n_rows);
@@ -272,6 +272,6 @@ int readout_first_row(const struct readout *readout, const struct pass *pass) {
 idem_status readout_run(struct readout *readout, const struct pass *pass, idem_error *err) {
     TRY(read_logits(readout, pass, err));
     TRY(read_hidden(readout, pass, err));
-    if (readout->backend->math == IDEM_MATH_F16) return count_saturated(readout, pass, err);
+    if (backend_saturates(readout->backend)) return count_saturated(readout, pass, err);
     return wait_for_device(readout->backend, err);
 }

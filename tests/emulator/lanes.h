@@ -25,8 +25,8 @@ struct emulated_place {
 };
 extern struct emulated_place emulated;
 
-void emulate_kernel(const struct emulated_kernel *kernel, const void *arguments, int grid_x, int grid_y,
-                    int n_threads, size_t shared_bytes);
+EMULATOR_EXPORT void emulate_kernel(const struct emulated_kernel *kernel, const void *arguments, int grid_x,
+                                    int grid_y, int n_threads, size_t shared_bytes);
 _Noreturn void emulator_fault(const char *what);
 
 enum lane_exchange { AT_EXIT, AT_BARRIER, AT_VOTE, AT_SHUFFLE, AT_LDMATRIX, AT_MMA, AT_MMA_INT8 };

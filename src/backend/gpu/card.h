@@ -5,13 +5,18 @@
 #include "backend/gpu/driver.h"
 #include "formats/types.h"
 
-enum { MAX_KERNELS = 64, MAX_NAME = 48 };
+enum { MAX_KERNELS = 128, MAX_NAME = 48 };
 
 struct card {
     struct driver driver;
     int index, device;
+    char id[16]; /* "cuda:0" */
     char name[96];
-    int major, minor, n_processors, shared_bytes;
+    char architecture[24]; /* "sm90", "gfx1100" */
+    int major, minor;      /* NVIDIA's compute capability; 0 on AMD */
+    int rdna;              /* the generation of a Radeon that idem knows: 2, 3 or 4. Otherwise 0 */
+    int n_processors, shared_bytes;
+    bool entered;
     void *context, *stream;
     enum tensor_type activation_type;
     bool launches_early; /* only code compiled for sm_90 waits for the kernel before it */
@@ -19,6 +24,7 @@ struct card {
     struct {
         char name[MAX_NAME];
         void *handle;
+        void *object; /* AMD: the code object, which the runtime may read until it is unloaded */
     } modules[MAX_KERNELS];
     struct {
         const char *name;
@@ -36,7 +42,7 @@ struct launch {
 };
 
 /* Fills in what the card is. Call card_close whether or not it succeeds. */
-idem_status card_open(struct card *card, int index, idem_error *err);
+idem_status card_open(struct card *card, enum vendor vendor, int index, idem_error *err);
 /* Fails if this build has no kernels that the card and its driver can run. */
 idem_status card_check_usable(const struct card *card, idem_error *err);
 /* Makes its context, which takes time and some of its memory. */

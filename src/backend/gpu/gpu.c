@@ -10,6 +10,10 @@
 /* The driver rounds each allocation up to 2 MiB, and takes memory of its own as kernels first run. */
 static const size_t DRIVER_RESERVE_BYTES = (size_t)384 << 20;
 
+static const char AMD_NOTICE[] =
+    "the AMD kernels have been verified in emulation only and have not run on a card; "
+    "`idem check` tests them on yours";
+
 static void gpu_close(struct backend *backend) {
     struct gpu *gpu = gpu_of(backend);
     gpu_release_workload(gpu);
@@ -84,9 +88,11 @@ static const struct backend_ops GPU_OPS = {
     .mark = gpu_mark,
 };
 
-/* bf16 weights are exact in bf16 math. All others lose three bits less in f16. */
-static idem_math resolve_math(idem_math math, enum tensor_type weight_type) {
+/* bf16 weights are exact in bf16 math. All others lose three bits less in f16. RDNA2 has no bf16, and
+ * its dot instructions do twice the work in int8. */
+static idem_math resolve_math(const struct card *card, idem_math math, enum tensor_type weight_type) {
     if (math != IDEM_MATH_AUTO) return math;
+    if (card->rdna == 2) return type_is_float(weight_type) ? IDEM_MATH_F16 : IDEM_MATH_INT8;
     return weight_type == TYPE_BF16 ? IDEM_MATH_BF16 : IDEM_MATH_F16;
 }
 
@@ -96,8 +102,8 @@ static void describe(struct gpu *gpu, const idem_engine_options *options, enum t
     b->ops = &GPU_OPS;
     b->is_gpu = true;
     b->is_emulated = card->driver.is_emulator;
-    b->math = resolve_math(options->math, weight_type);
-    b->activation_type = b->math == IDEM_MATH_F16 ? TYPE_F16 : TYPE_BF16;
+    b->math = resolve_math(card, options->math, weight_type);
+    b->activation_type = b->math == IDEM_MATH_F16 || card->rdna == 2 ? TYPE_F16 : TYPE_BF16;
     b->default_chunk = 4096;
     b->default_logit_rows = 256;
     gpu->hopper = card->major == 9 && card->minor == 0 && options->kernels == IDEM_KERNELS_AUTO;
@@ -105,29 +111,38 @@ static void describe(struct gpu *gpu, const idem_engine_options *options, enum t
     /* Short segments let the emulator's small tests cross several. */
     gpu->segment_keys = b->is_emulated ? 128 : gpu->hopper ? 2048 : 1024;
     gpu->budget = options->gpu_memory;
-    snprintf(b->device, sizeof b->device, "cuda:%d (%s)", card->index, card->name);
+    snprintf(b->device, sizeof b->device, "%s (%s)", card->id, card->name);
+    snprintf(b->architecture, sizeof b->architecture, "%s", card->architecture);
+    driver_describe(&card->driver, b->driver, sizeof b->driver);
+    if (card->rdna) b->notice = AMD_NOTICE;
     snprintf(b->kernels, sizeof b->kernels, "%s", gpu->hopper ? "hopper" : "portable");
-    snprintf(b->kind, sizeof b->kind, "%s-sm%d%d-%s", b->is_emulated ? "emulated" : "cuda", card->major % 100,
-             card->minor % 10, gpu->hopper ? "hopper" : "portable");
+    snprintf(b->kind, sizeof b->kind, "%s-%s-%s",
+             b->is_emulated ? "emulated" : VENDOR_NAMES[card->driver.vendor].device, card->architecture,
+             gpu->hopper ? "hopper" : "portable");
 }
 
-static idem_status start(struct gpu *gpu, int index, const idem_engine_options *options,
+static idem_status start(struct gpu *gpu, struct gpu_id id, const idem_engine_options *options,
                          enum tensor_type weight_type, idem_error *err) {
-    TRY(card_open(&gpu->card, index, err));
+    TRY(card_open(&gpu->card, id.vendor, id.index, err));
     TRY(card_check_usable(&gpu->card, err));
+    bool has_bf16 = gpu->card.rdna != 2;
     if (options->math == IDEM_MATH_F32)
+        return FAIL(err, IDEM_ERR_UNSUPPORTED, "f32 math runs only on the CPU; on %s use f16%s or int8",
+                    gpu->card.id, has_bf16 ? ", bf16" : "");
+    if (options->math == IDEM_MATH_BF16 && !has_bf16)
         return FAIL(err, IDEM_ERR_UNSUPPORTED,
-                    "f32 math runs only on the CPU; on cuda:%d use f16, bf16 or int8", index);
+                    "%s is %s, which has no bf16 instructions; use f16 or int8 math", gpu->card.id,
+                    gpu->card.architecture);
     describe(gpu, options, weight_type);
     TRY(pool_open(options->n_threads, &gpu->base.pool, err));
     return card_start(&gpu->card, gpu->base.activation_type, err);
 }
 
-idem_status gpu_open(int index, const idem_engine_options *options, enum tensor_type weight_type,
+idem_status gpu_open(struct gpu_id id, const idem_engine_options *options, enum tensor_type weight_type,
                      struct backend **out, idem_error *err) {
     struct gpu *gpu = calloc(1, sizeof *gpu);
     if (!gpu) return FAIL_NO_MEMORY(err, "the GPU back end");
-    idem_status status = start(gpu, index, options, weight_type, err);
+    idem_status status = start(gpu, id, options, weight_type, err);
     if (status != IDEM_OK) {
         gpu_close(&gpu->base);
         return status;
@@ -136,30 +151,34 @@ idem_status gpu_open(int index, const idem_engine_options *options, enum tensor_
     return IDEM_OK;
 }
 
-int gpu_first_usable(void) {
+struct gpu_id gpu_first_usable(void) {
     struct card card;
-    for (int index = 0; card_open(&card, index, NULL) == IDEM_OK; index++)
-        if (card_check_usable(&card, NULL) == IDEM_OK) return index;
-    return -1;
+    for (enum vendor vendor = 0; vendor < N_VENDORS; vendor++)
+        for (int index = 0; card_open(&card, vendor, index, NULL) == IDEM_OK; index++)
+            if (card_check_usable(&card, NULL) == IDEM_OK) return (struct gpu_id){vendor, index};
+    return (struct gpu_id){.index = -1};
+}
+
+static void list_card(struct card *card, idem_device *device) {
+    *device = (idem_device){0};
+    snprintf(device->id, sizeof device->id, "%s", card->id);
+    snprintf(device->name, sizeof device->name, "%s", card->name);
+    idem_error problem;
+    size_t free_bytes = 0, total_bytes = 0;
+    if (card_enter(card, &problem) == IDEM_OK) card->driver.memory_info(&free_bytes, &total_bytes);
+    if (card->failure.status != IDEM_OK || card_check_usable(card, &problem) != IDEM_OK)
+        snprintf(device->problem, sizeof device->problem, "%.*s", (int)sizeof device->problem - 1,
+                 problem.message);
+    device->free_bytes = free_bytes;
+    device->total_bytes = total_bytes;
+    card_close(card);
 }
 
 size_t gpu_list(idem_device *devices, size_t capacity) {
     struct card card;
     size_t count = 0;
-    for (; count < capacity && card_open(&card, (int)count, NULL) == IDEM_OK; count++) {
-        idem_device *device = &devices[count];
-        *device = (idem_device){0};
-        snprintf(device->id, sizeof device->id, "cuda:%d", card.index);
-        snprintf(device->name, sizeof device->name, "%s", card.name);
-        idem_error problem;
-        size_t free_bytes = 0, total_bytes = 0;
-        if (card_enter(&card, &problem) == IDEM_OK) card.driver.memory_info(&free_bytes, &total_bytes);
-        if (card.failure.status != IDEM_OK || card_check_usable(&card, &problem) != IDEM_OK)
-            snprintf(device->problem, sizeof device->problem, "%.*s", (int)sizeof device->problem - 1,
-                     problem.message);
-        device->free_bytes = free_bytes;
-        device->total_bytes = total_bytes;
-        card_close(&card);
-    }
+    for (enum vendor vendor = 0; vendor < N_VENDORS; vendor++)
+        for (int index = 0; count < capacity && card_open(&card, vendor, index, NULL) == IDEM_OK; index++)
+            list_card(&card, &devices[count++]);
     return count;
 }

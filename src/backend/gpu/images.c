@@ -2,30 +2,26 @@
 
 #include <string.h>
 
-#ifdef CUDA_IMAGE_VERSION
-
-#define IMAGE(module, path)                                                                                  \
-    __asm__(".pushsection .rodata\n.balign 64\nimage_" #module ":\n.incbin \"" path "\"\n.popsection");      \
-    __attribute__((visibility("hidden"))) extern const char image_##module[];
-#include "cuda_images.inc"
+#define IMAGE(rdna, module, path)                                                                            \
+    __asm__(".pushsection .rodata\n.balign 64\nimage_" #rdna #module ":\n.incbin \"" path "\"\n"             \
+            "end_" #rdna #module ":\n.popsection");                                                          \
+    __attribute__((visibility("hidden"))) extern const uint8_t image_##rdna##module[], end_##rdna##module[];
+#include "backend/gpu/image_list.h"
 #undef IMAGE
 
-const void *cuda_image(const char *name) {
-#define IMAGE(module, path)                                                                                  \
-    if (strcmp(name, #module) == 0) return image_##module;
-#include "cuda_images.inc"
+#define IMAGE(rdna, module, path) {rdna, #module, image_##rdna##module, end_##rdna##module},
+static const struct image IMAGES[] = {
+#include "backend/gpu/image_list.h"
+    {0}};
+
+const struct image *image_find(int rdna, const char *module) {
+    for (const struct image *image = IMAGES; image->module; image++)
+        if (image->rdna == rdna && (!module || strcmp(image->module, module) == 0)) return image;
     return NULL;
 }
+
+#ifndef CUDA_IMAGE_VERSION
+#define CUDA_IMAGE_VERSION 0
+#endif
 
 int cuda_image_version(void) { return CUDA_IMAGE_VERSION; }
-
-#else
-
-const void *cuda_image(const char *name) {
-    (void)name;
-    return NULL;
-}
-
-int cuda_image_version(void) { return 0; }
-
-#endif
