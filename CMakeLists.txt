@@ -7,6 +7,7 @@ option(IDEM_CUDA "Compile and embed the NVIDIA kernels if nvcc is found" ON)
 option(IDEM_AMD "Compile and embed the AMD kernels if clang-19 is found, and emulate them in tests" OFF)
 option(IDEM_TESTS "Build the tests and the GPU emulator" ON)
 option(IDEM_WERROR "Treat warnings as errors" OFF)
+option(IDEM_FUZZ "Link the targets of tests/fuzz with libFuzzer, which needs Clang" OFF)
 set(IDEM_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -48,11 +49,13 @@ target_link_libraries(idem_shared PRIVATE ${IDEM_SHARED_LIBRARIES})
 set_target_properties(idem_shared PROPERTIES OUTPUT_NAME idem VERSION ${PROJECT_VERSION}
                                              SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
-file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c src/server/*.c)
-if(cli_sources)
-  add_executable(idem ${cli_sources})
-  target_link_libraries(idem PRIVATE idem_static ${IDEM_CLI_LIBRARIES} ${IDEM_SERVER_LIBRARIES})
-endif()
+# The front ends are a library too, so that tests can call their parsers.
+file(GLOB front_sources CONFIGURE_DEPENDS src/cli/*.c src/server/*.c)
+list(FILTER front_sources EXCLUDE REGEX "/src/cli/main\\.c$")
+add_library(idem_front STATIC ${front_sources})
+target_link_libraries(idem_front PUBLIC idem_static ${IDEM_CLI_LIBRARIES} ${IDEM_SERVER_LIBRARIES})
+add_executable(idem src/cli/main.c)
+target_link_libraries(idem PRIVATE idem_front)
 
 if(IDEM_TESTS)
   enable_testing()

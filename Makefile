@@ -2,7 +2,7 @@
 # Options for CMake go in CMAKE_FLAGS, as in `make CMAKE_FLAGS=-DIDEM_CUDA=OFF`.
 export CMAKE_FLAGS
 
-.PHONY: all deps emulator test test-long lint sanitize demo clean
+.PHONY: all deps emulator test test-long lint sanitize fuzz demo clean
 .NOTPARALLEL:
 
 all:
@@ -27,6 +27,10 @@ lint: deps
 sanitize: deps
 	@CMAKE_FLAGS="$$CMAKE_FLAGS -DIDEM_SANITIZE=address,undefined -DIDEM_CUDA=OFF -DIDEM_AMD_CLANG=OFF" \
 		scripts/test.sh build/asan
+
+fuzz:
+	@scripts/deps.sh --fuzz
+	@scripts/fuzz.sh
 
 demo: all
 	@scripts/demo.sh

@@ -10,6 +10,18 @@ die() {
     exit 1
 }
 
+# Prints the first Clang that has libFuzzer, or fails.
+fuzz_compiler() {
+    local compiler
+    for compiler in clang-19 clang; do
+        if "$compiler" -fsanitize=fuzzer,address -x c - -o /dev/null <<<'int LLVMFuzzerTestOneInput;' &>/dev/null; then
+            echo "$compiler"
+            return
+        fi
+    done
+    return 1
+}
+
 # Configures the build directory $1, unless that has been done and CMAKE_FLAGS asks for nothing.
 configure() {
     local flags

@@ -1,10 +1,14 @@
 find_library(CMOCKA_LIBRARY cmocka REQUIRED)
 
+add_library(test_support STATIC support/small_model.c)
+target_include_directories(test_support PUBLIC .)
+target_link_libraries(test_support PUBLIC idem_static)
+
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/test_*.c)
 foreach(source ${unit_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})
-  target_link_libraries(${name} PRIVATE idem_static ${CMOCKA_LIBRARY})
+  target_link_libraries(${name} PRIVATE test_support ${CMOCKA_LIBRARY})
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
@@ -18,3 +22,4 @@ add_executable(example_score ../examples/score.c)
 target_link_libraries(example_score PRIVATE idem_shared)
 
 add_subdirectory(emulator)
+add_subdirectory(fuzz)

@@ -1,8 +1,8 @@
 /* A very small model in both formats, cut at every length of its header and with seeded bytes changed. Each
  * attempt must end in a message, or in a model whose weights lie in the file. Best run under the sanitizers.
  */
-#include "base/buffer.h"
 #include "model/model.h"
+#include "support/small_model.h"
 #include "unit.h"
 
 #include <fcntl.h>
@@ -11,59 +11,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { N_CHANGES = 3000, ALIGNMENT = 32, GGUF_U32 = 4, GGUF_F32 = 6, GGUF_STRING = 8, GGUF_ARRAY = 9 };
-
-/* A GDN layer, then an attention layer. All are F16. */
-static const struct {
-    const char *gguf, *safetensors;
-    uint64_t n_rows, n_cols;
-} TENSORS[] = {
-    {"token_embd.weight", "embed_tokens.weight", 4, 8},
-    {"output_norm.weight", "norm.weight", 1, 8},
-    {"blk.0.attn_norm.weight", "layers.0.input_layernorm.weight", 1, 8},
-    {"blk.0.post_attention_norm.weight", "layers.0.post_attention_layernorm.weight", 1, 8},
-    {"blk.0.attn_qkv.weight", "layers.0.linear_attn.in_proj_qkv.weight", 384, 8},
-    {"blk.0.attn_gate.weight", "layers.0.linear_attn.in_proj_z.weight", 128, 8},
-    {"blk.0.ssm_beta.weight", "layers.0.linear_attn.in_proj_b.weight", 1, 8},
-    {"blk.0.ssm_alpha.weight", "layers.0.linear_attn.in_proj_a.weight", 1, 8},
-    {"blk.0.ssm_conv1d.weight", "layers.0.linear_attn.conv1d.weight", 384, 4},
-    {"blk.0.ssm_a", "layers.0.linear_attn.A_log", 1, 1},
-    {"blk.0.ssm_dt.bias", "layers.0.linear_attn.dt_bias", 1, 1},
-    {"blk.0.ssm_norm.weight", "layers.0.linear_attn.norm.weight", 1, 128},
-    {"blk.0.ssm_out.weight", "layers.0.linear_attn.out_proj.weight", 8, 128},
-    {"blk.0.ffn_gate.weight", "layers.0.mlp.gate_proj.weight", 16, 8},
-    {"blk.0.ffn_up.weight", "layers.0.mlp.up_proj.weight", 16, 8},
-    {"blk.0.ffn_down.weight", "layers.0.mlp.down_proj.weight", 8, 16},
-    {"blk.1.attn_norm.weight", "layers.1.input_layernorm.weight", 1, 8},
-    {"blk.1.post_attention_norm.weight", "layers.1.post_attention_layernorm.weight", 1, 8},
-    {"blk.1.attn_q.weight", "layers.1.self_attn.q_proj.weight", 128, 8},
-    {"blk.1.attn_k.weight", "layers.1.self_attn.k_proj.weight", 64, 8},
-    {"blk.1.attn_v.weight", "layers.1.self_attn.v_proj.weight", 64, 8},
-    {"blk.1.attn_q_norm.weight", "layers.1.self_attn.q_norm.weight", 1, 64},
-    {"blk.1.attn_k_norm.weight", "layers.1.self_attn.k_norm.weight", 1, 64},
-    {"blk.1.attn_output.weight", "layers.1.self_attn.o_proj.weight", 8, 64},
-    {"blk.1.ffn_gate.weight", "layers.1.mlp.gate_proj.weight", 16, 8},
-    {"blk.1.ffn_up.weight", "layers.1.mlp.up_proj.weight", 16, 8},
-    {"blk.1.ffn_down.weight", "layers.1.mlp.down_proj.weight", 8, 16},
-};
-
-static const struct {
-    const char *name;
-    uint32_t value;
-} SIZES[] = {{"general.alignment", ALIGNMENT},    {"qwen35.block_count", 2},
-             {"qwen35.nextn_predict_layers", 0},  {"qwen35.full_attention_interval", 2},
-             {"qwen35.embedding_length", 8},      {"qwen35.feed_forward_length", 16},
-             {"qwen35.context_length", 128},      {"qwen35.attention.head_count", 1},
-             {"qwen35.attention.key_length", 64}, {"qwen35.rope.dimension_count", 16},
-             {"qwen35.ssm.group_count", 1},       {"qwen35.ssm.time_step_rank", 1},
-             {"qwen35.ssm.inner_size", 128},      {"split.count", 0}};
-
-static const char CONFIG[] =
-    "{\"model_type\":\"qwen3_5_text\",\"num_hidden_layers\":2,\"hidden_size\":8,\"intermediate_size\":16,"
-    "\"vocab_size\":4,\"num_attention_heads\":1,\"num_key_value_heads\":1,\"head_dim\":64,"
-    "\"linear_num_key_heads\":1,\"linear_num_value_heads\":1,\"tie_word_embeddings\":true,"
-    "\"layer_types\":[\"linear_attention\",\"full_attention\"],\"rope_parameters\":{\"rope_type\":\"yarn\","
-    "\"factor\":2.5,\"rope_theta\":1e7,\"partial_rotary_factor\":0.25}}";
+enum { N_CHANGES = 3000 };
 
 struct sample {
     char *path;        /* of the file that is damaged */
@@ -78,76 +26,23 @@ struct fixture {
     struct pool *pool;
 };
 
-static void put(struct buffer *file, uint64_t value, size_t n_bytes) { buffer_append(file, &value, n_bytes); }
-
-static void put_string(struct buffer *file, const char *text) {
-    put(file, strlen(text), 8);
-    buffer_append_text(file, text);
-}
-
-static void put_key(struct buffer *file, const char *name, uint32_t type) {
-    put_string(file, name);
-    put(file, type, 4);
-}
-
-static size_t stored_bytes(size_t index) { return 2 * TENSORS[index].n_rows * TENSORS[index].n_cols; }
-
 static void put_data(struct sample *sample, size_t n_bytes) {
     sample->header_bytes = sample->bytes.size;
-    for (size_t i = 0; i < n_bytes; i++) put(&sample->bytes, random_bits(1, i) & 0x3F, 1);
+    small_data(&sample->bytes, n_bytes);
 }
 
-static void make_gguf(struct sample *sample) {
-    struct buffer *file = &sample->bytes;
-    buffer_append_text(file, "GGUF");
-    put(file, 3, 4);
-    put(file, COUNT_OF(TENSORS), 8);
-    put(file, COUNT_OF(SIZES) + 4, 8);
-    put_key(file, "general.architecture", GGUF_STRING);
-    put_string(file, "qwen35");
-    put_key(file, "qwen35.attention.layer_norm_rms_epsilon", GGUF_F32);
-    buffer_append(file, &(float){1e-6f}, 4);
-    put_key(file, "qwen35.attention.head_count_kv", GGUF_ARRAY);
-    put(file, GGUF_U32, 4);
-    put(file, 2, 8);
-    put(file, 0, 4);
-    put(file, 1, 4);
-    put_key(file, "general.tags", GGUF_ARRAY);
-    put(file, GGUF_STRING, 4);
-    put(file, 2, 8);
-    put_string(file, "very");
-    put_string(file, "small");
-    for (size_t i = 0; i < COUNT_OF(SIZES); i++) {
-        put_key(file, SIZES[i].name, GGUF_U32);
-        put(file, SIZES[i].value, 4);
-    }
-    size_t offset = 0;
-    for (size_t i = 0; i < COUNT_OF(TENSORS); i++) {
-        put_string(file, TENSORS[i].gguf);
-        put(file, 2, 4);
-        put(file, TENSORS[i].n_cols, 8);
-        put(file, TENSORS[i].n_rows, 8);
-        put(file, TYPE_F16, 4);
-        put(file, offset, 8);
-        offset += ROUND_UP(stored_bytes(i), ALIGNMENT);
-    }
-    while (file->size % ALIGNMENT) put(file, 0, 1);
-    put_data(sample, offset);
-}
-
-static void make_safetensors(struct sample *sample) {
-    struct buffer header = {0};
-    size_t offset = 0;
-    buffer_append_text(&header, "{\"__metadata__\":{}");
-    for (size_t i = 0; i < COUNT_OF(TENSORS); offset += stored_bytes(i++))
-        buffer_printf(&header,
-                      ",\"model.%s\":{\"dtype\":\"F16\",\"shape\":[%d,%d],\"data_offsets\":[%zu,%zu]}",
-                      TENSORS[i].safetensors, (int)TENSORS[i].n_rows, (int)TENSORS[i].n_cols, offset,
-                      offset + stored_bytes(i));
-    buffer_append_text(&header, header.size % 2 ? "} " : "}"); /* an odd length, to misalign the data */
-    put_string(&sample->bytes, header.data);
-    buffer_free(&header);
-    put_data(sample, offset);
+static void make_samples(struct fixture *fixture) {
+    struct small_tensor tensors[SMALL_MAX_TENSORS];
+    size_t n_tensors = small_tensors(SMALL_HYBRID, tensors);
+    struct small_keys keys = {0};
+    small_model_keys(&keys, SMALL_HYBRID);
+    small_key_u32(&keys, "split", "count", 0);
+    put_data(&fixture->gguf, small_gguf_header(&fixture->gguf.bytes, &keys, tensors, n_tensors));
+    buffer_free(&keys.bytes);
+    put_data(&fixture->safetensors,
+             small_safetensors_header(&fixture->safetensors.bytes, tensors, n_tensors));
+    small_config(&fixture->config.bytes, SMALL_HYBRID);
+    put_data(&fixture->config, 0);
 }
 
 static void store(const struct sample *sample, const char *bytes, size_t n_bytes) {
@@ -168,10 +63,7 @@ static int set_up(void **state) {
     fixture->safetensors.path = path_join(fixture->directory, "model.safetensors");
     fixture->config.path = path_join(fixture->directory, "config.json");
     fixture->safetensors.model = fixture->config.model = fixture->directory;
-    make_gguf(&fixture->gguf);
-    make_safetensors(&fixture->safetensors);
-    buffer_append_text(&fixture->config.bytes, CONFIG);
-    put_data(&fixture->config, 0);
+    make_samples(fixture);
     restore(&fixture->gguf);
     restore(&fixture->safetensors);
     restore(&fixture->config);
@@ -275,13 +167,15 @@ static void hash_covers_the_end_of_every_tensor(void **state) {
     idem_error err;
     uint64_t original = attempt(fixture, sample, &err);
     char *end = sample->bytes.data + sample->header_bytes;
-    for (size_t i = 0; i < COUNT_OF(TENSORS); i++) {
-        end += stored_bytes(i);
+    struct small_tensor tensors[SMALL_MAX_TENSORS];
+    size_t n_tensors = small_tensors(SMALL_HYBRID, tensors);
+    for (size_t i = 0; i < n_tensors; i++) {
+        end += tensors[i].n_bytes;
         end[-1] ^= 0x40;
         restore(sample);
         end[-1] ^= 0x40;
         uint64_t hash = attempt(fixture, sample, &err);
-        if (!hash || hash == original) fail_msg("%s", TENSORS[i].safetensors);
+        if (!hash || hash == original) fail_msg("%s", tensors[i].safetensors_name);
     }
     restore(sample);
 }
