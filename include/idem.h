@@ -161,6 +161,7 @@ typedef struct {
     uint64_t weight_bytes, kv_bytes, state_bytes, scratch_bytes; /* on the device */
     uint64_t available_bytes;
     uint64_t cache_bytes, cache_host_bytes; /* the cache's own, on the device and on the host */
+    const char *notice; /* static text that whoever uses this device should be shown, or NULL */
 } idem_plan;
 
 /* Resolves the options and plans the memory, as idem_engine_open would, without loading anything. */
@@ -305,9 +306,11 @@ typedef enum { IDEM_CHECK_AUTO, IDEM_CHECK_SMALL, IDEM_CHECK_FULL } idem_check_s
 
 typedef struct {
     idem_check_size size; /* auto: full on a real GPU, small elsewhere */
-    const char *only;     /* run just the checks whose name contains this */
+    const char *only; /* run just the checks whose name contains this, or one of these, parted by commas */
     void (*on_result)(void *user, const char *name, idem_outcome outcome, const char *detail);
     void *user;
+    /* If set, the main kernels are timed too, and this gets a summary at the end: some lines for people. */
+    void (*on_report)(void *user, const char *text);
 } idem_check_options;
 
 /* Tests each operation of a device against its reference, then the promise on `model`, or on a small random

@@ -1,4 +1,7 @@
 /* idem_check: the self-test of a device. */
+#include <stdio.h>
+
+#include "base/clock.h"
 #include "check/suites.h"
 #include "model/model.h"
 
@@ -15,28 +18,76 @@ static idem_status conclude(const struct harness *harness, idem_error *err) {
                 harness->first_failure.message);
 }
 
+static void check_operations(struct harness *harness) {
+    check_embed(harness);
+    check_add_norm(harness);
+    check_summarize(harness);
+    check_matmul(harness);
+    check_gdn(harness);
+    check_attention(harness);
+}
+
+static void close_backend(struct harness *harness) {
+    backend_close(harness->backend);
+    harness->backend = NULL;
+}
+
+/* On a GPU each math mode has instructions of its own, and `auto` may take any of them for some model. */
+static idem_status sample_other_modes(struct harness *harness, idem_engine_options engine, idem_error *err) {
+    idem_math checked = engine.math;
+    harness->full = false;
+    harness->sample = "/integers,/widths,/batch,near-cpu-f32";
+    for (engine.math = IDEM_MATH_F16; engine.math <= IDEM_MATH_INT8 && !harness->device_failed;
+         engine.math++) {
+        if (engine.math == checked) continue;
+        idem_status status = backend_open(&engine, TYPE_BF16, &harness->backend, err);
+        if (status == IDEM_ERR_UNSUPPORTED) continue; /* the card has no such mode */
+        TRY(status);
+        snprintf(harness->prefix, sizeof harness->prefix, "%s/", math_name(engine.math));
+        check_operations(harness);
+        close_backend(harness);
+        check_promise(harness, NULL, &engine, true);
+    }
+    return IDEM_OK;
+}
+
+static idem_status check_device(struct harness *harness, const idem_model *model, idem_engine_options engine,
+                                idem_error *err) {
+    TRY(backend_open(&engine, model ? model->weight_type : TYPE_BF16, &harness->backend, err));
+    bool is_gpu = harness->backend->is_gpu, real_gpu = is_gpu && !harness->backend->is_emulated;
+    bool every_mode = is_gpu && !model && engine.math == IDEM_MATH_AUTO;
+    idem_check_size size = harness->options.size;
+    harness->full = size == IDEM_CHECK_AUTO ? real_gpu : size == IDEM_CHECK_FULL;
+    report_device(&harness->report, harness->backend, harness->full);
+
+    check_operations(harness);
+    if (harness->options.on_report) measure_speeds(harness);
+    engine.math = harness->backend->math;
+    close_backend(harness);
+    if (!is_gpu) TRY(check_kernel_sets(harness, engine, err));
+    check_promise(harness, model, &engine, is_gpu);
+    check_cache(harness, model, &engine, is_gpu && !real_gpu);
+    return every_mode ? sample_other_modes(harness, engine, err) : IDEM_OK;
+}
+
+static idem_status send_report(const struct harness *harness, double seconds, idem_error *err) {
+    struct buffer text = {0};
+    report_write(&harness->report, seconds, &text);
+    bool failed = text.failed;
+    if (!failed) harness->options.on_report(harness->options.user, text.data);
+    buffer_free(&text);
+    return failed ? FAIL_NO_MEMORY(err, "the report") : IDEM_OK;
+}
+
 idem_status idem_check(const idem_model *model, const idem_engine_options *options,
                        const idem_check_options *check, idem_error *err) {
     struct harness harness = {.options = check ? *check : (idem_check_options){0}};
-    idem_engine_options engine = options ? *options : (idem_engine_options){0};
-    idem_check_size size = harness.options.size;
-    if ((unsigned)size > IDEM_CHECK_FULL)
+    if ((unsigned)harness.options.size > IDEM_CHECK_FULL)
         return FAIL(err, IDEM_ERR_ARGUMENT, "the size of the checks is not one of its enum's values");
-    TRY(backend_open(&engine, model ? model->weight_type : TYPE_BF16, &harness.backend, err));
-    bool is_gpu = harness.backend->is_gpu, real_gpu = is_gpu && !harness.backend->is_emulated;
-    harness.full = size == IDEM_CHECK_AUTO ? real_gpu : size == IDEM_CHECK_FULL;
-
-    check_embed(&harness);
-    check_add_norm(&harness);
-    check_summarize(&harness);
-    check_matmul(&harness);
-    check_gdn(&harness);
-    check_attention(&harness);
-    engine.math = harness.backend->math;
-    backend_close(harness.backend);
-    harness.backend = NULL;
-    if (!is_gpu) TRY(check_kernel_sets(&harness, engine, err));
-    check_promise(&harness, model, &engine, is_gpu);
-    check_cache(&harness, model, &engine, is_gpu && !real_gpu);
-    return conclude(&harness, err);
+    double start = clock_seconds();
+    idem_status status = check_device(&harness, model, options ? *options : (idem_engine_options){0}, err);
+    if (status == IDEM_OK && harness.n_selected && harness.options.on_report)
+        status = send_report(&harness, clock_seconds() - start, err);
+    report_free(&harness.report);
+    return status == IDEM_OK ? conclude(&harness, err) : status;
 }

@@ -132,7 +132,9 @@ static int run_pass(struct trial *trial, struct run *run) {
     }
     if (batch.n_rows) backend->ops->fill(backend, out.device, NAN_BYTE, (size_t)out.n_rows * out.row_bytes);
     backend->ops->begin_pass(backend, &batch);
+    backend_mark(backend, "mixer");
     call_mixer(backend, run, in.device, out.device);
+    backend_mark(backend, NULL);
     for (int i = 0; i < n_spans; i++) {
         struct rows from = rows_slice(&out, spans[i].first_row, spans[i].n_rows);
         struct rows to = rows_slice(&run->out, homes[i], spans[i].n_rows);

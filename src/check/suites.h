@@ -10,6 +10,8 @@ void check_summarize(struct harness *harness);
 void check_matmul(struct harness *harness);
 void check_gdn(struct harness *harness);
 void check_attention(struct harness *harness);
+/* Adds to the report, and checks nothing. */
+void measure_speeds(struct harness *harness);
 /* For the CPU. It opens back ends of its own, so harness->backend must be closed. */
 idem_status check_kernel_sets(struct harness *harness, idem_engine_options options, idem_error *err);
 /* On `model`, or on the tiny random ones if that is NULL. options->math is not auto. */

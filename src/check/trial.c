@@ -55,6 +55,11 @@ void trial_sync(struct trial *trial) {
     trial_fail(trial, "%.700s", err.message);
 }
 
+void trial_figure(struct trial *trial, double seconds, double amount, const char *unit) {
+    snprintf(trial->ending->detail, sizeof trial->ending->detail, "%9.3f ms %9.4g %s", 1e3 * seconds,
+             amount / seconds, unit);
+}
+
 static struct holding *push_holding(struct trial *trial) {
     struct holding *holding = calloc(1, sizeof *holding);
     if (!holding) return NULL;
@@ -177,14 +182,44 @@ static void settle(struct trial *trial) {
     if (backend && backend->ops->sync(backend, NULL) != IDEM_OK) trial->harness->device_failed = true;
 }
 
+bool name_selected(const char *name, const char *list) {
+    if (!list || !*list) return true;
+    for (size_t length; *list; list += length + (list[length] == ',')) {
+        length = strcspn(list, ",");
+        if (length && memmem(name, strlen(name), list, length)) return true;
+    }
+    return false;
+}
+
+static void record(const struct trial *trial, const char *name) {
+    struct harness *harness = trial->harness;
+    const struct ending *ending = trial->ending;
+    if (harness->measuring && (ending->outcome != IDEM_CHECK_FAILED || !harness->device_failed)) {
+        report_speed(&harness->report, name, ending->detail); /* the figure, or why there is none */
+        return;
+    }
+    harness->n_selected++;
+    if (ending->outcome == IDEM_CHECK_FAILED && harness->n_failed++ == 0)
+        error_set(&harness->first_failure, IDEM_ERR_CHECK, "%s: %s", name, ending->detail);
+    size_t n_prefix = strlen(harness->prefix);
+    const idem_check_options *options = &harness->options;
+    if (options->on_report)
+        report_check(
+            &harness->report, name, n_prefix + strcspn(name + n_prefix, "/"), ending->outcome, ending->detail,
+            (struct findings){trial->n_measured, trial->n_identical, trial->worst_error, trial->worst_share});
+    if (options->on_result) options->on_result(options->user, name, ending->outcome, ending->detail);
+}
+
 void trial_run(struct harness *harness, trial_body *body, const void *parameters, const char *name, ...) {
     char text[128];
+    size_t n_prefix = (size_t)snprintf(text, sizeof text, "%s", harness->prefix);
     va_list args;
     va_start(args, name);
-    vsnprintf(text, sizeof text, name, args);
+    vsnprintf(text + n_prefix, sizeof text - n_prefix, name, args);
     va_end(args);
-    const idem_check_options *options = &harness->options;
-    if (harness->device_failed || (options->only && !strstr(text, options->only))) return;
+    bool selected = (harness->measuring || name_selected(text, harness->options.only)) &&
+                    name_selected(text, harness->sample);
+    if (harness->device_failed || !selected) return;
 
     struct ending ending = {.outcome = IDEM_CHECK_PASSED};
     struct trial trial = {
@@ -193,9 +228,5 @@ void trial_run(struct harness *harness, trial_body *body, const void *parameters
     attempt(&trial, body, parameters);
     settle(&trial);
     while (trial.holdings) pop_holding(&trial);
-
-    harness->n_selected++;
-    if (ending.outcome == IDEM_CHECK_FAILED && harness->n_failed++ == 0)
-        error_set(&harness->first_failure, IDEM_ERR_CHECK, "%s: %s", text, ending.detail);
-    if (options->on_result) options->on_result(options->user, text, ending.outcome, ending.detail);
+    record(&trial, text);
 }

@@ -5,7 +5,7 @@
 
 #include <stdnoreturn.h>
 
-#include "backend/backend.h"
+#include "check/report.h"
 
 /* One call of idem_check. */
 struct harness {
@@ -15,6 +15,12 @@ struct harness {
     int n_selected, n_failed;
     idem_error first_failure;
     bool device_failed; /* nothing more can run */
+    /* While a further math mode is sampled: what its checks' names start with, and which run, as in `only`.
+     */
+    char prefix[8];
+    const char *sample;
+    bool measuring; /* the trials are timings, which `only` does not select */
+    struct check_report report;
 };
 
 struct holding;
@@ -32,6 +38,9 @@ struct trial {
     struct ending *ending;
 };
 
+/* Does `name` contain one of the texts that commas part in `list`? NULL selects every name. */
+bool name_selected(const char *name, const char *list);
+
 typedef void trial_body(struct trial *trial, const void *parameters);
 
 /* Runs and reports a check, if `only` selects its name. */
@@ -43,6 +52,8 @@ noreturn void trial_skip(struct trial *trial, const char *reason);
 /* Skips on IDEM_ERR_UNSUPPORTED and fails on any other error. */
 void trial_require(struct trial *trial, idem_status status, const idem_error *err);
 void trial_sync(struct trial *trial);
+/* The result of a timing: `amount` of work, which divided by `seconds` is in `unit`. */
+void trial_figure(struct trial *trial, double seconds, double amount, const char *unit);
 
 /* The key of a fresh stream of random numbers. */
 static inline uint64_t trial_key(struct trial *trial) { return trial->seed = random_bits(trial->seed, 0); }

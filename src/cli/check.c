@@ -12,12 +12,18 @@ static void on_result(void *user, const char *name, idem_outcome outcome, const 
     fflush(stdout);
 }
 
+static void on_report(void *user, const char *text) {
+    (void)user;
+    printf("\n---- To report a result, paste from here to the end ----\n%s", text);
+}
+
 int check_main(const struct options *options) {
     idem_model *model;
     int code = open_model(options, &model);
     if (code != EXIT_SUCCESS) return code;
     int counts[IDEM_CHECK_SKIPPED + 1] = {0};
-    const idem_check_options check = {options->size, options->only, on_result, counts};
+    const idem_check_options check = {options->size, options->only, on_result, counts,
+                                      !options->only || options->report ? on_report : NULL};
     idem_error err;
     idem_status status = idem_check(model, &options->engine, &check, &err);
     idem_model_close(model);

@@ -46,7 +46,14 @@ int open_model(const struct options *options, idem_model **model) {
 
 int open_engine(const idem_model *model, const idem_engine_options *options, idem_engine **engine) {
     idem_error err;
-    return exit_status_of_options(idem_engine_open(model, options, engine, &err), &err);
+    idem_status status = idem_engine_open(model, options, engine, &err);
+    if (status == IDEM_OK) notice_device(idem_engine_describe(*engine));
+    return exit_status_of_options(status, &err);
+}
+
+void notice_device(const idem_plan *plan) {
+    static const char *shown;
+    if (plan->notice && plan->notice != shown) notice("%s", shown = plan->notice);
 }
 
 void notice_saturation(size_t n_tokens) {

@@ -27,6 +27,8 @@ int exit_status_of_options(idem_status status, const idem_error *err);
 /* Opens the model that the options name; *model is NULL if they name none. Returns an exit status. */
 int open_model(const struct options *options, idem_model **model);
 int open_engine(const idem_model *model, const idem_engine_options *options, idem_engine **engine);
+/* Shows the device's notice, if it has one, once. */
+void notice_device(const idem_plan *plan);
 
 /* Tells of tokens at which an activation was clamped to f16's range, if there were any. */
 void notice_saturation(size_t n_tokens);

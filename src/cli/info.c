@@ -140,6 +140,7 @@ static idem_status put_engine(struct sheet *sheet, const idem_model *model,
                               const idem_engine_options *options, idem_error *err) {
     idem_plan plan;
     TRY(idem_engine_plan(model, options, &plan, err));
+    notice_device(&plan);
     put_plan(sheet, &plan);
     char fingerprint[IDEM_FINGERPRINT_SIZE];
     TRY(idem_fingerprint(model, options, fingerprint, err));

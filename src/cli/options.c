@@ -60,7 +60,8 @@ static const struct option_spec OPTIONS[] = {
     {"profile", NULL, IN(BENCH), FLAG, AT(profile), .help = "add the time of each stage"},
 
     {"size", "auto|small|full", IN(CHECK), CHOICE, AT(size), .help = "auto is full on a GPU, else small"},
-    {"only", "TEXT", IN(CHECK), TEXT, AT(only), .help = "run the checks whose name contains TEXT"},
+    {"only", "TEXT", IN(CHECK), TEXT, AT(only), .help = "run the checks whose name contains TEXT; commas part several"},
+    {"report", NULL, IN(CHECK), FLAG, AT(report), .help = "end with the report even after --only"},
 
     {"json", NULL, IN(RUN) | IN(BENCH) | IN(INFO), FLAG, AT(json), .help = "print the result as JSON"},
 

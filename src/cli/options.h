@@ -47,6 +47,7 @@ struct options {
     /* check */
     idem_check_size size;
     const char *only;
+    bool report;
 };
 
 struct command {

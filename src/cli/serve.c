@@ -12,6 +12,7 @@ static bool is_usable_key(const char *key) {
 }
 
 static idem_status serve(struct server *server, bool has_key, idem_error *err) {
+    notice_device(server_plan(server));
     if (!has_key && !server_is_local(server))
         notice("anyone who can reach this address can use the model; give --api-key");
     printf("%s\n", server_url(server));

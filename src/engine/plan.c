@@ -236,6 +236,7 @@ idem_status plan_make(const idem_model *model, const idem_engine_options *option
                         .cache_bytes = bytes.cache,
                         .cache_host_bytes = (size_t)limits->n_host_pages * bytes.parts.page +
                                             (size_t)limits->n_host_slots * bytes.parts.slot};
+    plan->notice = backend->notice;
     snprintf(plan->device, sizeof plan->device, "%s", backend->device);
     snprintf(plan->kernels, sizeof plan->kernels, "%s", backend->kernels);
     snprintf(plan->math, sizeof plan->math, "%s", math_name(backend->math));

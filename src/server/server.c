@@ -11,6 +11,7 @@
 #include "server/connections.h"
 #include "server/listener.h"
 #include "server/routes.h"
+#include "server/runner.h"
 
 static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
 
@@ -167,6 +168,8 @@ idem_status server_load(struct server *server, const idem_model *model, const id
     }
     return ready ? IDEM_OK : FAIL(err, IDEM_ERR_IO, "cannot catch signals");
 }
+
+const idem_plan *server_plan(const struct server *server) { return runner_plan(server->service.runner); }
 
 const char *server_url(const struct server *server) { return server->listener.url; }
 

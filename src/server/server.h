@@ -21,6 +21,7 @@ idem_status server_open(const struct server_options *options, struct server **ou
 /* Loads the model on its device. The model must outlive the server. */
 idem_status server_load(struct server *server, const idem_model *model, const idem_engine_options *options,
                         idem_error *err);
+const idem_plan *server_plan(const struct server *server); /* after server_load */
 const char *server_url(const struct server *server);
 bool server_is_local(const struct server *server); /* can only this machine reach it? */
 /* Serves until SIGTERM or SIGINT, then finishes the requests in progress. A second signal cuts them off. */

@@ -229,6 +229,21 @@ def test_check(idem):
     assert summary == f"{len(results)} passed, 0 failed, 0 skipped"
 
 
+def test_check_report_sums_up_the_checks_and_times_the_kernels(idem):
+    output = idem("check", "--device", "cpu", "--only", "add_norm/,promise/tiny/chunk-6", "--report").stdout
+    results, report = output.split("paste from here to the end")
+    rows = {line.split()[0]: line.split()[1:] for line in report.splitlines() if line}
+    errors = [float(error) for error in re.findall(r"add_norm/.* within (\S+),", results)]
+    assert rows["device"][0] == "cpu" and rows["add_norm"][:3] == [str(len(errors)), "0", "0"]
+    assert float(rows["add_norm"][3]) == max(errors) > 0
+    same_bits = sum(map(int, re.findall(r"promise/.*: (\d+) values with the same bits", results)))
+    assert rows["promise"] == ["3", "0", "0", "-", "-", str(same_bits)]
+    speeds = {name: row for name, row in rows.items() if name.startswith("speed/")}
+    assert {name.split("/")[1] for name in speeds} >= {"product", "gdn", "attention"}
+    assert all(row[1] == "ms" and 0 < float(row[2]) < float("inf") for row in speeds.values())
+    assert report.endswith(f"\n{len(errors) + 3} passed, 0 failed, 0 skipped\n")
+
+
 def test_info(idem):
     def info(*args):
         return json.loads(idem("info", "--json", *args).stdout)
