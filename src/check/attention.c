@@ -1,5 +1,6 @@
-/* Checks of attention. */
-#include <math.h>
+/* Checks of attention, dense and sparse. */
+#include <stdlib.h>
+#include <string.h>
 
 #include "check/mixer.h"
 #include "check/reference.h"
@@ -23,29 +24,68 @@ static void shape_input(const void *context, int row, int width, float *values) 
     for (int i = 0; i < attention_query_width(&c->shape); i++) values[i] *= 2;
 }
 
-static void shape_rope(const void *context, int position, int width, float *values) {
-    (void)context;
-    for (int i = 0; i < width; i += 2) {
-        double angle = position * pow(1e4, -(double)i / width);
-        values[i] = (float)cos(angle);
-        values[i + 1] = (float)sin(angle);
+/* The first position that has more whole blocks than it keeps. */
+static int first_sparse(const struct attention_shape *shape) {
+    return (shape->n_kept_blocks + 1) * INDEX_BLOCK - 1;
+}
+
+struct listing {
+    const struct attention_case *c;
+    struct rows lists;
+    uint64_t key;
+};
+
+/* Blocks spread over a random range: from neighbours to the whole context. The stale list of a dense row
+ * must never be followed. */
+static void make_list(void *context, int row, int thread) {
+    const struct listing *job = context;
+    (void)thread;
+    int32_t *list = host_list(&job->lists, row);
+    int64_t n_kept = job->lists.width,
+            n_blocks = (sequences_position(&job->c->sequences, row) + 1) / INDEX_BLOCK;
+    if (n_blocks <= n_kept) {
+        if (row % 2) list[0] = SPOILT_BLOCK;
+        return;
     }
+    uint64_t key = random_bits(job->key, (uint64_t)row);
+    int64_t first = (int64_t)(random_bits(key, MAX_KEPT_BLOCKS) % (uint64_t)(n_blocks - n_kept + 1));
+    int64_t range = row % 3 == 0 ? n_kept : n_blocks - first;
+    if (row % 3 == 2) first = 0, range = n_blocks;
+    for (int i = 0; i < n_kept; i++) {
+        int64_t low = i * range / n_kept, high = (i + 1) * range / n_kept;
+        list[i] = (int32_t)(first + low + (int64_t)(random_bits(key, (uint64_t)i) % (uint64_t)(high - low)));
+    }
+}
+
+static struct rows random_lists(struct trial *trial, const struct attention_case *c, int n_rows) {
+    struct listing job = {c, rows_of_lists(trial, n_rows, c->shape.n_kept_blocks), trial_key(trial)};
+    pool_run(trial->backend->pool, make_list, &job, n_rows);
+    rows_send(trial, &job.lists);
+    return job.lists;
+}
+
+/* For one sequence. Nothing that follows SPOILT_BLOCK is a block. */
+static void expect_spoilt_lists(struct trial *trial, const struct mixer *mixer, const struct rows *whole) {
+    int first = first_sparse(&mixer->workload.attention);
+    for (int row = first; row < whole->n_rows; row++) {
+        if (!row_is_spoilt(row)) continue;
+        int32_t *list = memset(host_list(&mixer->extra, row), GUARD_BYTE, mixer->extra.row_bytes);
+        list[0] = SPOILT_BLOCK;
+    }
+    rows_send(trial, &mixer->extra);
+    struct rows out = mixer_run_whole(trial, mixer);
+    expect_spoilt(trial, "with spoilt lists", &out, whole, first);
 }
 
 struct attention_judging {
     const struct attention_case *c;
-    const struct rows *in;
+    const struct rows *in, *lists;
     struct attention_layer layer; /* on the host */
     double *key_values;           /* [kv_head][row][2][head_size] */
     float *scratch;               /* [thread][input width] */
     int step;                     /* one in this many pairs of a row and a head is compared */
     double tolerance;             /* relative to the reference's scale */
 };
-
-static int position_of(const struct sequences *sequences, int row) {
-    for (const int *length = sequences->lengths; row >= *length; length++) row -= *length;
-    return row;
-}
 
 static double *key_value_at(const struct attention_judging *j, int kv_head, int row) {
     return j->key_values +
@@ -57,23 +97,28 @@ static void make_key_values(void *context, int row, int thread) {
     float *in = j->scratch + (size_t)thread * (size_t)j->in->width;
     rows_read(j->in, row, 0, j->in->width, in);
     for (int kv_head = 0; kv_head < j->c->shape.n_kv_heads; kv_head++)
-        reference_key_value(&j->c->shape, &j->layer, kv_head, position_of(&j->c->sequences, row), in,
+        reference_key_value(&j->c->shape, &j->layer, kv_head, sequences_position(&j->c->sequences, row), in,
                             key_value_at(j, kv_head, row));
 }
 
 static void judge_row(const void *context, int row, float *in, struct verdict *verdict) {
     const struct attention_judging *j = context;
     const struct attention_shape *shape = &j->c->shape;
-    int position = position_of(&j->c->sequences, row), group = shape->n_heads / shape->n_kv_heads;
+    int position = sequences_position(&j->c->sequences, row), group = shape->n_heads / shape->n_kv_heads;
     /* Some head is compared at the first tokens and on both sides of every other page's edge. */
     bool edge = position < 4 || (position + 1) % (2 * PAGE_TOKENS) < 2;
+    struct attention_layer layer = j->layer;
+    if (shape->n_kept_blocks) {
+        layer.selected = host_list(j->lists, row);
+        edge = abs(position - first_sparse(shape)) <= INDEX_BLOCK; /* or around the change to sparse rows */
+    }
     int first_head =
         (int)(random_bits(0, (uint64_t)row) % (uint64_t)(edge ? MIN(j->step, shape->n_heads) : j->step));
     struct estimate out[MAX_HEAD_SIZE];
     for (int head = first_head; head < shape->n_heads; head += j->step) {
         rows_read(j->in, row, 0, j->in->width, in);
-        reference_attention(shape, &j->layer, head, position, in,
-                            key_value_at(j, head / group, row - position), out);
+        reference_attention(shape, &layer, head, position, in, key_value_at(j, head / group, row - position),
+                            out);
         for (int i = 0; i < shape->head_size; i++)
             verdict_add(verdict, row, head * shape->head_size + i, out[i].value, j->tolerance * out[i].scale);
     }
@@ -82,7 +127,8 @@ static void judge_row(const void *context, int row, float *in, struct verdict *v
 static void expect_reference(struct trial *trial, struct attention_judging *j, struct rows *whole) {
     const struct attention_shape *shape = &j->c->shape;
     struct pool *pool = trial->backend->pool;
-    double n_products = (double)whole->n_rows * sequences_longest(&j->c->sequences) / 2 * whole->width;
+    int n_keys = shape->n_kept_blocks ? first_sparse(shape) : sequences_longest(&j->c->sequences) / 2;
+    double n_products = (double)whole->n_rows * n_keys * whole->width;
     j->step = 1 + (int)(n_products / (trial->full ? FULL_SAMPLE : SMALL_SAMPLE));
     /* Rounding q and k moves a score of deviation 2 by about 1.2 roundoffs, and the weight is rounded too.
      * Sixteen leave room for the largest of millions of such errors. */
@@ -96,30 +142,32 @@ static void expect_reference(struct trial *trial, struct attention_judging *j, s
 
 static void run_case(struct trial *trial, const void *parameters) {
     const struct attention_case *c = parameters;
+    if (c->shape.n_kept_blocks) TRIAL_NEED(trial, select_blocks);
     int n_rows = sequences_start(&c->sequences, c->sequences.count);
     struct rows q_norm = {0}, k_norm = {0};
     if (c->norms) {
         q_norm = rows_uniform(trial, c->shape.head_size, 1, 3);
         k_norm = rows_uniform(trial, c->shape.head_size, 0.5, 1.5);
     }
-    struct rows rope =
-        rows_input(trial, TYPE_F32, sequences_longest(&c->sequences), c->shape.rope_size, shape_rope, NULL);
+    struct rows rope = rows_rope(trial, sequences_longest(&c->sequences), c->shape.rope_size);
     struct attention_layer layer = {.q_norm = device_floats(&q_norm),
                                     .k_norm = device_floats(&k_norm),
                                     .epsilon = 1e-6f,
                                     .rope = device_floats(&rope)};
-    struct mixer mixer = {
-        .workload = {.attention = c->shape}, .attention = &layer, .sequences = c->sequences};
+    struct mixer mixer = mixer_of_attention(trial->backend, c->shape, &layer);
+    mixer.sequences = c->sequences;
+    if (c->shape.n_kept_blocks) mixer.extra = random_lists(trial, c, n_rows);
     mixer.in = rows_input(trial, trial->backend->activation_type, n_rows, attention_input_width(&c->shape),
                           shape_input, c);
 
-    struct attention_judging judging = {.c = c, .in = &mixer.in, .layer = layer};
+    struct attention_judging judging = {.c = c, .in = &mixer.in, .lists = &mixer.extra, .layer = layer};
     judging.layer.q_norm = host_floats(&q_norm);
     judging.layer.k_norm = host_floats(&k_norm);
     judging.layer.rope = host_floats(&rope);
     struct rows whole = mixer_run_whole(trial, &mixer);
     expect_reference(trial, &judging, &whole);
     mixer_expect_same(trial, &mixer, &whole, c->every_chunk);
+    if (c->shape.n_kept_blocks && c->sequences.count == 1) expect_spoilt_lists(trial, &mixer, &whole);
 }
 
 /* The long sequences cross several of the segments in which a GPU reduces keys: 1024 or 2048, or 128
@@ -155,4 +203,26 @@ void check_attention(struct harness *harness) {
     size_t n_cases = harness->full ? COUNT_OF(FULL) : COUNT_OF(SMALL);
     for (size_t i = 0; i < n_cases; i++)
         trial_run(harness, run_case, &cases[i], "attention/%s", cases[i].name);
+}
+
+static const struct attention_case SMALL_SPARSE[] = {
+    {"kept-4/group-2/chunks", {2, 1, 256, 64, true, 4}, true, {1, {70}}, true},
+    {"kept-4/group-12/batch", {24, 2, 256, 64, true, 4}, true, {4, {40, 1, 20, 19}}, false},
+    {"kept-20/group-12", {12, 1, 256, 64, true, 20}, true, {1, {100}}, false},
+    {"kept-36/group-2/batch", {4, 2, 256, 64, false, 36}, false, {2, {160, 3}}, false},
+};
+
+static const struct attention_case FULL_SPARSE[] = {
+    {"kept-4/group-2/chunks", {4, 2, 256, 64, true, 4}, true, {1, {300}}, true},
+    {"kept-20/group-12/batch", {24, 2, 256, 64, true, 20}, true, {6, {400, 1, 83, 84, 3, 129}}, false},
+    {"kept-512/group-12/chunks", {24, 2, 256, 64, true, 512}, true, {1, {2400}}, true},
+    {"kept-512/group-12/batch", {12, 1, 256, 64, true, 512}, true, {4, {4200, 1, 2052, 70}}, false},
+    {"kept-512/group-2/long", {2, 1, 256, 64, false, 512}, false, {2, {34000, 3}}, false},
+};
+
+void check_sparse_attention(struct harness *harness) {
+    const struct attention_case *cases = harness->full ? FULL_SPARSE : SMALL_SPARSE;
+    size_t n_cases = harness->full ? COUNT_OF(FULL_SPARSE) : COUNT_OF(SMALL_SPARSE);
+    for (size_t i = 0; i < n_cases; i++)
+        trial_run(harness, run_case, &cases[i], "qsa/sparse/%s", cases[i].name);
 }

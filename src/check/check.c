@@ -10,7 +10,7 @@ static idem_status conclude(const struct harness *harness, idem_error *err) {
         return FAIL(
             err, IDEM_ERR_ARGUMENT,
             "no check has '%s' in its name: names start with embed, add_norm, summarize, matmul, gdn, "
-            "attention, kernels, promise or cache",
+            "attention, moe, streams, ple, qsa, kernels, promise or cache",
             harness->options.only);
     if (harness->n_failed == 0) return IDEM_OK;
     return FAIL(err, IDEM_ERR_CHECK, "%d of %d checks failed%s; the first was %s", harness->n_failed,
@@ -25,6 +25,12 @@ static void check_operations(struct harness *harness) {
     check_matmul(harness);
     check_gdn(harness);
     check_attention(harness);
+    check_moe(harness);
+    check_streams(harness);
+    check_ple(harness);
+    check_index(harness);
+    check_select_blocks(harness);
+    check_sparse_attention(harness);
 }
 
 static void close_backend(struct harness *harness) {

@@ -171,3 +171,17 @@ void expect_same(struct trial *trial, const char *what, const struct rows *got, 
     trial->n_identical += (size_t)got->n_rows * (size_t)got->width;
     trial_release(trial, mark);
 }
+
+void expect_spoilt(struct trial *trial, const char *what, struct rows *got, const struct rows *want,
+                   int first_row) {
+    rows_fetch(trial, got);
+    for (int row = 0; row < got->n_rows; row++) {
+        bool spoilt = row >= first_row && row_is_spoilt(row);
+        int column = spoilt ? 0 : first_different(got, want, row);
+        while (spoilt && column < got->width && isnan(rows_at(got, row, column))) column++;
+        if (column < got->width)
+            trial_fail(trial, "%s: %s row %d, column %d is %.9g, not %.9g", what, spoilt ? "spoilt" : "sound",
+                       row, column, rows_at(got, row, column), spoilt ? NAN : rows_at(want, row, column));
+        if (!spoilt) trial->n_identical += (size_t)got->width;
+    }
+}

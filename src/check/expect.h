@@ -37,5 +37,9 @@ void expect_near(struct trial *trial, const char *what, struct rows *out, struct
 /* `got`, on the device, must have the bits of the fetched rows of `want` from `first_row` on. */
 void expect_same(struct trial *trial, const char *what, const struct rows *got, const struct rows *want,
                  int first_row);
+/* From `first_row` on, the spoilt rows of `got` must be all NaN. Every other row must have the bits of the
+ * fetched `want`. */
+void expect_spoilt(struct trial *trial, const char *what, struct rows *got, const struct rows *want,
+                   int first_row);
 
 #endif

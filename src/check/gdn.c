@@ -63,6 +63,7 @@ static double gdn_tolerance(const struct backend *backend, enum gdn_data data) {
 
 static void run_case(struct trial *trial, const void *parameters) {
     const struct gdn_case *c = parameters;
+    if (c->shape.sigmoid_gate) TRIAL_NEED(trial, mix_streams);
     int n_heads = c->shape.n_value_heads, n_rows = sequences_start(&c->sequences, c->sequences.count);
     double fastest = c->data == DATA_PLAIN ? -0.2 : c->data == DATA_STRONG_DECAY ? -2 : -1e-3;
     struct rows conv = rows_uniform(trial, GDN_CONV_TAPS * gdn_conv_width(&c->shape), -1, 1);
@@ -74,7 +75,8 @@ static void run_case(struct trial *trial, const void *parameters) {
                               .dt_bias = device_floats(&dt_bias),
                               .norm = device_floats(&norm),
                               .epsilon = 1e-6f};
-    struct mixer mixer = {.workload = {.gdn = c->shape}, .gdn = &layer, .sequences = c->sequences};
+    struct mixer mixer = mixer_of_gdn(trial->backend, c->shape, &layer);
+    mixer.sequences = c->sequences;
     mixer.in = rows_input(trial, trial->backend->activation_type, n_rows, gdn_input_width(&c->shape),
                           shape_input, c);
 
@@ -94,6 +96,7 @@ static const struct gdn_case SMALL[] = {
     {"grouped-heads", {2, 6, false, false}, {1, {70}}, DATA_PLAIN, false},
     {"tiled-heads", {2, 6, true, false}, {1, {70}}, DATA_PLAIN, false},
     {"batch", {2, 2, false, false}, {5, {66, 1, 130, 3, 64}}, DATA_PLAIN, false},
+    {"sigmoid-gate", {1, 2, false, true}, {2, {70, 3}}, DATA_PLAIN, false},
     {"weak-decay", {1, 1, false, false}, {1, {400}}, DATA_WEAK_DECAY, false},
     {"strong-decay", {1, 1, false, false}, {1, {135}}, DATA_STRONG_DECAY, false},
     {"zero-beta", {1, 1, false, false}, {1, {210}}, DATA_ZERO_BETA, false},
@@ -107,6 +110,7 @@ static const struct gdn_case FULL[] = {
     {"27b-heads", {16, 48, false, false}, {1, {600}}, DATA_PLAIN, false},
     {"27b-tiled-heads", {16, 48, true, false}, {3, {200, 1, 70}}, DATA_PLAIN, false},
     {"batch", {2, 6, true, false}, {6, {660, 1, 2049, 3, 64, 129}}, DATA_PLAIN, false},
+    {"sigmoid-gate", {16, 48, true, true}, {2, {200, 3}}, DATA_PLAIN, false},
     {"weak-decay", {2, 6, false, false}, {1, {16385}}, DATA_WEAK_DECAY, false},
     {"strong-decay", {2, 6, false, false}, {1, {1100}}, DATA_STRONG_DECAY, false},
     {"zero-beta", {2, 6, false, false}, {1, {1100}}, DATA_ZERO_BETA, false},

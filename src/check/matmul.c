@@ -94,12 +94,6 @@ static void swiglu_one_type(struct trial *trial, const void *parameters) {
 
 /* ---- Several types in one matrix: each type with the ones that follow it ---- */
 
-static enum tensor_type next_type(enum tensor_type type) {
-    do type = (type + 1) % TYPE_ID_LIMIT;
-    while (!type_info(type));
-    return type;
-}
-
 static void swiglu_two_types(struct trial *trial, const void *parameters) {
     enum tensor_type gate = as_type(parameters);
     swiglu(trial, gate, next_type(gate), gate % 2);

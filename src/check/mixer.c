@@ -1,6 +1,7 @@
 #include "check/mixer.h"
 
 #include <stdio.h>
+#include <string.h>
 
 enum { CELL_GAP = 256 }; /* bytes after each state or page, where an engine keeps other layers' */
 
@@ -19,24 +20,17 @@ int sequences_longest(const struct sequences *sequences) {
     return longest;
 }
 
-/* A cell is a GDN state or a KV page. */
-struct cells {
-    uint8_t *device;
-    size_t cell_bytes, stride;
-    int n_cells, n_used;
-    int32_t *order;                /* a shuffle of the cells, of which sequences use the first n_used */
-    int first_of[MIXER_SEQUENCES]; /* where each sequence's start in it */
-};
+int sequences_position(const struct sequences *sequences, int row) {
+    for (const int *length = sequences->lengths; row >= *length; length++) row -= *length;
+    return row;
+}
 
-static struct cells cells_open(struct trial *trial, const struct mixer *mixer) {
-    struct backend *backend = trial->backend;
-    struct cells cells = {0};
-    cells.cell_bytes = mixer->gdn ? backend->ops->gdn_state_bytes(backend, &mixer->workload.gdn)
-                                  : backend->ops->kv_page_bytes(backend, &mixer->workload.attention);
-    cells.stride = cells.cell_bytes + CELL_GAP;
-    for (int i = 0; i < mixer->sequences.count; i++) {
+struct cells cells_open(struct trial *trial, const struct sequences *sequences, size_t cell_bytes,
+                        bool paged) {
+    struct cells cells = {.cell_bytes = cell_bytes, .stride = cell_bytes + CELL_GAP};
+    for (int i = 0; i < sequences->count; i++) {
         cells.first_of[i] = cells.n_used;
-        cells.n_used += mixer->gdn ? 1 : CEIL_DIV(mixer->sequences.lengths[i], PAGE_TOKENS);
+        cells.n_used += paged ? CEIL_DIV(sequences->lengths[i], PAGE_TOKENS) : 1;
     }
     cells.n_cells = cells.n_used + 3;
     cells.order = trial_host(trial, (size_t)cells.n_cells, sizeof *cells.order);
@@ -49,7 +43,14 @@ static struct cells cells_open(struct trial *trial, const struct mixer *mixer) {
     return cells;
 }
 
+size_t cells_key_offset(const struct cells *pages, int sequence, int block) {
+    enum { PAGE_BLOCKS = PAGE_TOKENS / INDEX_BLOCK };
+    size_t page = (size_t)pages->order[pages->first_of[sequence] + block / PAGE_BLOCKS];
+    return page * pages->stride + (size_t)(block % PAGE_BLOCKS) * (pages->cell_bytes / PAGE_BLOCKS);
+}
+
 static void expect_others_untouched(struct trial *trial, const struct cells *cells) {
+    if (!cells->cell_bytes) return;
     uint8_t *host = trial_host(trial, cells->stride, 1);
     for (int i = 0; i < cells->n_cells; i++) {
         size_t start = i < cells->n_used ? cells->cell_bytes : 0;
@@ -63,11 +64,46 @@ static void expect_others_untouched(struct trial *trial, const struct cells *cel
     }
 }
 
+static void call_gdn(struct trial *trial, const struct mixer *mixer, const struct mixer_pass *pass) {
+    struct gdn_layer layer = *(const struct gdn_layer *)mixer->layer;
+    layer.states = pass->states.device;
+    layer.slot_bytes = pass->states.stride;
+    trial->backend->ops->gdn(trial->backend, &layer, pass->in.device, pass->out.device);
+}
+
+struct mixer mixer_of_gdn(const struct backend *backend, struct gdn_shape shape,
+                          const struct gdn_layer *layer) {
+    return (struct mixer){.workload = {.gdn = shape},
+                          .layer = layer,
+                          .state_bytes = backend->ops->gdn_state_bytes(backend, &shape),
+                          .call = call_gdn,
+                          .out_type = backend->activation_type,
+                          .out_width = gdn_output_width(&shape)};
+}
+
+static void call_attention(struct trial *trial, const struct mixer *mixer, const struct mixer_pass *pass) {
+    struct attention_layer layer = *(const struct attention_layer *)mixer->layer;
+    layer.pages = pass->pages.device;
+    layer.page_bytes = pass->pages.stride;
+    layer.selected = (const int32_t *)pass->extra.device;
+    trial->backend->ops->attention(trial->backend, &layer, pass->in.device, pass->out.device);
+}
+
+struct mixer mixer_of_attention(const struct backend *backend, struct attention_shape shape,
+                                const struct attention_layer *layer) {
+    return (struct mixer){.workload = {.attention = shape},
+                          .layer = layer,
+                          .page_bytes = backend->ops->kv_page_bytes(backend, &shape),
+                          .call = call_attention,
+                          .out_type = backend->activation_type,
+                          .out_width = attention_output_width(&shape)};
+}
+
 struct run {
     const struct mixer *mixer;
     int cut;
-    struct cells cells;
-    struct rows pass_in, pass_out, out;
+    struct mixer_pass largest;
+    struct rows out;
     int32_t *tokens;
     int positions[MIXER_SEQUENCES];
 };
@@ -89,29 +125,24 @@ static int plan_pass(struct trial *trial, const struct run *run, struct span *sp
                                                : length;
         int n_rows = MIN(wanted, length - run->positions[s]);
         if (n_rows == 0) continue;
-        /* Both mixers get valid slots and pages, as in an engine. */
-        const int32_t *cells = run->cells.order + run->cells.first_of[s];
-        bool gdn = run->mixer->gdn;
-        spans[n_spans] =
-            (struct span){first_row, n_rows, run->positions[s], gdn ? *cells : s, gdn ? run->tokens : cells};
+        /* Every operation gets valid slots and pages, as in an engine. */
+        const struct cells *states = &run->largest.states, *pages = &run->largest.pages;
+        spans[n_spans] = (struct span){first_row, n_rows, run->positions[s], states->order[s],
+                                       pages->order + pages->first_of[s]};
         sequence_of[n_spans++] = s;
         first_row += n_rows;
     }
     return n_spans;
 }
 
-static void call_mixer(struct backend *backend, const struct run *run, const void *in, void *out) {
-    if (run->mixer->gdn) {
-        struct gdn_layer layer = *run->mixer->gdn;
-        layer.states = run->cells.device;
-        layer.slot_bytes = run->cells.stride;
-        backend->ops->gdn(backend, &layer, in, out);
-    } else {
-        struct attention_layer layer = *run->mixer->attention;
-        layer.pages = run->cells.device;
-        layer.page_bytes = run->cells.stride;
-        backend->ops->attention(backend, &layer, in, out);
-    }
+static struct rows last_rows(const struct rows *rows, int n_rows) {
+    return rows_slice(rows, rows->n_rows - n_rows, n_rows);
+}
+
+static void copy_some(struct trial *trial, const struct rows *to, int to_row, const struct rows *from,
+                      int from_row, int n_rows) {
+    struct rows source = rows_slice(from, from_row, n_rows), target = rows_slice(to, to_row, n_rows);
+    rows_copy(trial, &target, &source);
 }
 
 /* Returns its rows. They end where their buffers do, right before the guards. */
@@ -122,23 +153,25 @@ static int run_pass(struct trial *trial, struct run *run) {
     int n_spans = plan_pass(trial, run, spans, sequence_of);
     struct batch batch = {0, n_spans, run->tokens, spans};
     for (int i = 0; i < n_spans; i++) batch.n_rows += spans[i].n_rows;
-    struct rows in = rows_slice(&run->pass_in, run->pass_in.n_rows - batch.n_rows, batch.n_rows);
-    struct rows out = rows_slice(&run->pass_out, run->pass_out.n_rows - batch.n_rows, batch.n_rows);
+    const struct mixer *mixer = run->mixer;
+    struct mixer_pass pass = run->largest;
+    pass.in = last_rows(&pass.in, batch.n_rows);
+    pass.out = last_rows(&pass.out, batch.n_rows);
+    if (mixer->extra.width) pass.extra = last_rows(&pass.extra, batch.n_rows);
     for (int i = 0; i < n_spans; i++) {
-        homes[i] = sequences_start(&run->mixer->sequences, sequence_of[i]) + spans[i].position;
-        struct rows from = rows_slice(&run->mixer->in, homes[i], spans[i].n_rows);
-        struct rows to = rows_slice(&in, spans[i].first_row, spans[i].n_rows);
-        rows_copy(trial, &to, &from);
+        homes[i] = sequences_start(&mixer->sequences, sequence_of[i]) + spans[i].position;
+        copy_some(trial, &pass.in, spans[i].first_row, &mixer->in, homes[i], spans[i].n_rows);
+        if (mixer->extra.width)
+            copy_some(trial, &pass.extra, spans[i].first_row, &mixer->extra, homes[i], spans[i].n_rows);
     }
-    if (batch.n_rows) backend->ops->fill(backend, out.device, NAN_BYTE, (size_t)out.n_rows * out.row_bytes);
+    if (batch.n_rows)
+        backend->ops->fill(backend, pass.out.device, NAN_BYTE, (size_t)batch.n_rows * pass.out.row_bytes);
     backend->ops->begin_pass(backend, &batch);
     backend_mark(backend, "mixer");
-    call_mixer(backend, run, in.device, out.device);
+    mixer->call(trial, mixer, &pass);
     backend_mark(backend, NULL);
     for (int i = 0; i < n_spans; i++) {
-        struct rows from = rows_slice(&out, spans[i].first_row, spans[i].n_rows);
-        struct rows to = rows_slice(&run->out, homes[i], spans[i].n_rows);
-        rows_copy(trial, &to, &from);
+        copy_some(trial, &run->out, homes[i], &pass.out, spans[i].first_row, spans[i].n_rows);
         run->positions[sequence_of[i]] += spans[i].n_rows;
     }
     return batch.n_rows;
@@ -147,23 +180,30 @@ static int run_pass(struct trial *trial, struct run *run) {
 static struct rows run_cut(struct trial *trial, const struct mixer *mixer, int cut) {
     const struct rows *in = &mixer->in;
     struct workload workload = mixer->workload;
-    int width = mixer->gdn ? gdn_output_width(&workload.gdn) : attention_output_width(&workload.attention);
     workload.max_rows = cut > 0 ? MIN(in->n_rows, cut * mixer->sequences.count) : in->n_rows;
     workload.max_spans = mixer->sequences.count;
     workload.max_context = sequences_longest(&mixer->sequences);
     trial_prepare(trial, workload);
 
     struct run run = {.mixer = mixer, .cut = cut};
-    run.out = rows_open(trial, in->type, in->n_rows, width, GUARD_BYTE);
+    run.out = rows_open(trial, mixer->out_type, in->n_rows, mixer->out_width, GUARD_BYTE);
     const struct holding *mark = trial->holdings;
-    run.cells = cells_open(trial, mixer);
-    run.pass_in = rows_open(trial, in->type, workload.max_rows, in->width, NAN_BYTE);
-    run.pass_out = rows_open(trial, in->type, workload.max_rows, width, GUARD_BYTE);
+    struct mixer_pass *pass = &run.largest;
+    pass->states = cells_open(trial, &mixer->sequences, mixer->state_bytes, false);
+    pass->pages = cells_open(trial, &mixer->sequences, mixer->page_bytes, true);
+    pass->in = rows_open(trial, in->type, workload.max_rows, in->width, NAN_BYTE);
+    pass->out = rows_open(trial, mixer->out_type, workload.max_rows, mixer->out_width, GUARD_BYTE);
+    if (mixer->extra.width) pass->extra = rows_clone(trial, &mixer->extra, 0, workload.max_rows);
     run.tokens = trial_host(trial, (size_t)in->n_rows, sizeof *run.tokens);
-    int n_done = 0;
-    do n_done += run_pass(trial, &run);
-    while (n_done < in->n_rows);
-    expect_others_untouched(trial, &run.cells);
+    for (int round = 0; round < (cut == CUT_AT_RANDOM && mixer->restarts ? 2 : 1); round++) {
+        memset(run.positions, 0, sizeof run.positions);
+        int n_done = 0;
+        do n_done += run_pass(trial, &run);
+        while (n_done < in->n_rows);
+    }
+    if (mixer->finish) mixer->finish(trial, mixer, &pass->pages, &run.out);
+    expect_others_untouched(trial, &pass->states);
+    expect_others_untouched(trial, &pass->pages);
     trial_release(trial, mark);
     return run.out;
 }

@@ -3,7 +3,7 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "check/reference.h"
+#include "check/bounds.h"
 
 enum {
     STORED_VALUES = 1 << 20, /* a larger tensor is made of windows */
@@ -28,52 +28,17 @@ struct tensor random_tensor(struct trial *trial, enum tensor_type type, int n_ro
     return tensor;
 }
 
-/* The weights of one sum, as the math mode takes them. */
+enum tensor_type next_type(enum tensor_type type) {
+    do type = (type + 1) % TYPE_ID_LIMIT;
+    while (!type_info(type));
+    return type;
+}
+
+/* The weights of one sum, counting through the parts. */
 static void read_weights(const struct product *product, int row, float *weights) {
     const struct tensor *part = product->spec.parts;
     for (; row >= part->n_rows; part++) row -= part->n_rows;
-    tensor_decode_row(part, row, weights);
-    enum tensor_type type = operand_type(product->backend);
-    if (product->backend->math != IDEM_MATH_INT8 && type != part->type)
-        for (int i = 0; i < part->n_cols; i++) weights[i] = round_to_type(type, weights[i]);
-}
-
-/* The same for its inputs. */
-static void read_inputs(const struct product *product, int row, float *x) {
-    rows_read(&product->in, row, 0, product->in.width, x);
-    enum tensor_type type = operand_type(product->backend);
-    if (type != product->in.type)
-        for (int i = 0; i < product->in.width; i++) x[i] = round_to_type(type, x[i]);
-}
-
-struct bounded {
-    double value, error;
-};
-
-/* The reference has the same rounded operands, which leaves the error of summing n terms in f32: a random
- * walk of sqrt(n) steps. A step gets four roundings, as matrix cores truncate.
- *
- * int8 math moves each input by up to half a step of max|x| / 127, which gives the sum a deviation of
- * 0.29 step |w|. Types with offsets meet that error with weights of up to twice |w|. Seven such deviations
- * are allowed. */
-static struct bounded bounded_sum(const struct product *product, const float *weights, const float *x,
-                                  int n) {
-    struct estimate sum = reference_dot(weights, x, n);
-    if (product->exact) return (struct bounded){sum.value, 0};
-    double error = 4 * sqrt(n) * unit_roundoff(TYPE_F32) * sum.scale;
-    if (product->backend->math == IDEM_MATH_INT8) {
-        float max = 0;
-        for (int i = 0; i < n; i++) max = MAX(max, fabsf(x[i]));
-        error += 4 * (max / 127) * sqrt(reference_dot(weights, weights, n).value);
-    }
-    return (struct bounded){sum.value, error};
-}
-
-/* silu's slope is below 1.1. A fast exp and the division get 64 f32 roundings. */
-static struct bounded bounded_swiglu(struct bounded gate, struct bounded up) {
-    double silu = reference_silu(gate.value), value = silu * up.value;
-    return (struct bounded){value, 1.1 * gate.error * (fabs(up.value) + up.error) + fabs(silu) * up.error +
-                                       64 * rounding_error(TYPE_F32, value)};
+    operand_weights(product->backend, part, row, weights);
 }
 
 struct sample {
@@ -91,9 +56,10 @@ static void judge_column(const struct sample *sample, int column, float *scratch
     for (int i = 0; i < sample->n_rows; i++) {
         /* The second term keeps a column's rows from being tied to its place in a tile. */
         int row = (int)(((int64_t)column * sample->n_rows + column / 61 + i) % out->n_rows);
-        read_inputs(product, row, x);
-        struct bounded want = bounded_sum(product, weights, x, n);
-        if (product->spec.swiglu) want = bounded_swiglu(want, bounded_sum(product, up_weights, x, n));
+        operand_inputs(product->backend, &product->in, row, x);
+        struct bounded want = bounded_sum(product->backend, weights, x, n);
+        if (product->spec.swiglu)
+            want = bounded_swiglu(want, bounded_sum(product->backend, up_weights, x, n));
         if (product->exact)
             verdict_add_exact(verdict, row, column, want.value);
         else

@@ -2,11 +2,11 @@
 
 #include <math.h>
 
-static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
+double reference_sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
 static double softplus(double x) { return x > 20 ? x : log1p(exp(x)); }
 
-double reference_silu(double x) { return x * sigmoid(x); }
+double reference_silu(double x) { return x * reference_sigmoid(x); }
 
 static double dot(const double *a, const double *b, int n) {
     double sum = 0;
@@ -98,22 +98,24 @@ void reference_gdn(const struct gdn_shape *shape, const struct gdn_layer *layer,
     set_length(q, 1 / sqrt(D));
     set_length(k, 1);
     double decay = exp(layer->decay[head] * softplus((double)a[head] + layer->dt_bias[head]));
-    double state_square = delta_rule(memory->state, decay, sigmoid(b[head]), q, k, v, o);
+    double state_square = delta_rule(memory->state, decay, reference_sigmoid(b[head]), q, k, v, o);
 
     /* Where q is nearly orthogonal to the state, o is small by cancellation but its error is not, and the
      * norm magnifies that error: by the size of o for a q of random direction, over its true size. */
     double square = dot(o, o, D) / D + layer->epsilon;
     double magnification = sqrt(1 + state_square / D / square);
     for (int j = 0; j < D; j++) {
-        double normed = o[j] / sqrt(square), gate = layer->norm[j] * reference_silu(z[head * D + j]);
+        double normed = o[j] / sqrt(square), opening = z[head * D + j];
+        double gate =
+            layer->norm[j] * (shape->sigmoid_gate ? reference_sigmoid(opening) : reference_silu(opening));
         out[j] = (struct estimate){normed * gate, magnification * (1 + fabs(normed)) * fabs(gate)};
     }
 }
 
 /* ---- Attention ---- */
 
-static void norm_and_turn(const struct attention_shape *shape, const struct attention_layer *layer,
-                          const float *weight, int position, const float *in, double *out) {
+void reference_norm_and_turn(const struct attention_shape *shape, const struct attention_layer *layer,
+                             const float *weight, int position, const float *in, double *out) {
     int half = shape->rope_size / 2;
     double factor = reference_inverse_rms(in, shape->head_size, layer->epsilon);
     for (int i = 0; i < shape->head_size; i++) out[i] = weight ? in[i] * factor * weight[i] : in[i];
@@ -129,7 +131,7 @@ void reference_key_value(const struct attention_shape *shape, const struct atten
                          int kv_head, int position, const float *in, double *key_value) {
     int size = shape->head_size;
     const float *key = in + attention_query_width(shape) + kv_head * size;
-    norm_and_turn(shape, layer, layer->k_norm, position, key, key_value);
+    reference_norm_and_turn(shape, layer, layer->k_norm, position, key, key_value);
     for (int i = 0; i < size; i++) key_value[size + i] = key[shape->n_kv_heads * size + i];
 }
 
@@ -138,19 +140,25 @@ void reference_attention(const struct attention_shape *shape, const struct atten
     int size = shape->head_size;
     const float *query = in + head * size * (shape->gated ? 2 : 1);
     double q[MAX_HEAD_SIZE] = {0}, sums[MAX_HEAD_SIZE] = {0}, squares[MAX_HEAD_SIZE] = {0}, total = 0;
-    norm_and_turn(shape, layer, layer->q_norm, position, query, q);
-    for (int s = 0; s <= position; s++, key_values += 2 * size) {
-        double weight = exp(dot(q, key_values, size) / sqrt(size)); /* f64 has room for scores up to 350 */
+    reference_norm_and_turn(shape, layer, layer->q_norm, position, query, q);
+    int n_blocks = (position + 1) / INDEX_BLOCK;
+    int n_hidden = layer->selected ? MAX(n_blocks - shape->n_kept_blocks, 0) * INDEX_BLOCK : 0;
+    for (int seen = 0; seen <= position - n_hidden; seen++) {
+        bool listed = n_hidden && seen / INDEX_BLOCK < shape->n_kept_blocks;
+        int s =
+            listed ? layer->selected[seen / INDEX_BLOCK] * INDEX_BLOCK + seen % INDEX_BLOCK : seen + n_hidden;
+        const double *key_value = key_values + (size_t)s * 2 * (size_t)size;
+        double weight = exp(dot(q, key_value, size) / sqrt(size)); /* f64 has room for scores up to 350 */
         total += weight;
         for (int i = 0; i < size; i++) {
-            double term = weight * key_values[size + i];
+            double term = weight * key_value[size + i];
             sums[i] += term;
             squares[i] += term * term;
         }
     }
     /* The keys' weights err independently, so their errors add in squares. */
     for (int i = 0; i < size; i++) {
-        double factor = (shape->gated ? sigmoid(query[size + i]) : 1) / total;
+        double factor = (shape->gated ? reference_sigmoid(query[size + i]) : 1) / total;
         out[i] = (struct estimate){sums[i] * factor, (sqrt(squares[i]) + fabs(sums[i])) * factor};
     }
 }

@@ -12,6 +12,7 @@ struct estimate {
     double value, scale;
 };
 
+double reference_sigmoid(double x);
 double reference_silu(double x);
 /* 1 / sqrt(mean(x^2) + epsilon) */
 double reference_inverse_rms(const float *x, int n, double epsilon);
@@ -32,10 +33,14 @@ struct gdn_head {
 void reference_gdn(const struct gdn_shape *shape, const struct gdn_layer *layer, int head, const float *in,
                    struct gdn_head *memory, struct estimate out[GDN_HEAD_SIZE]);
 
+/* One head: the norm, unless `weight` is NULL, and then rope. */
+void reference_norm_and_turn(const struct attention_shape *shape, const struct attention_layer *layer,
+                             const float *weight, int position, const float *in, double *out);
 /* From an input row: the key of a KV head, normed and turned, and then its value. */
 void reference_key_value(const struct attention_shape *shape, const struct attention_layer *layer,
                          int kv_head, int position, const float *in, double *key_value);
-/* One head of one row. key_values is [position + 1][2][head_size], of the head's own KV head. */
+/* One head of one row. key_values is [position + 1][2][head_size], of the head's own KV head. In
+ * sparse attention, layer->selected is the row's own list. */
 void reference_attention(const struct attention_shape *shape, const struct attention_layer *layer, int head,
                          int position, const float *in, const double *key_values, struct estimate *out);
 

@@ -1,5 +1,7 @@
 #include "check/rows.h"
 
+#include <math.h>
+
 #include "base/half.h"
 
 float round_to_type(enum tensor_type type, float value) {
@@ -49,7 +51,7 @@ struct rows rows_input(struct trial *trial, enum tensor_type type, int n_rows, i
     job.rows.host = trial_host(trial, (size_t)n_rows, job.rows.row_bytes);
     job.scratch = trial_host(trial, (size_t)pool_size(backend->pool) * (size_t)width, sizeof(float));
     pool_run(backend->pool, generate_row, &job, n_rows);
-    if (n_rows) backend->ops->upload(backend, job.rows.device, job.rows.host, rows_bytes(&job.rows));
+    rows_send(trial, &job.rows);
     return job.rows;
 }
 
@@ -70,6 +72,27 @@ struct rows rows_uniform(struct trial *trial, int width, double low, double high
     return rows_input(trial, TYPE_F32, 1, width, shape_uniform, &range);
 }
 
+static void shape_rope(const void *context, int position, int width, float *values) {
+    (void)context;
+    for (int i = 0; i < width; i += 2) {
+        double angle = position * pow(1e4, -(double)i / width);
+        values[i] = (float)cos(angle);
+        values[i + 1] = (float)sin(angle);
+    }
+}
+
+struct rows rows_rope(struct trial *trial, int n_positions, int rope_size) {
+    return rows_input(trial, TYPE_F32, n_positions, rope_size, shape_rope, NULL);
+}
+
+struct rows rows_of_lists(struct trial *trial, int n_rows, int length) {
+    struct rows rows = {TYPE_F32, n_rows, length, (size_t)length * sizeof(int32_t), NULL, NULL};
+    rows.device = trial_device(trial, rows_bytes(&rows), GUARD_BYTE);
+    rows.host = memset(trial_host(trial, rows_bytes(&rows), 1), GUARD_BYTE, rows_bytes(&rows));
+    rows_send(trial, &rows);
+    return rows;
+}
+
 struct rows rows_slice(const struct rows *rows, int first_row, int n_rows) {
     struct rows slice = *rows;
     size_t offset = (size_t)first_row * rows->row_bytes;
@@ -84,8 +107,9 @@ void rows_copy(struct trial *trial, const struct rows *to, const struct rows *fr
 }
 
 struct rows rows_clone(struct trial *trial, const struct rows *rows, int first_row, int n_rows) {
-    struct rows from = rows_slice(rows, first_row, n_rows);
-    struct rows clone = rows_open(trial, rows->type, n_rows, rows->width, NAN_BYTE);
+    struct rows from = rows_slice(rows, first_row, n_rows), clone = from;
+    clone.device = trial_device(trial, rows_bytes(&from), NAN_BYTE);
+    clone.host = NULL;
     rows_copy(trial, &clone, &from);
     return clone;
 }
@@ -95,6 +119,26 @@ void rows_fetch(struct trial *trial, struct rows *rows) {
     if (rows->n_rows)
         trial->backend->ops->download(trial->backend, rows->host, rows->device, rows_bytes(rows));
     trial_sync(trial);
+}
+
+void rows_send(struct trial *trial, const struct rows *rows) {
+    if (rows->n_rows) trial->backend->ops->upload(trial->backend, rows->device, rows->host, rows_bytes(rows));
+}
+
+struct rows rows_spoil(struct trial *trial, const struct rows *rows, int n_columns) {
+    static const float SINGLES[] = {NAN, INFINITY, -INFINITY};
+    static const uint16_t F16[] = {0x7E00, 0x7C00, 0xFC00}, BF16[] = {0x7FC0, 0x7F80, 0xFF80};
+    size_t size = type_bytes(rows->type, 1);
+    const uint8_t *bad = rows->type == TYPE_F32 ? (const void *)SINGLES : rows->type == TYPE_F16 ? F16 : BF16;
+    struct rows copy = rows_clone(trial, rows, 0, rows->n_rows);
+    rows_fetch(trial, &copy);
+    for (int row = 0, count = 0; row < copy.n_rows; row++) {
+        if (!row_is_spoilt(row)) continue;
+        size_t column = count % 4 ? trial_key(trial) % (size_t)n_columns : (size_t)n_columns - 1;
+        memcpy(copy.host + (size_t)row * copy.row_bytes + column * size, bad + count++ % 3 * size, size);
+    }
+    rows_send(trial, &copy);
+    return copy;
 }
 
 void rows_read(const struct rows *rows, int row, int first_column, int n_values, float *values) {

@@ -112,7 +112,7 @@ static void time_gdn(struct trial *trial, const void *parameters) {
                               .dt_bias = vector,
                               .norm = vector,
                               .epsilon = 1e-6f};
-    time_mixer(trial, (struct mixer){.workload = {.gdn = sizes->gdn}, .gdn = &layer}, sizes->n_rows,
+    time_mixer(trial, mixer_of_gdn(trial->backend, sizes->gdn, &layer), sizes->n_rows,
                gdn_input_width(&sizes->gdn));
 }
 
@@ -120,8 +120,8 @@ static void time_attention(struct trial *trial, const void *parameters) {
     const struct sizes *sizes = parameters;
     const float *vector = uniform_floats(trial, sizes->n_rows * sizes->attention.rope_size, -1, 1);
     struct attention_layer layer = {.q_norm = vector, .k_norm = vector, .epsilon = 1e-6f, .rope = vector};
-    time_mixer(trial, (struct mixer){.workload = {.attention = sizes->attention}, .attention = &layer},
-               sizes->n_rows, attention_input_width(&sizes->attention));
+    time_mixer(trial, mixer_of_attention(trial->backend, sizes->attention, &layer), sizes->n_rows,
+               attention_input_width(&sizes->attention));
 }
 
 void measure_speeds(struct harness *harness) {

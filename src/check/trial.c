@@ -8,10 +8,11 @@
 
 enum { GUARD_BYTES = 4096 };
 
-/* One of a matrix, guarded device memory, or an object with its `close`. */
+/* One of a matrix, experts, guarded device memory, or an object with its `close`. */
 struct holding {
     struct holding *older;
     struct matrix *matrix;
+    struct experts *experts;
     uint8_t *device; /* the first guard */
     size_t n_bytes;  /* between the guards */
     uint8_t guard_byte;
@@ -76,6 +77,7 @@ static struct holding *require_holding(struct trial *trial) {
 static void pop_holding(struct trial *trial) {
     struct holding *holding = trial->holdings;
     if (holding->matrix) trial->backend->ops->matrix_close(trial->backend, holding->matrix);
+    if (holding->experts) trial->backend->ops->experts_close(trial->backend, holding->experts);
     if (holding->device) trial->backend->ops->release(trial->backend, holding->device);
     if (holding->object) holding->close(holding->object);
     trial->holdings = holding->older;
@@ -121,6 +123,14 @@ struct matrix *trial_matrix(struct trial *trial, const struct matrix_spec *spec)
     trial_require(trial, trial->backend->ops->matrix_open(trial->backend, spec, &holding->matrix, &err),
                   &err);
     return holding->matrix;
+}
+
+struct experts *trial_experts(struct trial *trial, const struct experts_spec *spec) {
+    struct holding *holding = require_holding(trial);
+    idem_error err;
+    trial_require(trial, trial->backend->ops->experts_open(trial->backend, spec, &holding->experts, &err),
+                  &err);
+    return holding->experts;
 }
 
 /* `start` counts from the first byte between the guards. */

@@ -51,6 +51,9 @@ noreturn void trial_fail(struct trial *trial, const char *format, ...) PRINTF_LI
 noreturn void trial_skip(struct trial *trial, const char *reason);
 /* Skips on IDEM_ERR_UNSUPPORTED and fails on any other error. */
 void trial_require(struct trial *trial, idem_status status, const idem_error *err);
+/* Skips unless the back end has the operation. */
+#define TRIAL_NEED(trial, operation)                                                                         \
+    ((trial)->backend->ops->operation ? (void)0 : trial_skip(trial, "this back end lacks " #operation))
 void trial_sync(struct trial *trial);
 /* The result of a timing: `amount` of work, which divided by `seconds` is in `unit`. */
 void trial_figure(struct trial *trial, double seconds, double amount, const char *unit);
@@ -64,6 +67,7 @@ void *trial_host(struct trial *trial, size_t count, size_t size); /* zeroed */
 /* Device memory full of NaN, between two guards of `guard_byte` that must be intact when it is released. */
 void *trial_device(struct trial *trial, size_t n_bytes, uint8_t guard_byte);
 struct matrix *trial_matrix(struct trial *trial, const struct matrix_spec *spec);
+struct experts *trial_experts(struct trial *trial, const struct experts_spec *spec);
 /* Takes over `object`, even when it fails. */
 void trial_hold(struct trial *trial, void *object, void (*close)(void *object));
 /* Releases, newest first, what was taken since trial->holdings was `mark`. */
