@@ -1,4 +1,4 @@
-/* Times single operations of a back end for bench/operations.py, which runs their peers in between.
+/* Times single operations of a back end for the scripts of bench/, which run their peers in between.
  *
  *   kernel_times DEVICE KERNELS MATH      KERNELS is auto or portable
  *
@@ -6,7 +6,9 @@
  *
  *   matmul TYPE N K ROWS
  *   gdn KEY_HEADS VALUE_HEADS TOKENS         convolution and gate included
- *   attention HEADS KV_HEADS TOKENS          heads of 256; norms, rope and gate included */
+ *   attention HEADS KV_HEADS TOKENS          heads of 256; norms, rope and gate included
+ *   select CONTEXT KEPT_BLOCKS QUERIES       the context's last tokens: scores and top-k
+ *   moe GATE_UP_TYPE DOWN_TYPE EXPERTS CHOSEN WIDTH FFN_SIZE TOKENS      routing and the sum included */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -30,6 +32,10 @@ struct trial {
     void *in, *out;
     struct gdn_layer gdn;
     struct attention_layer attention;
+    struct index_layer index;
+    struct experts *experts;
+    float *routes;
+    int position; /* of the first row */
 };
 
 static idem_error err;
@@ -61,9 +67,21 @@ static void *random_buffer(struct trial *t, enum tensor_type type, size_t n_byte
     return device;
 }
 
+/* For values that are ranked, where a repeating pool would make ties. */
+static void *distinct_buffer(struct trial *t, enum tensor_type type, size_t n_values) {
+    size_t n_bytes = type_bytes(type, n_values);
+    uint8_t *host = malloc(n_bytes), *device = new_buffer(t, n_bytes);
+    need(host, "out of memory");
+    type_randomize(type, 2, 1, n_values, host);
+    t->backend->ops->upload(t->backend, device, host, n_bytes);
+    free(host);
+    return device;
+}
+
 static void prepare(struct trial *t, struct workload workload, int in_width, int out_width) {
     struct backend *b = t->backend;
-    workload.max_rows = workload.max_context = t->n_rows;
+    workload.max_rows = t->n_rows;
+    workload.max_context = t->position + t->n_rows;
     workload.max_spans = workload.max_logit_rows = 1;
     need(b->ops->prepare(b, &workload, &err) == IDEM_OK, err.message);
     t->in = random_buffer(t, b->activation_type, (size_t)t->n_rows * activation_row_bytes(b, in_width));
@@ -104,31 +122,39 @@ static void call_attention(struct trial *t) {
     t->backend->ops->attention(t->backend, &t->attention, t->in, t->out);
 }
 
-static double time_matmul(struct trial *t, const char *type_name, int n, int k) {
-    uint32_t type = 0;
-    while (type < TYPE_ID_LIMIT && !(type_info(type) && strcasecmp(type_info(type)->name, type_name) == 0))
-        type++;
-    need(type < TYPE_ID_LIMIT && k % type_info(type)->block_values == 0,
-         "no such type, or K does not suit it");
-    uint8_t *pool = random_pool(type, 0.02f);
-    struct matrix_spec spec = {.parts = {{.type = type, .n_rows = n, .n_cols = k, .data = pool}},
-                               .n_parts = 1};
-    spec.parts[0].n_windows = (uint32_t)(POOL_BYTES / 2 / type_info(type)->block_bytes);
+static void call_select(struct trial *t) {
+    t->backend->ops->select_blocks(t->backend, &t->index, t->in, t->out, NULL, 0);
+}
+
+static void call_moe(struct trial *t) {
+    t->backend->ops->moe(t->backend, t->experts, t->routes, t->in, t->n_rows, t->out);
+}
+
+/* Free its data. */
+static struct tensor random_weights(enum tensor_type type, int n, int k) {
+    need(k % type_info(type)->block_values == 0, "K does not suit the type");
+    return (struct tensor){type, n, k, random_pool(type, 0.02f),
+                           .n_windows = (uint32_t)(POOL_BYTES / 2 / type_info(type)->block_bytes)};
+}
+
+static double time_matmul(struct trial *t, enum tensor_type type, int n, int k) {
+    struct matrix_spec spec = {.parts = {random_weights(type, n, k)}, .n_parts = 1};
     prepare(t, (struct workload){.matrices = &spec, .n_matrices = 1}, k, n);
     do {
         need(t->backend->ops->matrix_open(t->backend, &spec, &t->matrices[t->n_matrices++], &err) == IDEM_OK,
              err.message);
     } while (t->n_matrices < MAX_COPIES && (size_t)t->n_matrices * tensor_bytes(spec.parts) < ROTATED_BYTES);
     double seconds = median_seconds(t, call_matmul);
-    free(pool);
+    free((void *)spec.parts[0].data);
     return seconds;
 }
 
 static double time_mixer(struct trial *t, void (*call)(struct trial *)) {
-    int32_t *numbers = malloc((size_t)t->n_rows * sizeof *numbers); /* serve as tokens and as pages */
+    int context = t->position + t->n_rows;
+    int32_t *numbers = malloc((size_t)context * sizeof *numbers); /* serve as tokens and as pages */
     need(numbers, "out of memory");
-    for (int i = 0; i < t->n_rows; i++) numbers[i] = i;
-    struct span span = {.n_rows = t->n_rows, .pages = numbers};
+    for (int i = 0; i < context; i++) numbers[i] = i;
+    struct span span = {.n_rows = t->n_rows, .position = t->position, .pages = numbers};
     struct batch batch = {t->n_rows, 1, numbers, &span};
     t->backend->ops->begin_pass(t->backend, &batch);
     double seconds = median_seconds(t, call);
@@ -161,6 +187,57 @@ static double time_attention(struct trial *t, struct attention_shape shape) {
     return time_mixer(t, call_attention);
 }
 
+static double time_select(struct trial *t, int context, int n_kept) {
+    struct backend *b = t->backend;
+    need(t->n_rows <= context && n_kept <= MAX_KEPT_BLOCKS, "too many queries or kept blocks");
+    t->position = context - t->n_rows;
+    /* A list of int32 takes at most the room of twice as many activations. */
+    prepare(t, (struct workload){.attention = {24, 2, 256, 64, true, n_kept}}, INDEX_INPUT_WIDTH, 2 * n_kept);
+    size_t page_values = PAGE_TOKENS / INDEX_BLOCK * INDEX_HEAD_SIZE;
+    t->index.page_bytes = type_bytes(b->activation_type, page_values);
+    t->index.keys =
+        distinct_buffer(t, b->activation_type, (size_t)CEIL_DIV(context, PAGE_TOKENS) * page_values);
+    return time_mixer(t, call_select);
+}
+
+static double time_moe(struct trial *t, enum tensor_type in_type, enum tensor_type down_type,
+                       struct moe_shape shape) {
+    struct backend *b = t->backend;
+    need(shape.n_experts <= MAX_EXPERTS && shape.n_chosen <= MIN(shape.n_experts, MAX_CHOSEN_EXPERTS) &&
+             shape.width % EXPERT_WIDTH_MULTIPLE == 0 && shape.ffn_size % EXPERT_WIDTH_MULTIPLE == 0,
+         "no such shape of experts");
+    struct tensor in = random_weights(in_type, shape.ffn_size, shape.width);
+    struct tensor down = random_weights(down_type, shape.width, shape.ffn_size);
+    struct tensor *gates = malloc(3 * sizeof *gates * MAX_EXPERTS);
+    need(gates, "out of memory");
+    struct tensor *ups = gates + MAX_EXPERTS, *downs = ups + MAX_EXPERTS;
+    for (int e = 0; e < shape.n_experts; e++) {
+        gates[e] = ups[e] = in;
+        downs[e] = down;
+        gates[e].seed = downs[e].seed = (uint64_t)e;
+        ups[e].seed = (uint64_t)e + MAX_EXPERTS;
+    }
+    prepare(t, (struct workload){.moe = shape}, shape.width, shape.width);
+    b->ops->fill(b, t->out, 0, (size_t)t->n_rows * activation_row_bytes(b, shape.width));
+    t->routes = distinct_buffer(t, TYPE_F32, (size_t)t->n_rows * (size_t)row_stride(shape.n_experts + 1));
+    struct experts_spec spec = {shape, gates, ups, downs};
+    need(b->ops->experts_open(b, &spec, &t->experts, &err) == IDEM_OK, err.message);
+    double seconds = median_seconds(t, call_moe);
+    b->ops->experts_close(b, t->experts);
+    free(gates);
+    free((void *)in.data);
+    free((void *)down.data);
+    return seconds;
+}
+
+static enum tensor_type next_type(void) {
+    const char *word = strtok(NULL, " \n");
+    uint32_t type = word ? 0 : TYPE_ID_LIMIT;
+    while (type < TYPE_ID_LIMIT && !(type_info(type) && strcasecmp(type_info(type)->name, word) == 0)) type++;
+    need(type < TYPE_ID_LIMIT, "no such type");
+    return type;
+}
+
 static int next_number(void) {
     const char *word = strtok(NULL, " \n");
     long number = word ? strtol(word, NULL, 10) : 0;
@@ -171,10 +248,16 @@ static int next_number(void) {
 static double answer(struct trial *t, char *line) {
     const char *operation = strtok(line, " \n");
     need(operation, "an empty line");
-    const char *type = strcmp(operation, "matmul") == 0 ? strtok(NULL, " \n") : NULL;
+    bool is_matmul = strcmp(operation, "matmul") == 0, is_moe = strcmp(operation, "moe") == 0;
+    enum tensor_type type = is_matmul || is_moe ? next_type() : TYPE_F32,
+                     down_type = is_moe ? next_type() : TYPE_F32;
     int first = next_number(), second = next_number();
+    int width = is_moe ? next_number() : 0, ffn_size = is_moe ? next_number() : 0;
     t->n_rows = next_number();
-    if (type) return time_matmul(t, type, first, second);
+    if (is_matmul) return time_matmul(t, type, first, second);
+    if (is_moe)
+        return time_moe(t, type, down_type, (struct moe_shape){first, second, width, ffn_size, false});
+    if (strcmp(operation, "select") == 0) return time_select(t, first, second);
     if (strcmp(operation, "gdn") == 0) return time_gdn(t, (struct gdn_shape){first, second, false, false});
     need(strcmp(operation, "attention") == 0, "no such operation");
     return time_attention(t, (struct attention_shape){first, second, 256, 64, true, 0});

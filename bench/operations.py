@@ -9,6 +9,7 @@ import itertools
 import json
 import statistics
 import subprocess
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,7 @@ class Timer:
     """bench/kernel_times.c, which answers each line with microseconds."""
 
     def __init__(self, args: argparse.Namespace, math: str) -> None:
-        command = [args.timer, "cuda", args.kernels, math]
+        command = [args.timer, args.device, args.kernels, math]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def __call__(self, *words: object) -> float:
@@ -63,8 +64,10 @@ def time_graph(graph: Any, n_calls: int) -> float:
     return float(1e3 * start.elapsed_time(end) / n_calls)
 
 
-def peer_microseconds(call: Callable[[], object], estimate: float) -> float:
+def peer_microseconds(call: Callable[[], object], estimate: float, device: str = "cuda") -> float:
     """As the timer does it: the median of 7 samples of about 2 ms. Graphs leave out Python's launches."""
+    if device == "cpu":
+        return 1e6 * statistics.median(timeit.repeat(call, number=1, repeat=7))
     n_calls = 2 + int(2e3 / max(estimate, 10))
     call()
     graph = torch.cuda.CUDAGraph()
@@ -169,6 +172,7 @@ def main() -> None:
     parser.add_argument("--kernels", choices=["auto", "portable"], default="auto")
     parser.add_argument("--timer", type=Path, default=ROOT / "build/kernel_times")
     parser.add_argument("--json", type=Path, help="also write the tables here")
+    parser.set_defaults(device="cuda")
     args = parser.parse_args()
     host, tables = describe_host("cuda"), {}
     for name in args.suites:

@@ -2,6 +2,7 @@
 
 Each section is printed and saved as it ends, and one that fails does not stop the rest. A run of all sections
 then rewrites the docs. After runs with --only, --render does that from their files; it needs no package.
+A section that the files have no results for keeps its table.
 """
 
 import argparse
@@ -10,11 +11,12 @@ import json
 import sys
 import time
 import traceback
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from chart import prefill_chart
-from markup import fill_tables, markdown_table
+from markup import fill_tables, markdown_table, marked_texts
 from report_tables import SECTIONS, Records, bars_table, prefill_series, runs_table, section_text
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -41,6 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--scratch", type=Path, help="for an 18 GB model; by default /dev/shm if it fits, or else TMPDIR")
     add("--idem", type=Path, default=ROOT / "build/idem", help="the executable")
     add("--timer", type=Path, default=ROOT / "build/kernel_times")
+    add("--long-prompts", type=Path, default=ROOT / "build/bench_long")
     add(
         "--trial", action="store_true", help="try this script on the CPU, with a tiny shape and short prompts"
     )
@@ -98,10 +101,13 @@ def read_records(paths: list[Path]) -> Records:
 
 def render(records: Records, docs: Path) -> None:
     page, chart = docs / "performance.md", docs / "prefill.svg"
-    texts = {name: section_text(name, records) for name in SECTIONS}
-    texts |= {"bars": markdown_table(bars_table(records)), "runs": markdown_table(runs_table(records))}
     try:
-        page.write_text(fill_tables(page.read_text(encoding="utf-8"), texts), encoding="utf-8")
+        text = page.read_text(encoding="utf-8")
+        old = defaultdict(str, marked_texts(text))
+        texts = {name: section_text(name, records, old[name]) for name in SECTIONS}
+        texts["bars"] = markdown_table(bars_table(records, old["bars"]))
+        texts["runs"] = markdown_table(runs_table(records, old["runs"]))
+        page.write_text(fill_tables(text, texts), encoding="utf-8")
     except (OSError, ValueError) as error:
         sys.exit(f"{page}: {error}")
     print(f"wrote {page}", file=sys.stderr)

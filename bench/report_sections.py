@@ -19,6 +19,7 @@ from typing import Any
 
 import operations
 import prefill
+import report_moe
 import torch
 from networks import Shape, describe_host, hide_fla, random_network
 
@@ -175,7 +176,7 @@ def load(args: argparse.Namespace) -> Results:
 def kernel_suite(suite: Callable[[argparse.Namespace], Any], args: argparse.Namespace) -> Results:
     if args.trial:
         raise Unavailable("needs a GPU")
-    return {"table": suite(argparse.Namespace(timer=args.timer, kernels="auto"))}
+    return {"table": suite(argparse.Namespace(timer=args.timer, device=args.device, kernels="auto"))}
 
 
 def flashqla(args: argparse.Namespace) -> Results:
@@ -216,6 +217,10 @@ MEASURES: dict[str, Callable[[argparse.Namespace], Results]] = {
     "decode": decode,
     "load": load,
     **{name: functools.partial(kernel_suite, suite) for name, suite in operations.SUITES.items()},
+    "selection": report_moe.selection,
+    "experts": report_moe.experts,
+    "prefill-moe": report_moe.moe_prefill,
+    "prefill-next": report_moe.flash_next_prefill,
     "llama.cpp": llama_cpp,
     "flashqla": flashqla,
 }

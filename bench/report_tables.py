@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from markup import Table, markdown_table
+from markup import Table, markdown_table, table_rows
 
 Results = dict[str, Any]
 Records = dict[str, dict[str, Any]]  # by section: run, host, status, seconds and, if measured, results
@@ -95,6 +95,62 @@ def kernel_table(results: Results) -> Table:
     return list(results["table"])
 
 
+def selection_speeds(results: Results) -> list[float]:
+    us = results["us"]
+    return ratios([a + b for a, b in zip(us["scores"], us["topk"], strict=True)], us["idem"])
+
+
+def selection_table(results: Results) -> Table:
+    labels = {"idem": "idem", "scores": "PyTorch's f32 scores", "topk": "`torch.topk`"}
+    return [
+        row(f"{results['queries']} queries: context", results["tokens"], "{}"),
+        *(row(f"{label}, microseconds", results["us"][key], "{:.0f}") for key, label in labels.items()),
+        row("Speed against the two together", selection_speeds(results), "{:.2f}x"),
+    ]
+
+
+def experts_table(results: Results) -> Table:
+    table = [row("Microseconds (speed against PyTorch)", results["tokens"], "{} tokens")]
+    for name, layer in results["us"].items():
+        for types, us in layer["idem"].items():
+            cells = (
+                f"{ours:.0f} ({theirs / ours:.2f})" for ours, theirs in zip(us, layer["peer"], strict=True)
+            )
+            table.append([f"{name}: idem, {types}", *cells])
+        table.append(row(f"{name}: `torch._grouped_mm`, BF16", layer["peer"], "{:.0f}"))
+    return table
+
+
+def median_steps(results: Results) -> dict[tuple[int, int], Results]:
+    """By the cached and the new tokens: of equal steps, the one of the median time."""
+    groups: dict[tuple[int, int], list[Results]] = {}
+    for step in results["steps"]:
+        groups.setdefault((step["context"], step["tokens"]), []).append(step)
+    return {key: sorted(steps, key=lambda step: step["ms"])[len(steps) // 2] for key, steps in groups.items()}
+
+
+def long_prompts_table(results: Results) -> Table:
+    steps = list(median_steps(results).values())
+    stages = dict.fromkeys(name for step in steps for name in step["stages"])
+    return [
+        [
+            "Tokens",
+            *(f"{s['tokens']} after {s['context']}" if s["context"] else str(s["tokens"]) for s in steps),
+        ],
+        row("Taken from the cache", [s["cached_tokens"] for s in steps], "{}"),
+        row("To the first token, ms", [s["ms"] for s in steps], "{:,.1f}"),
+        row("New tokens/s", [1e3 * s["tokens"] / s["ms"] for s in steps], "{:,.0f}"),
+        [
+            "Then decode, tokens/s",
+            *("" if s["context"] else f"{s['decode_tokens_per_s']:.1f}" for s in steps),
+        ],
+        *(
+            row(f"Stage `{name}`, ms", [s["stages"].get(name, 0) for s in steps], "{:,.1f}")
+            for name in stages
+        ),
+    ]
+
+
 # In the order in which they run. None stands for prefill_table, which joins sections.
 SECTIONS: dict[str, Callable[[Results], Table] | None] = {
     "prefill-9b": None,
@@ -108,17 +164,22 @@ SECTIONS: dict[str, Callable[[Results], Table] | None] = {
     "attention": kernel_table,
     "gdn": kernel_table,
     "quantized": kernel_table,
+    "selection": selection_table,
+    "experts": experts_table,
+    "prefill-moe": long_prompts_table,
+    "prefill-next": long_prompts_table,
     "llama.cpp": None,
     "flashqla": kernel_table,
 }
 
 
-def section_text(name: str, records: Records) -> str:
+def section_text(name: str, records: Records, old_text: str = "") -> str:
+    """Only results replace a table that the page has."""
     record, make_table = records.get(name), SECTIONS[name]
     if not record:
-        return ""
+        return old_text
     if "results" not in record:
-        return f"Not measured: {record['status']}.\n"
+        return old_text if table_rows(old_text) else f"Not measured: {record['status']}.\n"
     results = record["results"]
     text = markdown_table(make_table(results) if make_table else prefill_table(name, records))
     if "setup" in results:
@@ -126,8 +187,11 @@ def section_text(name: str, records: Records) -> str:
     return text
 
 
-def runs_table(records: Records) -> Table:
+def runs_table(records: Records, old_text: str) -> Table:
     runs: dict[tuple[str, str], list[str]] = {}
+    for names, run, host in table_rows(old_text):
+        if kept := [name for name in names.split(", ") if "results" not in records.get(name.strip("`"), {})]:
+            runs[run, host] = kept
     for name, record in records.items():
         if "results" in record:
             host = "; ".join(f"{key}: {value}" for key, value in record["host"].items())
@@ -180,6 +244,20 @@ def product_bar(label: str, target: float) -> Bar:
     return Bar(what, "products", partial(product_summary, label), False, target)
 
 
+def selection_bar(context: int) -> Bar:
+    what = f"QSA scores and selection, context of {context}: speed against PyTorch"
+    return Bar(what, "selection", lambda r: selection_speeds(r)[r["tokens"].index(context)], False, 4)
+
+
+def prompt_speed(n_tokens: int, results: Results) -> float:
+    return float(1e3 * n_tokens / median_steps(results)[0, n_tokens]["ms"])
+
+
+def long_prompt_bar(model: str, section: str, target: float) -> Bar:
+    what = f"Prefill, {model}, 32768 tokens: tokens/s"
+    return Bar(what, section, partial(prompt_speed, 32768), False, target, "{:,.0f}")
+
+
 BARS = [
     *(
         floor_bar(f"Prefill, {shape.upper()}", f"prefill-{shape}", n_tokens, target)
@@ -213,16 +291,29 @@ BARS = [
     decode_bar(128, 0.7),
     decode_bar(131072, 0.6),
     Bar("Loading 9B", "load", lambda results: statistics.median(results["seconds"]), True, 4, "{:.2f} s"),
+    *map(selection_bar, (131072, 240000)),
+    long_prompt_bar("35B-A3B in Q4_K_M", "prefill-moe", 40000),
+    long_prompt_bar("Flash-Next in IQ3_S", "prefill-next", 10000),
+    Bar(
+        "The same, 240000 tokens: share of that speed",
+        "prefill-next",
+        lambda results: prompt_speed(240000, results) / prompt_speed(32768, results),
+        False,
+        0.7,
+        "{:.1%}",
+    ),
 ]
 
 
-def bars_table(records: Records) -> Table:
+def bars_table(records: Records, old_text: str = "") -> Table:
+    """A section without results keeps its old rows, unless their targets have changed."""
+    old = {(what, target): rest for what, target, *rest in table_rows(old_text)}
     table = [["What", "Target", "Measured", "Result"]]
     for bar in BARS:
         table.append([bar.what, f"{'at most' if bar.at_most else 'at least'} {bar.form.format(bar.target)}"])
         results = records.get(bar.section, {}).get("results")
         if not results or results.get("shape") == "tiny":
-            table[-1] += ["", "not measured"]
+            table[-1] += ({} if results else old).get((bar.what, table[-1][1]), ["", "not measured"])
             continue
         figure = bar.figure(results)
         met = figure <= bar.target if bar.at_most else figure >= bar.target

@@ -12,9 +12,8 @@ static const double SMALL_SAMPLE = 3e7, FULL_SAMPLE = 6e8;
 struct attention_case {
     const char *name;
     struct attention_shape shape;
-    bool norms;
     struct sequences sequences;
-    bool every_chunk;
+    bool norms, every_chunk;
 };
 
 /* Scores get a deviation of 2, from here or from the q norm, so that single keys matter in a long context. */
@@ -174,28 +173,28 @@ static void run_case(struct trial *trial, const void *parameters) {
  * when emulated.
  */
 static const struct attention_case SMALL[] = {
-    {"no-rows", {1, 1, 64, 64, false, 0}, false, {1, {0}}, false},
-    {"head-64/group-1", {2, 2, 64, 32, true, 0}, true, {1, {140}}, false},
-    {"head-64/group-3/chunks", {3, 1, 64, 64, false, 0}, false, {1, {300}}, true},
-    {"head-64/group-8/batch", {8, 1, 64, 16, false, 0}, true, {5, {140, 1, 65, 3, 64}}, false},
-    {"head-128/group-4", {8, 2, 128, 128, false, 0}, true, {1, {140}}, false},
-    {"head-128/group-1/batch", {1, 1, 128, 64, true, 0}, false, {3, {300, 129, 17}}, false},
-    {"head-256/group-1/chunks", {1, 1, 256, 256, false, 0}, false, {1, {135}}, true},
-    {"head-256/group-4", {4, 1, 256, 64, true, 0}, true, {1, {300}}, false},
-    {"head-256/group-6/batch", {12, 2, 256, 64, true, 0}, true, {3, {70, 1, 20}}, false},
+    {"no-rows", {1, 1, 64, 64, false, 0}, {1, {0}}, false, false},
+    {"head-64/group-1", {2, 2, 64, 32, true, 0}, {1, {140}}, true, false},
+    {"head-64/group-3/chunks", {3, 1, 64, 64, false, 0}, {1, {300}}, false, true},
+    {"head-64/group-8/batch", {8, 1, 64, 16, false, 0}, {5, {140, 1, 65, 3, 64}}, true, false},
+    {"head-128/group-4", {8, 2, 128, 128, false, 0}, {1, {140}}, true, false},
+    {"head-128/group-1/batch", {1, 1, 128, 64, true, 0}, {3, {300, 129, 17}}, false, false},
+    {"head-256/group-1/chunks", {1, 1, 256, 256, false, 0}, {1, {135}}, false, true},
+    {"head-256/group-4", {4, 1, 256, 64, true, 0}, {1, {300}}, true, false},
+    {"head-256/group-6/batch", {12, 2, 256, 64, true, 0}, {3, {70, 1, 20}}, true, false},
 };
 
 static const struct attention_case FULL[] = {
-    {"no-rows", {1, 1, 64, 64, false, 0}, false, {1, {0}}, false},
-    {"head-64/group-1", {2, 2, 64, 32, true, 0}, true, {1, {6500}}, false},
-    {"head-64/group-3/chunks", {9, 3, 64, 64, false, 0}, false, {1, {3100}}, true},
-    {"head-64/group-8/batch", {8, 1, 64, 16, false, 0}, true, {6, {4200, 1, 2049, 3, 2048, 65}}, false},
-    {"head-128/group-4/chunks", {8, 2, 128, 128, false, 0}, true, {2, {2100, 300}}, true},
-    {"head-128/group-1/batch", {2, 2, 128, 64, true, 0}, false, {3, {6500, 1029, 17}}, false},
-    {"head-256/group-1", {1, 1, 256, 256, false, 0}, false, {1, {2100}}, false},
-    {"head-256/group-4/chunks", {16, 4, 256, 64, true, 0}, true, {1, {6500}}, true},
-    {"head-256/group-6/batch", {24, 4, 256, 64, true, 0}, true, {4, {4200, 1, 2049, 70}}, false},
-    {"head-256/group-8", {16, 2, 256, 64, true, 0}, true, {1, {2100}}, false},
+    {"no-rows", {1, 1, 64, 64, false, 0}, {1, {0}}, false, false},
+    {"head-64/group-1", {2, 2, 64, 32, true, 0}, {1, {6500}}, true, false},
+    {"head-64/group-3/chunks", {9, 3, 64, 64, false, 0}, {1, {3100}}, false, true},
+    {"head-64/group-8/batch", {8, 1, 64, 16, false, 0}, {6, {4200, 1, 2049, 3, 2048, 65}}, true, false},
+    {"head-128/group-4/chunks", {8, 2, 128, 128, false, 0}, {2, {2100, 300}}, true, true},
+    {"head-128/group-1/batch", {2, 2, 128, 64, true, 0}, {3, {6500, 1029, 17}}, false, false},
+    {"head-256/group-1", {1, 1, 256, 256, false, 0}, {1, {2100}}, false, false},
+    {"head-256/group-4/chunks", {16, 4, 256, 64, true, 0}, {1, {6500}}, true, true},
+    {"head-256/group-6/batch", {24, 4, 256, 64, true, 0}, {4, {4200, 1, 2049, 70}}, true, false},
+    {"head-256/group-8", {16, 2, 256, 64, true, 0}, {1, {2100}}, true, false},
 };
 
 void check_attention(struct harness *harness) {
@@ -206,18 +205,18 @@ void check_attention(struct harness *harness) {
 }
 
 static const struct attention_case SMALL_SPARSE[] = {
-    {"kept-4/group-2/chunks", {2, 1, 256, 64, true, 4}, true, {1, {70}}, true},
-    {"kept-4/group-12/batch", {24, 2, 256, 64, true, 4}, true, {4, {40, 1, 20, 19}}, false},
-    {"kept-20/group-12", {12, 1, 256, 64, true, 20}, true, {1, {100}}, false},
-    {"kept-36/group-2/batch", {4, 2, 256, 64, false, 36}, false, {2, {160, 3}}, false},
+    {"kept-4/group-2/chunks", {2, 1, 256, 64, true, 4}, {1, {70}}, true, true},
+    {"kept-4/group-12/batch", {24, 2, 256, 64, true, 4}, {4, {40, 1, 20, 19}}, true, false},
+    {"kept-20/group-12", {12, 1, 256, 64, true, 20}, {1, {100}}, true, false},
+    {"kept-36/group-2/batch", {4, 2, 256, 64, false, 36}, {2, {160, 3}}, false, false},
 };
 
 static const struct attention_case FULL_SPARSE[] = {
-    {"kept-4/group-2/chunks", {4, 2, 256, 64, true, 4}, true, {1, {300}}, true},
-    {"kept-20/group-12/batch", {24, 2, 256, 64, true, 20}, true, {6, {400, 1, 83, 84, 3, 129}}, false},
-    {"kept-512/group-12/chunks", {24, 2, 256, 64, true, 512}, true, {1, {2400}}, true},
-    {"kept-512/group-12/batch", {12, 1, 256, 64, true, 512}, true, {4, {4200, 1, 2052, 70}}, false},
-    {"kept-512/group-2/long", {2, 1, 256, 64, false, 512}, false, {2, {34000, 3}}, false},
+    {"kept-4/group-2/chunks", {4, 2, 256, 64, true, 4}, {1, {300}}, true, true},
+    {"kept-20/group-12/batch", {24, 2, 256, 64, true, 20}, {6, {400, 1, 83, 84, 3, 129}}, true, false},
+    {"kept-512/group-12/chunks", {24, 2, 256, 64, true, 512}, {1, {2400}}, true, true},
+    {"kept-512/group-12/batch", {12, 1, 256, 64, true, 512}, {4, {4200, 1, 2052, 70}}, true, false},
+    {"kept-512/group-2/long", {2, 1, 256, 64, false, 512}, {2, {34000, 3}}, false, false},
 };
 
 void check_sparse_attention(struct harness *harness) {

@@ -89,8 +89,8 @@ static double route(const struct moe_shape *shape, const float *logits, int *cho
 }
 
 static size_t judge_scratch(const struct moe_shape *shape) {
-    return (size_t)(shape->width + MAX(shape->width, shape->ffn_size) +
-                    2 * shape->n_chosen * shape->ffn_size);
+    int n_floats = shape->width + MAX(shape->width, shape->ffn_size) + 2 * shape->n_chosen * shape->ffn_size;
+    return (size_t)n_floats;
 }
 
 /* The experts err independently, so their errors add in squares. Each one's result may be stored as an

@@ -35,7 +35,7 @@ static void spread(struct trial *trial, const void *parameters) {
 /* Gates of every opening, and in some rows shut or wide open. */
 static void shape_low(const void *context, int row, int width, float *values) {
     (void)context;
-    for (int i = 0; i < width; i++) values[i] *= N_STREAMS * (row % 8 == 7 ? 100 : 2);
+    for (int i = 0; i < width; i++) values[i] *= N_STREAMS * (row % 8 == 7 ? 100.0f : 2.0f);
 }
 
 /* A row's streams differ: plain, zeros, dominated by epsilon, or beyond the range of f16 when squared. */

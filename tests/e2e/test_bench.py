@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -30,7 +29,8 @@ def prefill(*idem_ms):
 @pytest.fixture
 def render(tmp_path):
     page = tmp_path / "performance.md"
-    shutil.copy(ROOT / "docs/performance.md", page)
+    text = (ROOT / "docs/performance.md").read_text()
+    page.write_text(re.sub(r"(<!-- table: \S+ -->\n).*?(<!-- end)", r"\1\2", text, flags=re.DOTALL))
 
     def run(*files, status=0):
         paths = [tmp_path / f"{i}.json" for i in range(len(files))]
@@ -84,6 +84,43 @@ def test_later_files_win_and_prose_stays(render, tmp_path):
     assert text.endswith("Last words.\n") and render(second) == text
     labels = [element.text for element in ElementTree.parse(tmp_path / "prefill.svg").iter()]
     assert "25,600" in labels and "32,000" in labels
+
+
+def test_sections_without_results_keep_their_tables(render):
+    def load(seconds, run):
+        return {"load": measured(shape="9b", bytes=1e9, seconds=[seconds]) | {"run": run}}
+
+    first, second = {"prefill-9b": prefill(5, 12, 22, 88, 400)}, load(3, "later")
+    render(first, load(9, "then"))
+    text = render(second, {"prefill-9b": {"status": "failed"}})
+    assert verdict(text, "Prefill, 9B, 128 ") == ("1.25x", "met")
+    assert verdict(text, "Loading") == ("3.00 s", "met")
+    assert "| `prefill-9b` | then |" in text and "| `load` | later |" in text
+    assert render({}) == text == render(first, second)
+
+
+def test_long_prompt_targets(render):
+    def step(context, tokens, ms):
+        figures = {"ms": ms, "stages": {"moe": ms / 2}, "decode_tokens_per_s": 50}
+        return {"context": context, "tokens": tokens, "cached_tokens": context, **figures}
+
+    steps = [
+        step(0, 32768, 2048),
+        step(0, 240000, 24000),
+        *(step(131072, 2085, ms) for ms in (300, 900, 200)),
+    ]
+    times = {"idem": [100, 300], "scores": [300, 700], "topk": [150, 200]}
+    page = render(
+        {
+            "prefill-next": measured(steps=steps),
+            "selection": measured(queries=256, tokens=[131072, 240000], us=times),
+        }
+    )
+    assert verdict(page, "Prefill, Flash-Next") == ("16,000", "met")
+    assert verdict(page, "The same, 240000") == ("62.5%", "**missed**")
+    assert verdict(page, "QSA.*131072") == ("4.50x", "met")
+    assert verdict(page, "QSA.*240000") == ("3.00x", "**missed**")
+    assert "| Stage `moe`, ms | 1,024.0 | 12,000.0 | 150.0 |" in page
 
 
 def test_lost_marker(render, tmp_path):
