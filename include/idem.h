@@ -73,7 +73,7 @@ void idem_model_close(idem_model *model);
 
 typedef struct {
     const char *name;         /* as given when it was opened */
-    const char *architecture; /* "qwen3_5", "qwen3" or "llama" */
+    const char *architecture; /* "qwen3_5", "qwen3_5_moe", "qwen4_exp", "qwen3" or "llama" */
     const char *types;        /* the weights' types by share of bytes, as "Q8_0 99.9%, F32 0.1%" */
     bool random;
     bool has_tokenizer; /* without one, only token ids go in and out */
@@ -86,6 +86,13 @@ typedef struct {
     const char *path; /* the file or directory that was read; NULL for random weights */
     /* As the tokenizer's files give them; NULL where they do not. */
     const char *eos_token, *bos_token, *pad_token, *chat_template;
+    int32_t n_experts, n_chosen_experts, expert_size; /* 0 if dense, else ffn_size is the shared one's */
+    int32_t n_streams;                                /* of the residual: 1, or 4 with hyper-connections */
+    int32_t attention_budget; /* tokens that sparse attention selects; 0 if attention is dense */
+    /* N-gram tables stay in their files. They count in n_parameters, but not in weight_bytes or types. */
+    int32_t n_ngram_layers;
+    uint64_t ngram_bytes;
+    const char *ngram_type; /* NULL without a table */
 } idem_model_info;
 
 const idem_model_info *idem_model_describe(const idem_model *model); /* lives as long as the model */

@@ -107,6 +107,18 @@ static void put_model(struct sheet *sheet, const idem_model_info *info) {
     put_count(sheet, "head_size", info->head_size);
     put_count(sheet, "gdn_key_heads", info->n_gdn_key_heads);
     put_count(sheet, "gdn_value_heads", info->n_gdn_value_heads);
+    if (info->n_experts) {
+        put_count(sheet, "experts", info->n_experts);
+        put_count(sheet, "chosen_experts", info->n_chosen_experts);
+        put_count(sheet, "expert_size", info->expert_size);
+    }
+    if (info->n_streams > 1) put_count(sheet, "streams", info->n_streams);
+    if (info->attention_budget) put_count(sheet, "attention_budget", info->attention_budget);
+    if (info->n_ngram_layers) {
+        put_count(sheet, "ngram_layers", info->n_ngram_layers);
+        put_size(sheet, "ngram_bytes", info->ngram_bytes);
+        put_text(sheet, "ngram_type", info->ngram_type);
+    }
     put_count(sheet, "max_context", info->max_context);
     put_real(sheet, "temperature", info->temperature);
     put_real(sheet, "top_p", info->top_p);

@@ -63,7 +63,7 @@ bool idem_engine_busy(const idem_engine *engine) { return scheduler_any(&engine-
 idem_status idem_engine_step(idem_engine *engine, idem_error *err) {
     if (!idem_engine_busy(engine)) return report(&engine->failure, err);
     const struct pass *pass = scheduler_pack(&engine->scheduler);
-    forward_pass(engine->forward, &pass->batch, readout_first_row(&engine->readout, pass));
+    forward_pass(engine->forward, &pass->batch, pass->sequences, readout_first_row(&engine->readout, pass));
     if (readout_run(&engine->readout, pass, &engine->failure) == IDEM_OK) {
         scheduler_advance(&engine->scheduler);
         return IDEM_OK;

@@ -12,7 +12,8 @@ enum {
     ROWS_PER_SEQUENCE = 32, /* by default, prompts of this length can fill a pass */
     MIN_DEFAULT_SEQUENCES = 4,
     MAX_DEFAULT_SEQUENCES = 128,
-    CHUNK_STEP = 64, /* a default chunk is a multiple of every back end's tiles */
+    CHUNK_STEP = 64,           /* a default chunk is a multiple of every back end's tiles */
+    GPU_EXPERTS_CHUNK = 16384, /* an expert meets only one row in 32 to 50 */
     /* Defaults take these shares of the memory that is spare when their turn comes. */
     HEADROOM_SHARE = 32, /* left to the other users of the device */
     CONTEXT_SHARE = 4,
@@ -124,12 +125,17 @@ static size_t with_share(const struct planner *planner, size_t budget, size_t n_
     return planner->n_bytes + (budget - planner->n_bytes) / n_shares;
 }
 
+static int default_chunk(const struct planner *planner) {
+    bool feeds_experts = planner->backend->is_gpu && planner->model->config.moe.n_experts;
+    return feeds_experts ? GPU_EXPERTS_CHUNK : MIN(planner->backend->default_chunk, MAX_CHUNK);
+}
+
 static idem_status grow_defaults(struct planner *planner, const idem_engine_options *options,
                                  size_t available, bool has_state) {
     struct sizes *sizes = &planner->sizes;
     size_t budget = available - (available - planner->n_bytes) / HEADROOM_SHARE;
     int max_context = MIN(planner->model->config.max_context, MAX_CONTEXT);
-    int chunk = options->chunk ? options->chunk : MIN(planner->backend->default_chunk, MAX_CHUNK);
+    int chunk = options->chunk ? options->chunk : default_chunk(planner);
     int n_sequences = MIN(MAX(chunk / ROWS_PER_SEQUENCE, MIN_DEFAULT_SEQUENCES), MAX_DEFAULT_SEQUENCES);
     /* The context caps the other two, so it must have its first share before they can be measured. */
     if (!options->context)
@@ -222,6 +228,7 @@ idem_status plan_make(const idem_model *model, const idem_engine_options *option
     TRY(plan_device(&planner, options, available, &bytes));
     *limits =
         (struct engine_limits){.forward = limits_of(&planner, planner.sizes), .caches = !options->no_cache};
+    /* The larger chunk of experts makes an extra pass no dearer, so it does not count here. */
     limits->pass_rows = MIN(limits->forward.max_rows, backend->default_chunk);
     TRY(plan_host(&planner, options, &bytes.parts, limits));
     *plan = (idem_plan){.context = planner.sizes.context,

@@ -15,12 +15,14 @@ idem_status scheduler_open(struct scheduler *scheduler, struct cache *cache,
     scheduler->tokens = malloc((size_t)limits->max_rows * sizeof *scheduler->tokens);
     scheduler->spans = malloc((size_t)limits->max_sequences * sizeof *scheduler->spans);
     scheduler->pass.jobs = malloc((size_t)limits->max_sequences * sizeof(idem_job *));
-    if (!scheduler->tokens || !scheduler->spans || !scheduler->pass.jobs)
+    scheduler->pass.sequences = malloc((size_t)limits->max_sequences * sizeof(const int32_t *));
+    if (!scheduler->tokens || !scheduler->spans || !scheduler->pass.jobs || !scheduler->pass.sequences)
         return FAIL_NO_MEMORY(err, "the scheduler");
     return IDEM_OK;
 }
 
 void scheduler_close(struct scheduler *scheduler) {
+    free(scheduler->pass.sequences);
     free(scheduler->pass.jobs);
     free(scheduler->spans);
     free(scheduler->tokens);
@@ -169,6 +171,7 @@ static void add_span(struct scheduler *scheduler, idem_job *job) {
     memcpy(scheduler->tokens + batch->n_rows, job->ids + job->position,
            (size_t)job->n_rows * sizeof *job->ids);
     scheduler->pass.jobs[batch->n_spans] = job;
+    scheduler->pass.sequences[batch->n_spans] = job->ids;
     scheduler->spans[batch->n_spans++] = (struct span){.first_row = batch->n_rows,
                                                        .n_rows = job->n_rows,
                                                        .position = job->position,

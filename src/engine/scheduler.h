@@ -13,7 +13,8 @@ TAILQ_HEAD(job_queue, idem_job);
 
 struct pass {
     struct batch batch;
-    idem_job **jobs; /* of each span */
+    idem_job **jobs;           /* of each span */
+    const int32_t **sequences; /* their tokens */
 };
 
 struct scheduler {

@@ -162,7 +162,7 @@ static void name_module(const char *prefix, struct weight weight, char module[MO
 idem_status adapter_find(struct adapter *adapter, struct weight weight, struct update *update,
                          idem_error *err) {
     *update = (struct update){0};
-    if (weight.role == ROLE_EMBEDDING) return IDEM_OK;
+    if (weight.role == ROLE_EMBEDDING || !role_name(weight.role)) return IDEM_OK;
     char module[MODULE_BYTES];
     struct stored_tensor *a = NULL, *b = NULL;
     for (size_t i = 0; i < COUNT_OF(MODULE_PREFIXES) && !a && !b; i++) {
@@ -184,6 +184,9 @@ idem_status adapter_find(struct adapter *adapter, struct weight weight, struct u
 
 static const char *explain_leftover(const char *name) {
     if (strstr(name, "embed_tokens")) return "the embedding cannot be adapted; merge the adapter with PEFT";
+    if (strstr(name, ".experts.")) return "routed experts cannot be adapted; merge the adapter with PEFT";
+    if (strstr(name, "index_qk_proj") || strstr(name, "ngram_embedding"))
+        return "the indexer and the n-gram table cannot be adapted; merge the adapter with PEFT";
     if (!strstr(name, ".lora_"))
         return "it replaces a whole weight (modules_to_save, or saved embeddings); merge the adapter with "
                "PEFT";

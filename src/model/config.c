@@ -11,10 +11,21 @@ idem_status model_add_layers(idem_model *model, int interval, idem_error *err) {
     return IDEM_OK;
 }
 
-static idem_status check_width(const char *source, const char *what, int width, idem_error *err) {
-    if (width % WIDTH_MULTIPLE == 0) return IDEM_OK;
+idem_status model_add_ngrams(idem_model *model, const char *source, int64_t layer, idem_error *err) {
+    if (layer < 0 || layer >= model->config.n_layers)
+        return FAIL(err, IDEM_ERR_FORMAT,
+                    "%s: an n-gram embedding (PLE) is given to a layer beyond the %d that there are", source,
+                    model->config.n_layers);
+    if (!model->layers[layer].ngrams)
+        model->layers[layer].ngrams = model_alloc(model, sizeof(struct ngram_table));
+    return model->layers[layer].ngrams ? IDEM_OK : FAIL_NO_MEMORY(err, "the model's layers");
+}
+
+static idem_status check_width(const char *source, const char *what, int width, int multiple,
+                               idem_error *err) {
+    if (width % multiple == 0) return IDEM_OK;
     return FAIL(err, IDEM_ERR_UNSUPPORTED, "%s: the %s is %d; idem needs a multiple of %d", source, what,
-                width, WIDTH_MULTIPLE);
+                width, multiple);
 }
 
 static idem_status check_attention(const idem_model *model, const char *source, idem_error *err) {
@@ -25,7 +36,7 @@ static idem_status check_attention(const idem_model *model, const char *source, 
     if (shape->n_kv_heads < 1 || shape->n_heads % shape->n_kv_heads)
         return FAIL(err, IDEM_ERR_FORMAT, "%s: %d attention heads cannot share %d key-value heads evenly",
                     source, shape->n_heads, shape->n_kv_heads);
-    bool may_be_partial = model->architecture == ARCHITECTURE_QWEN35;
+    bool may_be_partial = is_hybrid(model->architecture);
     if (shape->rope_size == shape->head_size ||
         (may_be_partial && shape->rope_size > 0 && shape->rope_size < shape->head_size &&
          shape->rope_size % 16 == 0))
@@ -46,6 +57,63 @@ static idem_status settle_gdn(idem_model *model, const char *source, idem_error 
                     "%s: %d linear-attention value heads cannot share %d key heads evenly", source,
                     shape->n_value_heads, shape->n_key_heads);
     return IDEM_OK;
+}
+
+static idem_status settle_experts(struct model_config *config, const char *source, idem_error *err) {
+    struct moe_shape *shape = &config->moe;
+    shape->width = config->hidden_size;
+    if (shape->n_chosen > shape->n_experts)
+        return FAIL(err, IDEM_ERR_FORMAT, "%s: a token cannot choose %d of %d experts", source,
+                    shape->n_chosen, shape->n_experts);
+    if (shape->n_experts > MAX_EXPERTS || shape->n_chosen > MAX_CHOSEN_EXPERTS)
+        return FAIL(err, IDEM_ERR_UNSUPPORTED,
+                    "%s: a token chooses %d of %d experts; idem runs at most %d of %d", source,
+                    shape->n_chosen, shape->n_experts, MAX_CHOSEN_EXPERTS, MAX_EXPERTS);
+    TRY(check_width(source, "hidden size of a mixture of experts", shape->width, EXPERT_WIDTH_MULTIPLE, err));
+    return check_width(source, "size of an expert", shape->ffn_size, EXPERT_WIDTH_MULTIPLE, err);
+}
+
+static idem_status settle_streams(struct model_config *config, const char *source, idem_error *err) {
+    config->streams.width = config->hidden_size;
+    TRY(check_width(source, "rank of the hyper-connections", config->streams.rank, WIDTH_MULTIPLE, err));
+    if (config->attention.rope_size <= INDEX_HEAD_SIZE) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_FORMAT, "%s: rope turns %d values, but a head of the indexer has only %d",
+                source, config->attention.rope_size, INDEX_HEAD_SIZE);
+}
+
+static idem_status settle_ngrams(idem_model *model, const char *source, idem_error *err) {
+    struct model_config *config = &model->config;
+    struct ngram_config *ngrams = &config->ngrams;
+    bool has_table = false;
+    for (int i = 0; i < config->n_layers; i++) {
+        has_table |= model->layers[i].ngrams != NULL;
+        if (model->layers[i].ngrams && model->layers[i].kind != MIXER_GDN)
+            return FAIL(err, IDEM_ERR_FORMAT, "%s: an n-gram embedding (PLE) is given to an attention layer",
+                        source);
+    }
+    if (!has_table) {
+        *ngrams = (struct ngram_config){0};
+        config->streams.ple_taps = 0;
+        return IDEM_OK;
+    }
+    config->streams.ple_dilation = ngrams->size;
+    if (ngrams->size < 2 || ngrams->size > MAX_NGRAM_SIZE || ngram_heads(ngrams) > MAX_NGRAM_HEADS)
+        return FAIL(err, IDEM_ERR_UNSUPPORTED,
+                    "%s: the n-grams are up to %d long, with %d heads a length; idem runs 2 to %d, with at "
+                    "most %d heads in all",
+                    source, ngrams->size, ngrams->heads_per_size, MAX_NGRAM_SIZE, MAX_NGRAM_HEADS);
+    if (ngrams->row_width > MAX_NGRAM_WIDTH)
+        return FAIL(err, IDEM_ERR_UNSUPPORTED,
+                    "%s: the n-gram table has rows of %d values; idem takes at most %d", source,
+                    ngrams->row_width, MAX_NGRAM_WIDTH);
+    if (config->streams.ple_taps < 2 || config->streams.ple_taps > MAX_PLE_TAPS)
+        return FAIL(err, IDEM_ERR_UNSUPPORTED,
+                    "%s: the n-gram embedding's convolution is %d long; idem runs 2 to %d", source,
+                    config->streams.ple_taps, MAX_PLE_TAPS);
+    if (ngrams->eos < 0 || ngrams->eos >= config->n_vocab)
+        return FAIL(err, IDEM_ERR_FORMAT, "%s: the n-grams' EOS token is %d, outside the vocabulary of %d",
+                    source, ngrams->eos, config->n_vocab);
+    return check_width(source, "size of the n-gram embedding", ngram_width(ngrams), WIDTH_MULTIPLE, err);
 }
 
 static idem_status settle_context(struct model_config *config, const char *source, double yarn_factor,
@@ -72,14 +140,19 @@ static idem_status settle_context(struct model_config *config, const char *sourc
 
 idem_status model_settle_config(idem_model *model, const char *source, double yarn_factor, idem_error *err) {
     struct model_config *config = &model->config;
-    config->attention.gated = model->architecture == ARCHITECTURE_QWEN35;
+    config->attention.gated = is_hybrid(model->architecture);
     if (!(config->epsilon > 0 && config->epsilon < 1))
         return FAIL(err, IDEM_ERR_FORMAT, "%s: the norms' epsilon is %g; it must be between 0 and 1", source,
                     config->epsilon);
-    TRY(check_width(source, "hidden size", config->hidden_size, err));
-    TRY(check_width(source, "feed-forward size", config->ffn_size, err));
+    TRY(check_width(source, "hidden size", config->hidden_size, WIDTH_MULTIPLE, err));
+    TRY(check_width(source, "feed-forward size", config->ffn_size, WIDTH_MULTIPLE, err));
     TRY(check_attention(model, source, err));
     TRY(settle_gdn(model, source, err));
+    if (has_experts(model->architecture)) TRY(settle_experts(config, source, err));
+    if (model->architecture == ARCHITECTURE_FLASH_NEXT) {
+        TRY(settle_streams(config, source, err));
+        TRY(settle_ngrams(model, source, err));
+    }
     return settle_context(config, source, yarn_factor, err);
 }
 

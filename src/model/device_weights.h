@@ -6,18 +6,16 @@
 
 /* As struct layer_weights, with device pointers. */
 struct device_layer {
-    const float *mixer_norm, *ffn_norm;
-    struct matrix *mixer_in, *mixer_out, *ffn_in, *ffn_out;
-    const float *conv, *decay, *dt_bias, *gdn_norm;
-    const float *q_norm, *k_norm;
+    const float *vectors[N_LAYER_VECTORS];
+    struct matrix *matrices[N_LAYER_MATRICES];
+    struct experts *experts;
 };
 
 struct device_weights {
-    struct device_layer *layers;
+    struct device_layer *layers, final;
     int n_layers;
     struct matrix *embedding, *head; /* one matrix in a tied model */
-    const float *final_norm;
-    void *vectors; /* the allocation that holds every vector */
+    void *vectors;                   /* the allocation that holds every vector */
 };
 
 size_t device_weights_bytes(const idem_model *model, const struct backend *backend);

@@ -26,6 +26,8 @@ struct forward_memory {
 
 struct forward;
 
+/* Fails if the back end lacks an operation that the model needs. */
+idem_status forward_supported(const idem_model *model, const struct backend *backend, idem_error *err);
 /* The device memory that forward_open would take. */
 idem_status forward_measure(const idem_model *model, const struct backend *backend,
                             const struct forward_limits *limits, struct forward_bytes *bytes,
@@ -35,9 +37,11 @@ idem_status forward_open(const idem_model *model, struct backend *backend,
 void forward_close(struct forward *forward); /* accepts NULL */
 struct forward_memory forward_memory(const struct forward *forward);
 
-/* Queues every layer for the batch, which must stay valid until the back end is next waited for. The rows
- * before first_read_row cannot be read afterwards: they stop once they have fed the last layer's mixer. */
-void forward_pass(struct forward *forward, const struct batch *batch, int first_read_row);
+/* Queues every layer for the batch, which must stay valid until the back end is next waited for. `sequences`
+ * has the tokens of each span's sequence, from position 0 on. The rows before first_read_row cannot be read
+ * afterwards: they stop once they have fed the last layer's mixer. */
+void forward_pass(struct forward *forward, const struct batch *batch, const int32_t *const *sequences,
+                  int first_read_row);
 /* Queues the output head for some rows of the last pass. Returns where their logits will be, until the next
  * call: device f32 [n_rows][row_stride(n_vocab)]. */
 const float *forward_logits(struct forward *forward, const int *rows, int n_rows);

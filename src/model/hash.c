@@ -5,7 +5,12 @@
 
 #include <xxhash.h>
 
-enum { PIECE_BYTES = 4 << 20 };
+enum {
+    PIECE_BYTES = 4 << 20,
+    /* Nothing else ever reads the whole of an n-gram table, which may be larger than the host's memory. */
+    TABLE_SAMPLE_BYTES = 256 << 20,
+    TABLE_PIECE_BYTES = 64 << 10
+};
 
 struct piece {
     const uint8_t *bytes;
@@ -31,19 +36,42 @@ static void add_bytes(struct hasher *hasher, const void *bytes, size_t n_bytes) 
     }
 }
 
-static void add_vector(struct hasher *hasher, const float *values, int n_values) {
-    add_word(hasher, values != NULL);
-    if (values) add_bytes(hasher, values, (size_t)n_values * sizeof *values);
+static void add_vector(struct hasher *hasher, struct vector vector) {
+    add_word(hasher, vector.values != NULL);
+    add_bytes(hasher, vector.values, (size_t)vector.n_values * sizeof(float));
+}
+
+static void add_tensor(struct hasher *hasher, const struct tensor *tensor) {
+    add_word(hasher, tensor->type);
+    add_word(hasher, tensor->n_windows);
+    add_word(hasher, tensor->seed);
+    /* A random tensor follows from its seed; one row shows whether the generator has changed. */
+    add_bytes(hasher, tensor_row(tensor, 0),
+              tensor->n_windows ? tensor_row_bytes(tensor) : tensor_bytes(tensor));
 }
 
 static void add_matrix(struct hasher *hasher, const struct matrix_spec *spec) {
-    for (int i = 0; i < spec->n_parts; i++) {
-        const struct tensor *part = &spec->parts[i];
-        add_word(hasher, part->type);
-        add_word(hasher, part->n_windows);
-        add_word(hasher, part->seed);
-        /* A random tensor follows from its seed; one row shows whether the generator has changed. */
-        add_bytes(hasher, tensor_row(part, 0), part->n_windows ? tensor_row_bytes(part) : tensor_bytes(part));
+    for (int i = 0; i < spec->n_parts; i++) add_tensor(hasher, &spec->parts[i]);
+}
+
+/* A large table gives pieces at even steps, from each shard's start. */
+static void add_table(struct hasher *hasher, const struct ngram_table *table) {
+    add_bytes(hasher, table->multipliers, sizeof table->multipliers);
+    add_bytes(hasher, table->head_rows, sizeof table->head_rows);
+    add_bytes(hasher, table->head_starts, sizeof table->head_starts);
+    if (table->is_fp8) add_bytes(hasher, &table->scale, sizeof table->scale);
+    size_t table_bytes = (size_t)ngram_table_rows(table) * ngram_row_bytes(table, table->shards);
+    size_t step = CEIL_DIV(table_bytes, TABLE_SAMPLE_BYTES) * TABLE_PIECE_BYTES;
+    for (const struct ngram_shard *shard = table->shards; shard < table->shards + table->n_shards; shard++) {
+        add_word(hasher, (uint64_t)shard->rows.n_rows);
+        if (shard->rows.n_windows) {
+            add_tensor(hasher, &shard->rows);
+            continue;
+        }
+        add_word(hasher, shard->rows.type);
+        size_t n_bytes = (size_t)shard->rows.n_rows * ngram_row_bytes(table, shard);
+        for (size_t start = 0; start < n_bytes; start += step)
+            add_bytes(hasher, shard->rows.data + start, MIN(n_bytes - start, TABLE_PIECE_BYTES));
     }
 }
 
@@ -59,23 +87,37 @@ static void add_config(struct hasher *hasher, const struct model_config *config)
                                attention->gated,          rope->theta,
                                rope->yarn_factor,         rope->yarn_factor > 1 ? rope->original_context : 0};
     add_word(hasher, XXH3_64bits(settings, sizeof settings));
+    if (!config->moe.n_experts) return;
+    const struct moe_shape *moe = &config->moe;
+    const struct ngram_config *ngrams = &config->ngrams;
+    const int32_t sparse_settings[] = {moe->n_experts,
+                                       moe->n_chosen,
+                                       moe->ffn_size,
+                                       moe->softmax_over_all,
+                                       config->gdn.sigmoid_gate,
+                                       attention->n_kept_blocks,
+                                       config->streams.rank,
+                                       config->streams.ple_taps,
+                                       ngrams->size,
+                                       ngrams->heads_per_size,
+                                       ngrams->row_width,
+                                       ngrams->eos};
+    add_word(hasher, XXH3_64bits(sparse_settings, sizeof sparse_settings));
 }
 
-static void add_layer(struct hasher *hasher, const struct model_config *config,
-                      const struct layer_weights *layer) {
+static void add_layer(struct hasher *hasher, const struct layer_weights *layer) {
+    const struct experts_spec *experts = &layer->experts;
     add_word(hasher, layer->kind);
-    add_vector(hasher, layer->mixer_norm, config->hidden_size);
-    add_vector(hasher, layer->ffn_norm, config->hidden_size);
-    add_vector(hasher, layer->conv, GDN_CONV_TAPS * gdn_conv_width(&config->gdn));
-    add_vector(hasher, layer->decay, config->gdn.n_value_heads);
-    add_vector(hasher, layer->dt_bias, config->gdn.n_value_heads);
-    add_vector(hasher, layer->gdn_norm, GDN_HEAD_SIZE);
-    add_vector(hasher, layer->q_norm, config->attention.head_size);
-    add_vector(hasher, layer->k_norm, config->attention.head_size);
-    add_matrix(hasher, &layer->mixer_in);
-    add_matrix(hasher, &layer->mixer_out);
-    add_matrix(hasher, &layer->ffn_in);
-    add_matrix(hasher, &layer->ffn_out);
+    /* A dense layer has no vector after K_NORM. */
+    for (int i = 0; i < (experts->gate ? N_LAYER_VECTORS : K_NORM + 1); i++)
+        add_vector(hasher, layer->vectors[i]);
+    for (int i = 0; i < N_LAYER_MATRICES; i++) add_matrix(hasher, &layer->matrices[i]);
+    for (int i = 0; experts->gate && i < experts->shape.n_experts; i++) {
+        add_tensor(hasher, &experts->gate[i]);
+        add_tensor(hasher, &experts->up[i]);
+        add_tensor(hasher, &experts->down[i]);
+    }
+    if (layer->ngrams) add_table(hasher, layer->ngrams);
 }
 
 static void hash_piece(void *context, int index, int thread) {
@@ -91,8 +133,10 @@ idem_status model_hash(const idem_model *model, struct pool *pool, uint64_t *has
     add_matrix(&hasher, &model->embedding);
     add_word(&hasher, model->tied);
     if (!model->tied) add_matrix(&hasher, &model->head);
-    add_vector(&hasher, model->final_norm, model->config.hidden_size);
-    for (int i = 0; i < model->config.n_layers; i++) add_layer(&hasher, &model->config, &model->layers[i]);
+    add_vector(&hasher, model->final.vectors[MIXER_NORM]);
+    add_matrix(&hasher, &model->final.matrices[MIXER_DOWN]);
+    add_matrix(&hasher, &model->final.matrices[MIXER_UP]);
+    for (int i = 0; i < model->config.n_layers; i++) add_layer(&hasher, &model->layers[i]);
 
     bool failed = hasher.words.failed || hasher.pieces.failed;
     if (!failed) {

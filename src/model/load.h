@@ -1,6 +1,6 @@
 /* The steps of loading, which every source of a model (GGUF, a directory, a random shape) takes in order:
- * set model->architecture and model->config, model_add_layers, model_settle_config, model_fill_weights,
- * model_set_tokenizer. */
+ * set model->architecture and model->config, model_add_layers, model_add_ngrams, model_settle_config,
+ * model_fill_weights, model_set_tokenizer. */
 #ifndef IDEM_MODEL_LOAD_H
 #define IDEM_MODEL_LOAD_H
 
@@ -20,6 +20,8 @@ void *model_alloc(idem_model *model, size_t n_bytes);
 
 /* Makes config.n_layers layers, of which every interval-th is attention and the others are GDN. */
 idem_status model_add_layers(idem_model *model, int interval, idem_error *err);
+/* Gives a layer, which counts from 0 and may be out of range, an empty n-gram table. */
+idem_status model_add_ngrams(idem_model *model, const char *source, int64_t layer, idem_error *err);
 /* Applies YaRN to config.max_context, and refuses what the back ends cannot run. rope.original_context is 0
  * if the source states none. `source` starts the messages. */
 idem_status model_settle_config(idem_model *model, const char *source, double yarn_factor, idem_error *err);
@@ -55,23 +57,58 @@ enum role {
     ROLE_FFN_GATE,
     ROLE_FFN_UP,
     ROLE_FFN_DOWN,
+    ROLE_ROUTER,
+    ROLE_EXPERT_GATE,
+    ROLE_EXPERT_UP,
+    ROLE_EXPERT_DOWN,
+    ROLE_SHARED_GATE,
+    ROLE_SHARED_UP,
+    ROLE_SHARED_DOWN,
+    ROLE_SHARED_SHARE,
+    ROLE_MIXER_HC_NORM,
+    ROLE_MIXER_HC_DOWN,
+    ROLE_MIXER_HC_UP,
+    ROLE_MIXER_HC_INJECT,
+    ROLE_FFN_HC_NORM,
+    ROLE_FFN_HC_DOWN,
+    ROLE_FFN_HC_UP,
+    ROLE_FFN_HC_INJECT,
+    ROLE_FINAL_HC_NORM,
+    ROLE_FINAL_HC_DOWN,
+    ROLE_FINAL_HC_UP,
+    ROLE_INDEX_Q,
+    ROLE_INDEX_K,
+    ROLE_INDEX_Q_NORM,
+    ROLE_INDEX_K_NORM,
+    ROLE_PLE_KEY,
+    ROLE_PLE_VALUE,
+    ROLE_PLE_KEY_NORM,
+    ROLE_PLE_QUERY_NORM,
+    ROLE_PLE_CONV_NORM,
+    ROLE_PLE_CONV,
+    ROLE_NGRAM_TABLE,
     N_ROLES
 };
 
-/* The end of a role's name in safetensors, as "mlp.up_proj.weight". */
+static inline bool is_routed(enum role role) { return role >= ROLE_EXPERT_GATE && role <= ROLE_EXPERT_DOWN; }
+
+/* The end of a role's name in safetensors, as "mlp.up_proj.weight"; NULL if it is only a part of a tensor. */
 const char *role_name(enum role role);
 
-/* One weight that the model needs. A vector is one row, except the convolution: [channel][tap]. */
+/* One weight that the model needs. A vector is one row, except a convolution: [channel][tap]. */
 struct weight {
     enum role role;
     int layer; /* -1 outside the layers */
     int n_rows, n_cols;
+    int expert;
 };
 
 struct weight_source {
     idem_status (*matrix)(void *context, struct weight weight, struct tensor *out, idem_error *err);
     /* Norms come with any 1 added, and the decay as -exp(A_log). */
     idem_status (*vector)(void *context, struct weight weight, float *values, idem_error *err);
+    /* Sets the shards of a layer's n-gram table, and its constants unless the configuration had them. */
+    idem_status (*table)(void *context, int layer, struct ngram_table *table, idem_error *err);
     void *context;
 };
 

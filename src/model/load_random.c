@@ -2,7 +2,7 @@
  * any size opens at once. */
 #include "base/buffer.h"
 #include "base/numerics.h"
-#include "model/load.h"
+#include "model/random_types.h"
 #include "text/tokenizer.h"
 
 #include <math.h>
@@ -12,13 +12,26 @@
 enum {
     POOL_BYTES = 8 << 20,
     SMALL_POOL_BYTES = 512 << 10, /* for the tiny shapes, which tests open often */
-    MAX_POOLS = 8,                /* two types at each of four widths */
     GDN_INTERVAL = 4,
     QWEN35_VOCAB = 248320,
-    QWEN35_CONTEXT = 262144
+    QWEN35_CONTEXT = 262144,
+    PLE_LAYER = 1,
+    PLE_TAPS = 4,
+    NGRAM_SEED = 1234,
+    NGRAM_ROWS_MULTIPLE = 128
 };
 
 #define MIX_NAME "Q4_K_M"
+
+/* What Flash-Next adds to a mixture of experts. */
+struct next_shape {
+    int rank, budget;
+    struct ngram_config ngrams;
+    int least_head_rows;
+};
+
+static const struct next_shape FLASH_NEXT = {320, 2048, {3, 8, 160, 248044}, 20000000};
+static const struct next_shape TINY_NEXT = {32, 16, {3, 2, 32, 1}, 1000};
 
 struct shape {
     const char *name;
@@ -26,24 +39,36 @@ struct shape {
     int n_gdn_key_heads, n_gdn_value_heads; /* 0 for a Llama */
     int n_vocab, context;
     bool tied;
+    int n_experts, n_chosen; /* each is as large as the shared one */
+    const struct next_shape *next;
 };
 
 static const struct shape SHAPES[] = {
-    {"0.8b", 24, 1024, 3584, 8, 2, 16, 16, QWEN35_VOCAB, QWEN35_CONTEXT, true},
-    {"2b", 24, 2048, 6144, 8, 2, 16, 16, QWEN35_VOCAB, QWEN35_CONTEXT, true},
-    {"4b", 32, 2560, 9216, 16, 4, 16, 32, QWEN35_VOCAB, QWEN35_CONTEXT, true},
-    {"9b", 32, 4096, 12288, 16, 4, 16, 32, QWEN35_VOCAB, QWEN35_CONTEXT, false},
-    {"27b", 64, 5120, 17408, 24, 4, 16, 48, QWEN35_VOCAB, QWEN35_CONTEXT, false},
-    {"tiny", 4, 256, 512, 4, 2, 2, 6, 1000, 8192, false},
-    {"tiny-plain", 2, 256, 512, 6, 2, 0, 0, 1000, 8192, true},
+    {"0.8b", 24, 1024, 3584, 8, 2, 16, 16, QWEN35_VOCAB, QWEN35_CONTEXT, true, 0, 0, NULL},
+    {"2b", 24, 2048, 6144, 8, 2, 16, 16, QWEN35_VOCAB, QWEN35_CONTEXT, true, 0, 0, NULL},
+    {"4b", 32, 2560, 9216, 16, 4, 16, 32, QWEN35_VOCAB, QWEN35_CONTEXT, true, 0, 0, NULL},
+    {"9b", 32, 4096, 12288, 16, 4, 16, 32, QWEN35_VOCAB, QWEN35_CONTEXT, false, 0, 0, NULL},
+    {"27b", 64, 5120, 17408, 24, 4, 16, 48, QWEN35_VOCAB, QWEN35_CONTEXT, false, 0, 0, NULL},
+    {"35b-a3b", 40, 2048, 512, 16, 2, 16, 32, QWEN35_VOCAB, QWEN35_CONTEXT, false, 256, 8, NULL},
+    {"flash-next", 48, 2560, 640, 24, 2, 16, 48, QWEN35_VOCAB, QWEN35_CONTEXT, false, 512, 10, &FLASH_NEXT},
+    {"tiny", 4, 256, 512, 4, 2, 2, 6, 1000, 8192, false, 0, 0, NULL},
+    {"tiny-plain", 2, 256, 512, 6, 2, 0, 0, 1000, 8192, true, 0, 0, NULL},
+    {"tiny-moe", 2, 256, 256, 2, 1, 1, 2, 1000, 8192, false, 12, 3, NULL},
+    {"tiny-next", 3, 256, 64, 3, 1, 1, 2, 1000, 8192, false, 12, 3, &TINY_NEXT},
+};
+
+struct random_pool {
+    struct tensor tensor;
+    float deviation;
+    struct random_pool *next;
 };
 
 struct generator {
     idem_model *model;
-    enum tensor_type type, fine_type; /* equal unless the types are a mix */
+    const struct shape *shape;
+    struct type_mix mix;
     size_t pool_bytes;
-    struct tensor pools[MAX_POOLS];
-    int n_pools;
+    struct random_pool *pools;
 };
 
 /* ---- NAME[:TYPE] ---- */
@@ -79,12 +104,11 @@ static idem_status parse_shape(const char *text, const struct shape **out, idem_
 static idem_status parse_type(const char *text, struct generator *generator, idem_error *err) {
     const char *colon = strchr(text, ':'), *name = colon ? colon + 1 : "BF16";
     if (!strcasecmp(name, MIX_NAME)) {
-        generator->type = TYPE_Q4_K;
-        generator->fine_type = TYPE_Q6_K;
+        generator->mix = (struct type_mix){TYPE_Q4_K, TYPE_Q6_K};
         return IDEM_OK;
     }
-    if (find_type(name, &generator->type)) {
-        generator->fine_type = generator->type;
+    if (find_type(name, &generator->mix.type)) {
+        generator->mix.fine_type = generator->mix.type;
         return IDEM_OK;
     }
     struct buffer choices = {0};
@@ -97,39 +121,42 @@ static idem_status parse_type(const char *text, struct generator *generator, ide
 /* ---- Weights ---- */
 
 static uint64_t weight_seed(struct weight weight) {
-    return random_bits((uint64_t)weight.role, (uint64_t)weight.layer + 1);
+    return random_bits((uint64_t)weight.role, ((uint64_t)weight.expert << 32) + (uint64_t)weight.layer + 1);
 }
 
-/* llama.cpp's Q4_K_M gives more bits to the head, and to the value and down projections of the first and last
- * eighth of the layers and of every third layer between. */
-static enum tensor_type choose_type(const struct generator *generator, struct weight weight) {
-    int n_layers = generator->model->config.n_layers, past_start = weight.layer - n_layers / 8;
-    bool fine = weight.role == (generator->model->tied ? ROLE_EMBEDDING : ROLE_HEAD);
-    if (weight.role == ROLE_GDN_QKV || weight.role == ROLE_V || weight.role == ROLE_FFN_DOWN)
-        fine = past_start < 0 || past_start % 3 == 2 || weight.layer >= 7 * n_layers / 8;
-    enum tensor_type type = fine ? generator->fine_type : generator->type;
-    /* Rows that are not whole blocks: tiny-plain's attention output, which is 384 wide. */
-    return weight.n_cols % type_info(type)->block_values ? TYPE_Q8_0 : type;
+/* 1 / sqrt(n_cols) keeps a product's output as large as its input. Random mixers average over the context, so
+ * their outputs make all tokens alike. Routers and indexers must see tokens that differ, or they would choose
+ * the same for all: there the embedding is large enough to stay in front. */
+static float choose_deviation(const struct generator *generator, struct weight weight) {
+    const struct model_config *config = &generator->model->config;
+    if (weight.role == ROLE_EMBEDDING && config->moe.n_experts) return sqrtf((float)config->n_layers);
+    return weight.role == ROLE_NGRAM_TABLE ? 1 : 1 / sqrtf((float)weight.n_cols);
 }
 
-/* A deviation of 1 / sqrt(n_cols) keeps a product's output as large as its input. */
-static const struct tensor *find_pool(struct generator *generator, enum tensor_type type, int n_cols) {
-    for (int i = 0; i < generator->n_pools; i++)
-        if (generator->pools[i].type == type && generator->pools[i].n_cols == n_cols)
-            return &generator->pools[i];
+static const struct tensor *find_pool(struct generator *generator, struct weight weight) {
+    enum tensor_type type = random_weight_type(generator->model, generator->mix, weight);
+    float deviation = choose_deviation(generator, weight);
+    struct random_pool *pool = generator->pools;
+    for (; pool; pool = pool->next)
+        if (pool->tensor.type == type && pool->tensor.n_cols == weight.n_cols && pool->deviation == deviation)
+            return &pool->tensor;
     const struct type_info *info = type_info(type);
     size_t n_windows = generator->pool_bytes / (size_t)info->block_bytes;
-    size_t n_blocks = n_windows - 1 + (size_t)(n_cols / info->block_values);
+    size_t n_blocks = n_windows - 1 + (size_t)(weight.n_cols / info->block_values);
     uint8_t *blocks = model_alloc(generator->model, n_blocks * (size_t)info->block_bytes);
-    if (!blocks) return NULL;
-    type_randomize(type, (uint64_t)n_cols, 1 / sqrtf((float)n_cols), n_blocks, blocks);
-    struct tensor *pool = &generator->pools[generator->n_pools++];
-    *pool = (struct tensor){.type = type, .n_cols = n_cols, .data = blocks, .n_windows = (uint32_t)n_windows};
-    return pool;
+    pool = model_alloc(generator->model, sizeof *pool);
+    if (!blocks || !pool) return NULL;
+    type_randomize(type, (uint64_t)weight.n_cols, deviation, n_blocks, blocks);
+    *pool = (struct random_pool){
+        {.type = type, .n_cols = weight.n_cols, .data = blocks, .n_windows = (uint32_t)n_windows},
+        deviation,
+        generator->pools};
+    generator->pools = pool;
+    return &pool->tensor;
 }
 
 static idem_status make_matrix(void *context, struct weight weight, struct tensor *out, idem_error *err) {
-    const struct tensor *pool = find_pool(context, choose_type(context, weight), weight.n_cols);
+    const struct tensor *pool = find_pool(context, weight);
     if (!pool) return FAIL_NO_MEMORY(err, "random weights");
     *out = *pool;
     out->n_rows = weight.n_rows;
@@ -137,10 +164,24 @@ static idem_status make_matrix(void *context, struct weight weight, struct tenso
     return IDEM_OK;
 }
 
+static idem_status make_table(void *context, int layer, struct ngram_table *table, idem_error *err) {
+    const struct generator *generator = context;
+    const struct model_config *config = &generator->model->config;
+    int n_rows = (int)ngram_make_constants(&config->ngrams, config->n_vocab,
+                                           generator->shape->next->least_head_rows, NGRAM_SEED, 0, table);
+    table->shards = model_alloc(generator->model, sizeof *table->shards);
+    if (!table->shards) return FAIL_NO_MEMORY(err, "random weights");
+    table->n_shards = 1;
+    struct weight weight = {ROLE_NGRAM_TABLE, layer, ROUND_UP(n_rows, NGRAM_ROWS_MULTIPLE),
+                            config->ngrams.row_width, 0};
+    return make_matrix(context, weight, &table->shards->rows, err);
+}
+
 static float vector_value(struct weight weight, uint64_t seed, int index) {
     float normal = random_normal(seed, (uint64_t)index);
     switch (weight.role) {
-    case ROLE_GDN_CONV: return 0.5f * normal;
+    case ROLE_GDN_CONV:
+    case ROLE_PLE_CONV: return 0.5f * normal;
     case ROLE_GDN_DT_BIAS: return 0.5f * normal - 0.5f;
     /* Across the heads, memories from about a thousand tokens down to less than one. */
     case ROLE_GDN_DECAY:
@@ -148,6 +189,7 @@ static float vector_value(struct weight weight, uint64_t seed, int index) {
     /* These set the deviations of the logits and of the attention scores. */
     case ROLE_FINAL_NORM:
     case ROLE_Q_NORM: return 2 + 0.2f * normal;
+    case ROLE_FINAL_HC_NORM: return 4 + 0.4f * normal;
     default: return 1 + 0.1f * normal;
     }
 }
@@ -160,17 +202,15 @@ static idem_status make_vector(void *context, struct weight weight, float *value
     return IDEM_OK;
 }
 
-idem_status load_random(const char *shape, double yarn_factor, idem_model *model, idem_error *err) {
-    const struct shape *sizes;
-    struct generator generator = {.model = model};
-    TRY(parse_shape(shape, &sizes, err));
-    TRY(parse_type(shape, &generator, err));
-    generator.pool_bytes = sizes->n_vocab == QWEN35_VOCAB ? POOL_BYTES : SMALL_POOL_BYTES;
-
+static void configure(const struct shape *sizes, idem_model *model) {
     bool hybrid = sizes->n_gdn_key_heads;
-    model->architecture = hybrid ? ARCHITECTURE_QWEN35 : ARCHITECTURE_LLAMA;
+    model->architecture = sizes->next        ? ARCHITECTURE_FLASH_NEXT
+                          : sizes->n_experts ? ARCHITECTURE_QWEN35_MOE
+                          : hybrid           ? ARCHITECTURE_QWEN35
+                                             : ARCHITECTURE_LLAMA;
     model->tied = sizes->tied;
-    model->config = (struct model_config){
+    struct model_config *config = &model->config;
+    *config = (struct model_config){
         .n_layers = sizes->n_layers,
         .hidden_size = sizes->hidden_size,
         .ffn_size = sizes->ffn_size,
@@ -181,9 +221,28 @@ idem_status load_random(const char *shape, double yarn_factor, idem_model *model
         .attention = {sizes->n_heads, sizes->n_kv_heads, .head_size = hybrid ? 256 : 64, .rope_size = 64},
         .rope = {.theta = hybrid ? 1e7 : 1e5, .yarn_factor = 1},
     };
-    TRY(model_add_layers(model, hybrid ? GDN_INTERVAL : 1, err));
+    if (sizes->n_experts)
+        config->moe = (struct moe_shape){sizes->n_experts, sizes->n_chosen, .ffn_size = sizes->ffn_size};
+    if (!sizes->next) return;
+    config->gdn.sigmoid_gate = true;
+    config->attention.n_kept_blocks = sizes->next->budget / INDEX_BLOCK;
+    config->streams = (struct streams_shape){.rank = sizes->next->rank, .ple_taps = PLE_TAPS};
+    config->ngrams = sizes->next->ngrams;
+}
+
+idem_status load_random(const char *shape, double yarn_factor, idem_model *model, idem_error *err) {
+    struct generator generator = {.model = model};
+    TRY(parse_shape(shape, &generator.shape, err));
+    TRY(parse_type(shape, &generator, err));
+    const struct shape *sizes = generator.shape;
+    generator.pool_bytes = sizes->n_vocab == QWEN35_VOCAB ? POOL_BYTES : SMALL_POOL_BYTES;
+
+    configure(sizes, model);
+    TRY(model_add_layers(model, sizes->n_gdn_key_heads ? MIN(GDN_INTERVAL, sizes->n_layers) : 1, err));
+    if (sizes->next) TRY(model_add_ngrams(model, shape, PLE_LAYER, err));
     TRY(model_settle_config(model, shape, yarn_factor, err));
-    TRY(model_fill_weights(model, &(struct weight_source){make_matrix, make_vector, &generator}, err));
+    TRY(model_fill_weights(model, &(struct weight_source){make_matrix, make_vector, make_table, &generator},
+                           err));
     struct tokenizer *tokenizer;
     TRY(tokenizer_open_bytes(sizes->n_vocab, &tokenizer, err));
     model_set_tokenizer(model, tokenizer);

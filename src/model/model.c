@@ -7,8 +7,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char *const ARCHITECTURE_NAMES[] = {
-    [ARCHITECTURE_QWEN35] = "qwen3_5", [ARCHITECTURE_QWEN3] = "qwen3", [ARCHITECTURE_LLAMA] = "llama"};
+static const char *const ARCHITECTURE_NAMES[] = {[ARCHITECTURE_QWEN35] = "qwen3_5",
+                                                 [ARCHITECTURE_QWEN3] = "qwen3",
+                                                 [ARCHITECTURE_LLAMA] = "llama",
+                                                 [ARCHITECTURE_QWEN35_MOE] = "qwen3_5_moe",
+                                                 [ARCHITECTURE_FLASH_NEXT] = "qwen4_exp"};
 
 struct owned_memory {
     struct owned_memory *next;
@@ -50,14 +53,25 @@ static const char *describe_types(idem_model *model) {
     return kept;
 }
 
+static void describe_table(const struct ngram_table *table, idem_model_info *info) {
+    info->n_ngram_layers++;
+    info->ngram_type = table->is_fp8 ? "F8_E4M3" : type_info(table->shards[0].rows.type)->name;
+    for (const struct ngram_shard *shard = table->shards; shard < table->shards + table->n_shards; shard++) {
+        info->n_parameters += (uint64_t)shard->rows.n_rows * (uint64_t)shard->rows.n_cols;
+        info->ngram_bytes += (uint64_t)shard->rows.n_rows * ngram_row_bytes(table, shard);
+    }
+}
+
 static idem_status describe(idem_model *model, const char *name, idem_error *err) {
     const struct model_config *config = &model->config;
     idem_model_info *info = &model->info;
     info->architecture = ARCHITECTURE_NAMES[model->architecture];
     info->has_tokenizer = model->tokenizer;
     info->n_layers = config->n_layers;
-    for (int i = 0; i < config->n_layers; i++)
+    for (int i = 0; i < config->n_layers; i++) {
         info->n_attention_layers += model->layers[i].kind == MIXER_ATTENTION;
+        if (model->layers[i].ngrams) describe_table(model->layers[i].ngrams, info);
+    }
     info->hidden_size = config->hidden_size;
     info->ffn_size = config->ffn_size;
     info->n_vocab = config->n_vocab;
@@ -67,6 +81,11 @@ static idem_status describe(idem_model *model, const char *name, idem_error *err
     info->n_gdn_key_heads = config->gdn.n_key_heads;
     info->n_gdn_value_heads = config->gdn.n_value_heads;
     info->max_context = config->max_context;
+    info->n_experts = config->moe.n_experts;
+    info->n_chosen_experts = config->moe.n_chosen;
+    info->expert_size = config->moe.ffn_size;
+    info->n_streams = residual_width(config) / config->hidden_size;
+    info->attention_budget = config->attention.n_kept_blocks * INDEX_BLOCK;
     for (int type = 0; type < TYPE_ID_LIMIT; type++) info->weight_bytes += model->type_bytes[type];
     model->weight_type = largest_type(model->type_bytes);
     info->name = keep_text(model, name);

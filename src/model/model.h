@@ -4,6 +4,7 @@
 
 #include "backend/backend.h"
 #include "formats/tensor_set.h"
+#include "model/ngram.h"
 
 struct rope_config {
     double theta;
@@ -12,28 +13,87 @@ struct rope_config {
 };
 
 struct model_config {
-    int n_layers, hidden_size, ffn_size, n_vocab;
+    int n_layers, hidden_size, n_vocab;
+    int ffn_size;    /* with experts, the shared one's */
     int max_context; /* YaRN included */
     float epsilon;
     struct gdn_shape gdn;
     struct attention_shape attention;
     struct rope_config rope;
+    struct moe_shape moe;
+    struct streams_shape streams;
+    struct ngram_config ngrams;
 };
+
+static inline int residual_width(const struct model_config *config) {
+    return config->hidden_size * (config->streams.width ? N_STREAMS : 1);
+}
 
 enum mixer_kind { MIXER_GDN, MIXER_ATTENTION };
 
-/* Vectors are host f32 in the form that backend.h takes. Norm weights multiply as they are: any 1 is added.
- */
-struct layer_weights {
-    enum mixer_kind kind;
-    const float *mixer_norm, *ffn_norm; /* [hidden_size] */
-    struct matrix_spec mixer_in, mixer_out;
-    struct matrix_spec ffn_in, ffn_out;             /* ffn_in is a SwiGLU */
-    const float *conv, *decay, *dt_bias, *gdn_norm; /* GDN layers */
-    const float *q_norm, *k_norm;                   /* attention layers; NULL in Llama */
+enum layer_vector {
+    MIXER_NORM, /* this and the next: [residual_width] */
+    FFN_NORM,
+    GDN_CONV,
+    GDN_DECAY,
+    GDN_DT_BIAS,
+    GDN_NORM,
+    Q_NORM,
+    K_NORM,
+    INDEX_Q_NORM,
+    INDEX_K_NORM,
+    PLE_KEY_NORM,
+    PLE_QUERY_NORM,
+    PLE_CONV_NORM,
+    PLE_CONV,
+    N_LAYER_VECTORS
 };
 
-enum architecture { ARCHITECTURE_QWEN35, ARCHITECTURE_QWEN3, ARCHITECTURE_LLAMA };
+enum layer_matrix {
+    MIXER_IN,
+    MIXER_OUT,
+    FFN_IN, /* a SwiGLU; with experts, the shared one's */
+    FFN_OUT,
+    ROUTER,     /* then the shared expert's gate */
+    MIXER_DOWN, /* a hyper-connection's down-projection, then its write strengths */
+    MIXER_UP,
+    FFN_DOWN,
+    FFN_UP,
+    INDEX_IN, /* the queries, then the raw key */
+    PLE_IN,   /* the keys, then the value */
+    N_LAYER_MATRICES
+};
+
+/* Host f32 in the form that backend.h takes. Norm weights multiply as they are: any 1 is added. */
+struct vector {
+    const float *values;
+    int n_values;
+};
+
+/* What a layer does not have is zero. */
+struct layer_weights {
+    enum mixer_kind kind;
+    struct vector vectors[N_LAYER_VECTORS];
+    struct matrix_spec matrices[N_LAYER_MATRICES];
+    struct experts_spec experts;
+    struct ngram_table *ngrams;
+};
+
+enum architecture {
+    ARCHITECTURE_QWEN35,
+    ARCHITECTURE_QWEN3,
+    ARCHITECTURE_LLAMA,
+    ARCHITECTURE_QWEN35_MOE,
+    ARCHITECTURE_FLASH_NEXT
+};
+
+/* The families with GDN layers, which also share gated attention, partial rope and zero-centred norms. */
+static inline bool is_hybrid(enum architecture architecture) {
+    return architecture != ARCHITECTURE_QWEN3 && architecture != ARCHITECTURE_LLAMA;
+}
+static inline bool has_experts(enum architecture architecture) {
+    return architecture == ARCHITECTURE_QWEN35_MOE || architecture == ARCHITECTURE_FLASH_NEXT;
+}
 
 enum { MAX_STOP_IDS = 16 };
 
@@ -46,9 +106,9 @@ struct idem_model {
     struct model_config config;
     struct layer_weights *layers;
     struct matrix_spec embedding, head;
-    bool tied; /* head equals embedding */
-    const float *final_norm;
-    enum tensor_type weight_type; /* holds most of the bytes */
+    bool tied;                    /* head equals embedding */
+    struct layer_weights final;   /* the head reads the residual as a mixer does, and these are the weights */
+    enum tensor_type weight_type; /* holds most of the bytes, n-gram tables aside */
     struct tokenizer *tokenizer;  /* NULL if the files have none */
 
     /* The rest is private to loading. */
@@ -64,7 +124,8 @@ struct idem_model {
 /* Generation chooses among the ids below this: the rest of the head is padding. */
 int model_sampled_ids(const idem_model *model);
 bool model_is_stop_token(const idem_model *model, int32_t id);
-/* Hashes all that decides the logits: the configuration and every weight. Independent of the pool's size. */
+/* Hashes all that decides the logits: the configuration and every weight, though of a large n-gram table only
+ * a sample. Independent of the pool's size. */
 idem_status model_hash(const idem_model *model, struct pool *pool, uint64_t *hash, idem_error *err);
 
 #endif

@@ -212,7 +212,7 @@ static idem_status refuse_leftovers(const idem_model *model, int n_draft_layers,
 idem_status weights_from_gguf(idem_model *model, const char *path, int n_draft_layers, idem_error *err) {
     struct reader reader = {model, path, FORMAT_GGUF, ""};
     model->tied = !tensor_set_find(&model->stored, NAMES[ROLE_HEAD].gguf);
-    TRY(model_fill_weights(model, &(struct weight_source){read_matrix, read_vector, &reader}, err));
+    TRY(model_fill_weights(model, &(struct weight_source){read_matrix, read_vector, NULL, &reader}, err));
     return refuse_leftovers(model, n_draft_layers, err);
 }
 
@@ -226,6 +226,6 @@ idem_status weights_from_safetensors(idem_model *model, const char *directory, b
     struct reader reader = {model, directory, FORMAT_SAFETENSORS,
                             multimodal ? "model.language_model." : "model."};
     model->tied = may_tie && !tensor_set_find(&model->stored, NAMES[ROLE_HEAD].safetensors);
-    TRY(model_fill_weights(model, &(struct weight_source){read_matrix, read_vector, &reader}, err));
+    TRY(model_fill_weights(model, &(struct weight_source){read_matrix, read_vector, NULL, &reader}, err));
     return refuse_leftovers(model, 0, err);
 }

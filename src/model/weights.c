@@ -16,83 +16,178 @@ static void count(idem_model *model, enum tensor_type type, struct weight weight
     model->type_bytes[type] += type_bytes(type, n_values);
 }
 
+static void take_tensor(struct filler *filler, struct weight weight, struct tensor *out) {
+    if (filler->status != IDEM_OK) return;
+    filler->status = filler->source->matrix(filler->source->context, weight, out, filler->err);
+    if (filler->status == IDEM_OK && filler->model->adapter)
+        filler->status = adapter_merge(filler->model->adapter, filler->model, weight, out, filler->err);
+    if (filler->status == IDEM_OK) count(filler->model, out->type, weight);
+}
+
 static void add_part(struct filler *filler, struct matrix_spec *spec, enum role role, int n_rows,
                      int n_cols) {
-    if (filler->status != IDEM_OK) return;
-    struct weight weight = {role, filler->layer, n_rows, n_cols};
-    struct tensor *part = &spec->parts[spec->n_parts++];
-    filler->status = filler->source->matrix(filler->source->context, weight, part, filler->err);
-    if (filler->status == IDEM_OK && filler->model->adapter)
-        filler->status = adapter_merge(filler->model->adapter, filler->model, weight, part, filler->err);
-    if (filler->status == IDEM_OK) count(filler->model, part->type, weight);
+    take_tensor(filler, (struct weight){role, filler->layer, n_rows, n_cols, 0},
+                &spec->parts[spec->n_parts++]);
+}
+
+static void *take_memory(struct filler *filler, size_t n_bytes) {
+    if (filler->status != IDEM_OK) return NULL;
+    void *memory = model_alloc(filler->model, n_bytes);
+    if (!memory) filler->status = FAIL_NO_MEMORY(filler->err, "the model's weights");
+    return memory;
 }
 
 static float *take_rows(struct filler *filler, enum role role, int n_rows, int n_cols) {
-    if (filler->status != IDEM_OK) return NULL;
-    struct weight weight = {role, filler->layer, n_rows, n_cols};
-    float *values = model_alloc(filler->model, (size_t)n_rows * (size_t)n_cols * sizeof *values);
-    filler->status = values ? filler->source->vector(filler->source->context, weight, values, filler->err)
-                            : FAIL_NO_MEMORY(filler->err, "the model's vectors");
+    struct weight weight = {role, filler->layer, n_rows, n_cols, 0};
+    float *values = take_memory(filler, (size_t)n_rows * (size_t)n_cols * sizeof *values);
+    if (!values) return NULL;
+    filler->status = filler->source->vector(filler->source->context, weight, values, filler->err);
     count(filler->model, TYPE_F32, weight);
-    return filler->status == IDEM_OK ? values : NULL;
+    return values;
 }
 
-static const float *take_vector(struct filler *filler, enum role role, int n_values) {
-    return take_rows(filler, role, 1, n_values);
+static struct vector take_vector(struct filler *filler, enum role role, int n_values) {
+    return (struct vector){take_rows(filler, role, 1, n_values), n_values};
 }
 
 /* Sources give [channel][tap]; back ends take [tap][channel]. */
-static const float *take_conv(struct filler *filler, int width) {
-    const float *by_channel = take_rows(filler, ROLE_GDN_CONV, width, GDN_CONV_TAPS);
-    if (!by_channel) return NULL;
-    float *by_tap = model_alloc(filler->model, (size_t)width * GDN_CONV_TAPS * sizeof *by_tap);
-    if (!by_tap) {
-        filler->status = FAIL_NO_MEMORY(filler->err, "the model's vectors");
-        return NULL;
-    }
-    for (int tap = 0; tap < GDN_CONV_TAPS; tap++)
-        for (int i = 0; i < width; i++) by_tap[tap * width + i] = by_channel[i * GDN_CONV_TAPS + tap];
-    return by_tap;
+static struct vector take_conv(struct filler *filler, enum role role, int width, int n_taps) {
+    const float *by_channel = take_rows(filler, role, width, n_taps);
+    float *by_tap = take_memory(filler, (size_t)width * (size_t)n_taps * sizeof *by_tap);
+    for (int tap = 0; by_channel && by_tap && tap < n_taps; tap++)
+        for (int i = 0; i < width; i++) by_tap[tap * width + i] = by_channel[i * n_taps + tap];
+    return (struct vector){by_tap, width * n_taps};
 }
 
 static void fill_gdn(struct filler *filler, struct layer_weights *layer) {
     const struct gdn_shape *shape = &filler->model->config.gdn;
     int hidden = filler->model->config.hidden_size;
-    add_part(filler, &layer->mixer_in, ROLE_GDN_QKV, gdn_conv_width(shape), hidden);
-    add_part(filler, &layer->mixer_in, ROLE_GDN_Z, gdn_output_width(shape), hidden);
-    add_part(filler, &layer->mixer_in, ROLE_GDN_B, shape->n_value_heads, hidden);
-    add_part(filler, &layer->mixer_in, ROLE_GDN_A, shape->n_value_heads, hidden);
-    add_part(filler, &layer->mixer_out, ROLE_GDN_OUT, hidden, gdn_output_width(shape));
-    layer->conv = take_conv(filler, gdn_conv_width(shape));
-    layer->decay = take_vector(filler, ROLE_GDN_DECAY, shape->n_value_heads);
-    layer->dt_bias = take_vector(filler, ROLE_GDN_DT_BIAS, shape->n_value_heads);
-    layer->gdn_norm = take_vector(filler, ROLE_GDN_NORM, GDN_HEAD_SIZE);
+    struct matrix_spec *in = &layer->matrices[MIXER_IN];
+    add_part(filler, in, ROLE_GDN_QKV, gdn_conv_width(shape), hidden);
+    add_part(filler, in, ROLE_GDN_Z, gdn_output_width(shape), hidden);
+    add_part(filler, in, ROLE_GDN_B, shape->n_value_heads, hidden);
+    add_part(filler, in, ROLE_GDN_A, shape->n_value_heads, hidden);
+    add_part(filler, &layer->matrices[MIXER_OUT], ROLE_GDN_OUT, hidden, gdn_output_width(shape));
+    layer->vectors[GDN_CONV] = take_conv(filler, ROLE_GDN_CONV, gdn_conv_width(shape), GDN_CONV_TAPS);
+    layer->vectors[GDN_DECAY] = take_vector(filler, ROLE_GDN_DECAY, shape->n_value_heads);
+    layer->vectors[GDN_DT_BIAS] = take_vector(filler, ROLE_GDN_DT_BIAS, shape->n_value_heads);
+    layer->vectors[GDN_NORM] = take_vector(filler, ROLE_GDN_NORM, GDN_HEAD_SIZE);
 }
 
 static void fill_attention(struct filler *filler, struct layer_weights *layer) {
     const struct attention_shape *shape = &filler->model->config.attention;
     int hidden = filler->model->config.hidden_size;
-    add_part(filler, &layer->mixer_in, ROLE_Q, attention_query_width(shape), hidden);
-    add_part(filler, &layer->mixer_in, ROLE_K, shape->n_kv_heads * shape->head_size, hidden);
-    add_part(filler, &layer->mixer_in, ROLE_V, shape->n_kv_heads * shape->head_size, hidden);
-    add_part(filler, &layer->mixer_out, ROLE_ATTENTION_OUT, hidden, attention_output_width(shape));
+    struct matrix_spec *in = &layer->matrices[MIXER_IN];
+    add_part(filler, in, ROLE_Q, attention_query_width(shape), hidden);
+    add_part(filler, in, ROLE_K, shape->n_kv_heads * shape->head_size, hidden);
+    add_part(filler, in, ROLE_V, shape->n_kv_heads * shape->head_size, hidden);
+    add_part(filler, &layer->matrices[MIXER_OUT], ROLE_ATTENTION_OUT, hidden, attention_output_width(shape));
     if (filler->model->architecture == ARCHITECTURE_LLAMA) return;
-    layer->q_norm = take_vector(filler, ROLE_Q_NORM, shape->head_size);
-    layer->k_norm = take_vector(filler, ROLE_K_NORM, shape->head_size);
+    layer->vectors[Q_NORM] = take_vector(filler, ROLE_Q_NORM, shape->head_size);
+    layer->vectors[K_NORM] = take_vector(filler, ROLE_K_NORM, shape->head_size);
+    if (!shape->n_kept_blocks) return;
+    add_part(filler, &layer->matrices[INDEX_IN], ROLE_INDEX_Q, INDEX_HEADS * INDEX_HEAD_SIZE, hidden);
+    add_part(filler, &layer->matrices[INDEX_IN], ROLE_INDEX_K, INDEX_HEAD_SIZE, hidden);
+    layer->vectors[INDEX_Q_NORM] = take_vector(filler, ROLE_INDEX_Q_NORM, INDEX_HEAD_SIZE);
+    layer->vectors[INDEX_K_NORM] = take_vector(filler, ROLE_INDEX_K_NORM, INDEX_HEAD_SIZE);
+}
+
+static void fill_swiglu(struct filler *filler, struct layer_weights *layer, enum role gate, enum role up,
+                        enum role down) {
+    const struct model_config *config = &filler->model->config;
+    layer->matrices[FFN_IN].swiglu = true;
+    add_part(filler, &layer->matrices[FFN_IN], gate, config->ffn_size, config->hidden_size);
+    add_part(filler, &layer->matrices[FFN_IN], up, config->ffn_size, config->hidden_size);
+    add_part(filler, &layer->matrices[FFN_OUT], down, config->hidden_size, config->ffn_size);
+}
+
+static const struct tensor *take_experts(struct filler *filler, enum role role, int n_rows, int n_cols) {
+    int n_experts = filler->model->config.moe.n_experts;
+    struct tensor *tensors = take_memory(filler, (size_t)n_experts * sizeof *tensors);
+    for (int i = 0; tensors && i < n_experts && filler->status == IDEM_OK; i++) {
+        take_tensor(filler, (struct weight){role, filler->layer, n_rows, n_cols, i}, &tensors[i]);
+        if (filler->status == IDEM_OK && tensors[i].type != tensors[0].type)
+            filler->status = FAIL(filler->err, IDEM_ERR_UNSUPPORTED,
+                                  "%s: in layer %d, expert 0 is %s and expert %d is %s; idem needs one type",
+                                  filler->model->info.path, filler->layer, type_info(tensors[0].type)->name,
+                                  i, type_info(tensors[i].type)->name);
+    }
+    return tensors;
+}
+
+static void fill_moe(struct filler *filler, struct layer_weights *layer) {
+    const struct moe_shape *shape = &filler->model->config.moe;
+    add_part(filler, &layer->matrices[ROUTER], ROLE_ROUTER, shape->n_experts, shape->width);
+    add_part(filler, &layer->matrices[ROUTER], ROLE_SHARED_SHARE, 1, shape->width);
+    fill_swiglu(filler, layer, ROLE_SHARED_GATE, ROLE_SHARED_UP, ROLE_SHARED_DOWN);
+    layer->experts.shape = *shape;
+    layer->experts.gate = take_experts(filler, ROLE_EXPERT_GATE, shape->ffn_size, shape->width);
+    layer->experts.up = take_experts(filler, ROLE_EXPERT_UP, shape->ffn_size, shape->width);
+    layer->experts.down = take_experts(filler, ROLE_EXPERT_DOWN, shape->width, shape->ffn_size);
+}
+
+/* The weights through which a block reads the residual: a norm, or a hyper-connection. */
+struct inlet_roles {
+    enum role plain_norm, hc_norm, down, up, inject;
+    enum layer_vector norm_at;
+    enum layer_matrix down_at, up_at;
+};
+
+static const struct inlet_roles MIXER_INLET = {
+    ROLE_MIXER_NORM,      ROLE_MIXER_HC_NORM, ROLE_MIXER_HC_DOWN, ROLE_MIXER_HC_UP,
+    ROLE_MIXER_HC_INJECT, MIXER_NORM,         MIXER_DOWN,         MIXER_UP};
+static const struct inlet_roles FFN_INLET = {
+    ROLE_FFN_NORM,      ROLE_FFN_HC_NORM, ROLE_FFN_HC_DOWN, ROLE_FFN_HC_UP,
+    ROLE_FFN_HC_INJECT, FFN_NORM,         FFN_DOWN,         FFN_UP};
+static const struct inlet_roles FINAL_INLET = {
+    ROLE_FINAL_NORM, ROLE_FINAL_HC_NORM, ROLE_FINAL_HC_DOWN, ROLE_FINAL_HC_UP,
+    N_ROLES,         MIXER_NORM,         MIXER_DOWN,         MIXER_UP};
+
+static void fill_inlet(struct filler *filler, struct layer_weights *layer, const struct inlet_roles *roles) {
+    const struct streams_shape *shape = &filler->model->config.streams;
+    int width = residual_width(&filler->model->config);
+    layer->vectors[roles->norm_at] =
+        take_vector(filler, shape->width ? roles->hc_norm : roles->plain_norm, width);
+    if (!shape->width) return;
+    struct matrix_spec *down = &layer->matrices[roles->down_at], *up = &layer->matrices[roles->up_at];
+    add_part(filler, down, roles->down, shape->rank, width);
+    if (roles->inject != N_ROLES) {
+        add_part(filler, down, roles->inject, N_STREAMS, width);
+    } else {
+        /* The head writes nothing back. Any rows will do to give its down-projection the usual width. */
+        down->parts[down->n_parts] = down->parts[0];
+        down->parts[down->n_parts++].n_rows = N_STREAMS;
+    }
+    up->gates_streams = true;
+    add_part(filler, up, roles->up, width, shape->rank);
+}
+
+static void fill_ple(struct filler *filler, struct layer_weights *layer) {
+    const struct model_config *config = &filler->model->config;
+    int width = residual_width(config), n_inputs = ngram_width(&config->ngrams);
+    add_part(filler, &layer->matrices[PLE_IN], ROLE_PLE_KEY, width, n_inputs);
+    add_part(filler, &layer->matrices[PLE_IN], ROLE_PLE_VALUE, config->hidden_size, n_inputs);
+    layer->vectors[PLE_KEY_NORM] = take_vector(filler, ROLE_PLE_KEY_NORM, width);
+    layer->vectors[PLE_QUERY_NORM] = take_vector(filler, ROLE_PLE_QUERY_NORM, width);
+    layer->vectors[PLE_CONV_NORM] = take_vector(filler, ROLE_PLE_CONV_NORM, width);
+    layer->vectors[PLE_CONV] = take_conv(filler, ROLE_PLE_CONV, width, config->streams.ple_taps);
+    if (filler->status == IDEM_OK)
+        filler->status =
+            filler->source->table(filler->source->context, filler->layer, layer->ngrams, filler->err);
 }
 
 static void fill_layer(struct filler *filler, struct layer_weights *layer) {
-    const struct model_config *config = &filler->model->config;
-    layer->mixer_norm = take_vector(filler, ROLE_MIXER_NORM, config->hidden_size);
+    if (layer->ngrams) fill_ple(filler, layer);
+    fill_inlet(filler, layer, &MIXER_INLET);
     if (layer->kind == MIXER_GDN)
         fill_gdn(filler, layer);
     else
         fill_attention(filler, layer);
-    layer->ffn_norm = take_vector(filler, ROLE_FFN_NORM, config->hidden_size);
-    layer->ffn_in.swiglu = true;
-    add_part(filler, &layer->ffn_in, ROLE_FFN_GATE, config->ffn_size, config->hidden_size);
-    add_part(filler, &layer->ffn_in, ROLE_FFN_UP, config->ffn_size, config->hidden_size);
-    add_part(filler, &layer->ffn_out, ROLE_FFN_DOWN, config->hidden_size, config->ffn_size);
+    fill_inlet(filler, layer, &FFN_INLET);
+    if (filler->model->config.moe.n_experts)
+        fill_moe(filler, layer);
+    else
+        fill_swiglu(filler, layer, ROLE_FFN_GATE, ROLE_FFN_UP, ROLE_FFN_DOWN);
 }
 
 idem_status model_fill_weights(idem_model *model, const struct weight_source *source, idem_error *err) {
@@ -103,7 +198,7 @@ idem_status model_fill_weights(idem_model *model, const struct weight_source *so
         model->head = model->embedding;
     else
         add_part(&filler, &model->head, ROLE_HEAD, config->n_vocab, config->hidden_size);
-    model->final_norm = take_vector(&filler, ROLE_FINAL_NORM, config->hidden_size);
+    fill_inlet(&filler, &model->final, &FINAL_INLET);
     for (filler.layer = 0; filler.layer < config->n_layers; filler.layer++)
         fill_layer(&filler, &model->layers[filler.layer]);
     return filler.status;

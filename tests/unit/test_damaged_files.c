@@ -106,10 +106,10 @@ static uint64_t attempt(const struct fixture *fixture, const struct sample *samp
     }
     assert_in_file(model, &model->head);
     for (int i = 0; i < model->config.n_layers; i++) {
-        assert_in_file(model, &model->layers[i].mixer_in);
-        assert_in_file(model, &model->layers[i].mixer_out);
-        assert_in_file(model, &model->layers[i].ffn_in);
-        assert_in_file(model, &model->layers[i].ffn_out);
+        assert_in_file(model, &model->layers[i].matrices[MIXER_IN]);
+        assert_in_file(model, &model->layers[i].matrices[MIXER_OUT]);
+        assert_in_file(model, &model->layers[i].matrices[FFN_IN]);
+        assert_in_file(model, &model->layers[i].matrices[FFN_OUT]);
     }
     assert_int_equal(model_hash(model, fixture->pool, &hash, NULL), IDEM_OK);
     idem_model_close(model);

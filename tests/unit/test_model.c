@@ -56,7 +56,7 @@ static void every_type_makes_both_tiny_shapes(void **state) {
         idem_model *model = open_random(shape, 0);
         assert_int_equal(model->weight_type, id / 2);
         assert_memory_equal(model->info.types, type->name, strlen(type->name));
-        const struct tensor *out = &model->layers[0].mixer_out.parts[0];
+        const struct tensor *out = &model->layers[0].matrices[MIXER_OUT].parts[0];
         assert_int_equal(out->n_cols % type_info(out->type)->block_values, 0);
         idem_model_close(model);
     }
@@ -70,9 +70,9 @@ static void the_mix_follows_llama_quantize(void **state) {
     for (int i = 0; i < 4; i++) {
         const struct layer_weights *layer = &model->layers[i];
         enum tensor_type expected = i < 2 ? TYPE_Q4_K : TYPE_Q6_K;
-        assert_int_equal(layer->mixer_in.parts[layer->kind == MIXER_GDN ? 0 : 2].type, expected);
-        assert_int_equal(layer->ffn_out.parts[0].type, expected);
-        assert_int_equal(layer->mixer_in.parts[1].type, TYPE_Q4_K);
+        assert_int_equal(layer->matrices[MIXER_IN].parts[layer->kind == MIXER_GDN ? 0 : 2].type, expected);
+        assert_int_equal(layer->matrices[FFN_OUT].parts[0].type, expected);
+        assert_int_equal(layer->matrices[MIXER_IN].parts[1].type, TYPE_Q4_K);
     }
     idem_model_close(model);
 }
