@@ -165,7 +165,7 @@ struct gdn_args {
     h16 *heads;                      /* scratch [chunk][q, k and v heads][GDN_CHUNK x GDN_DIM in panels] */
     struct gdn_mix *mix;             /* scratch [chunk][value head] */
     int32_t first_span, first_chunk; /* of this launch; the scratch starts with that chunk */
-    int32_t n_key_heads, n_value_heads, tiled;
+    int32_t n_key_heads, n_value_heads, tiled, sigmoid_gate;
     int32_t in_stride, ring_stride;
     int32_t heads_a_block; /* value heads of one key head that a block of gdn_solve takes */
     float epsilon;

@@ -51,15 +51,17 @@ DEVICE struct hopper_scan_stage *stage_at(int slot) {
 DEVICE h16 *output_rows(int turn) { return (h16 *)stage_at(N_STAGES) + turn * GDN_CHUNK * OUT_STRIDE; }
 DEVICE uint32_t full_barrier(int slot) { return shared_address(output_rows(2)) + 8 * slot; }
 
-/* The fifth wave keeps loads and stores out of the warpgroup's chain. They meet at a barrier after each
- * chunk. */
+/* The waves reach it from two places in the code, which block_sync does not allow. */
+DEVICE void end_chunk(void) { named_sync(1, HOPPER_SCAN_THREADS); }
+
+/* The fifth wave keeps loads and stores out of the warpgroup's chain. */
 DEVICE void serve(const struct gdn_args *a, struct scan s, int n_chunks) {
     enum { LANES = GDN_SCAN_COLS / RUN };
     for (int i = 0; lane_index() == 0 && i < min_int(n_chunks, N_STAGES); i++)
         load_chunk(a, s, s.first_chunk + i, stage_at(i), full_barrier(i));
     wave_sync();
     NO_UNROLL for (int i = 0, slot = 0; i < n_chunks; i++, slot = slot + 1 == N_STAGES ? 0 : slot + 1) {
-        block_sync();
+        end_chunk();
         if (lane_index() == 0 && i + N_STAGES < n_chunks)
             load_chunk(a, s, s.first_chunk + i + N_STAGES, stage_at(slot), full_barrier(slot));
         wave_sync();
@@ -130,7 +132,7 @@ DEVICE void advance(struct scan s, int n_chunks) {
         pin_sums(o, CHUNK_TILES);
         pin_sums(state, DIM_TILES);
         transpose_outputs(o, output_rows(i & 1));
-        block_sync();
+        end_chunk();
         if (++slot < N_STAGES) continue;
         slot = 0;
         parity ^= 1;

@@ -66,4 +66,21 @@ DEVICE float finish_value(float value, float sum, bool gated, float gate) {
     return value * sigmoid(gated ? gate : INFINITY);
 }
 
+/* Folds partial results that lie `step` apart into the query's output value number thread_index(). Each holds
+ * `size` values, among them that one. */
+DEVICE void fold_value(const struct attention_args *a, struct query query, const float *partial, size_t step,
+                       int n_segments, int size) {
+    int place = (thread_index() & (size - TILE)) + column_place(thread_index() % TILE);
+    float value = partial[place], max = partial[size], sum = partial[size + 1];
+    for (int segment = 1; segment < n_segments; segment++) {
+        partial += step;
+        struct fold_weights weights = weigh_fold(max, partial[size]);
+        value = fold(weights, value, partial[place]);
+        sum = fold(weights, sum, partial[size + 1]);
+        max = weights.max;
+    }
+    float gate = a->gated ? widen(query_gate(a, query)[thread_index()]) : 0;
+    query_output(a, query)[thread_index()] = narrow(finish_value(value, sum, a->gated, gate));
+}
+
 #endif

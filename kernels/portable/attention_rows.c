@@ -1,36 +1,6 @@
 /* The row-wise ends of attention (see attention.h). */
 #include "portable/attention.h"
-
-/* Lane n of a head holds its values 8n to 8n + 7, and so finds the other halves of its pairs in another lane.
- */
-struct rotation {
-    bool turns;
-    int partner;
-    struct run cosine, sine; /* the sine with the sign that this half needs */
-};
-
-DEVICE struct rotation find_rotation(const struct attention_args *a, int col, int position) {
-    int half = a->rope_size / 2;
-    bool is_first = col < half;
-    struct rotation r;
-    r.turns = col < a->rope_size;
-    r.partner = lane_index() + (r.turns ? (is_first ? half : -half) / RUN : 0);
-    const float *angles = a->rope + (size_t)position * a->rope_size + (r.turns ? 2 * (col % half) : 0);
-    struct run pairs[2] = {load_run_f32(angles), load_run_f32(angles + RUN)};
-    UNROLL for (int e = 0; e < RUN; e++) {
-        r.cosine.v[e] = pairs[e / 4].v[e % 4 * 2];
-        r.sine.v[e] = pairs[e / 4].v[e % 4 * 2 + 1] * (is_first ? -1.0f : 1.0f);
-    }
-    return r;
-}
-
-DEVICE struct run rotate(struct run x, const struct rotation *r) {
-    UNROLL for (int e = 0; e < RUN; e++) {
-        float other = lane_read_float(x.v[e], r->partner);
-        if (r->turns) x.v[e] = fmaf(x.v[e], r->cosine.v[e], other * r->sine.v[e]);
-    }
-    return x;
-}
+#include "portable/rope.h"
 
 /* Normalizes and rotates q and k, leaves q in `out`, and appends k and v to the pages. Block (row, part). A
  * thread takes the same columns of PREPARE_HEADS heads, which share its trips to the lists and to the angles.
@@ -49,7 +19,7 @@ KERNEL(attention_prepare, PREPARE_THREADS, 8, attention_args) {
     }
     struct span_info span = a->batch.spans[a->batch.row_spans[row]];
     int position = span.position + row - span.first_row;
-    struct rotation rotation = find_rotation(a, col, position);
+    struct rotation rotation = find_rotation(a->rope, a->rope_size, col, position);
     h16 *page = kv_page(a, span, 0, position) + panel_place(position % KV_PAGE, col);
     UNROLL for (int h = 0; h < PREPARE_HEADS; h++) {
         struct query query = {row, first_head + h, position};
@@ -78,15 +48,5 @@ KERNEL(attention_fold, 256, 1, attention_args) {
     struct query query = find_query(a, a->batch.spans[item.span], kv_head, item.first_query + number);
     const float *partial = partial_result(a, item.first_partial + number, kv_head);
     size_t step = (size_t)item.n_queries * a->n_kv_heads * (size + PARTIAL_EXTRA);
-    int place = (thread_index() & -TILE) + column_place(thread_index() % TILE);
-    float value = partial[place], max = partial[size], sum = partial[size + 1];
-    for (int segment = 1; segment <= query.position / a->segment_keys; segment++) {
-        partial += step;
-        struct fold_weights weights = weigh_fold(max, partial[size]);
-        value = fold(weights, value, partial[place]);
-        sum = fold(weights, sum, partial[size + 1]);
-        max = weights.max;
-    }
-    float gate = a->gated ? widen(query_gate(a, query)[thread_index()]) : 0;
-    query_output(a, query)[thread_index()] = narrow(finish_value(value, sum, a->gated, gate));
+    fold_value(a, query, partial, step, query.position / a->segment_keys + 1, size);
 }

@@ -63,8 +63,8 @@ DEVICE void keep_open_row(const struct gdn_args *a, int row) {
     }
 }
 
-/* out = normalize(o / sqrt(128)) * silu(z) for each head, in place; a block for each row. It runs last, when
- * nothing reads the ring any more. */
+/* out = normalize(o / sqrt(128)) * silu(z), or sigmoid(z), for each head, in place; a block for each row. It
+ * runs last, when nothing reads the ring any more. */
 KERNEL(gdn_gate, ROW_THREADS, 4, gdn_args) {
     int row = block_x(), width = a->n_value_heads * GDN_DIM;
     const h16 *z = a->in + (size_t)row * a->in_stride + gdn_n_heads(a) * GDN_DIM;
@@ -78,7 +78,7 @@ KERNEL(gdn_gate, ROW_THREADS, 4, gdn_args) {
         }
         UNROLL for (int e = 0; e < RUN; e++) o.v[e] *= 0.0883883476f;
         o = normalize(o, lanes_sum(add_squares(0, o), DIM_LANES), GDN_DIM, a->epsilon, a->norm + i % GDN_DIM);
-        UNROLL for (int e = 0; e < RUN; e++) o.v[e] *= silu(gate.v[e]);
+        UNROLL for (int e = 0; e < RUN; e++) o.v[e] *= (a->sigmoid_gate ? 1 : gate.v[e]) * sigmoid(gate.v[e]);
         if (i < width) store_run(out + i, o, a->batch.saturated + row);
     }
     keep_open_row(a, row);

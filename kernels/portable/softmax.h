@@ -120,9 +120,9 @@ DEVICE void store_partial(const struct softmax *s, int slot, float *partial, int
 
 /* Without a gate, the loads that would fetch it read the query, so that none waits behind a branch. */
 DEVICE void store_result(const struct attention_args *a, struct softmax *s, int slot, struct query query,
-                         int size) {
-    h16 *to = query_output(a, query);
-    const h16 *gate = a->gated ? query_gate(a, query) : to;
+                         int first_col, int size) {
+    h16 *to = query_output(a, query) + first_col;
+    const h16 *gate = a->gated ? query_gate(a, query) + first_col : to;
     struct acc gates[MAX_HEAD_TILES];
     UNROLL for (int d = 0; d < size / TILE; d++) load_slot(&gates[d], gate + d * TILE, slot);
     UNROLL for (int d = 0; d < size / TILE; d++) {
@@ -148,7 +148,7 @@ DEVICE void end_segment(const struct attention_args *a, struct softmax *s, int f
         wave_sync(); /* a row's lanes all read its maximum and sum before any of them writes */
         if (number >= job.item.n_queries) continue;
         if (finishes)
-            store_result(a, s, slot, wave_query(a, job, slot_row(slot)), size);
+            store_result(a, s, slot, wave_query(a, job, slot_row(slot)), 0, size);
         else
             store_partial(s, slot, partial, size);
     }

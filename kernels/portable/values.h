@@ -69,10 +69,15 @@ DEVICE float add_squares(float sum, struct run run) {
     return sum;
 }
 
-/* (x * r) * weight with r = rsqrt(sum / n + epsilon). A sum that overflowed would make r zero and so hide the
- * overflow: it gives NaN instead. */
+/* From a sum of n squares. One that overflowed would give zero and so hide the overflow: it gives NaN
+ * instead. */
+DEVICE float inverse_rms(float sum, int n, float epsilon) {
+    return fast_rsqrt(sum / (float)n + epsilon) + sum * 0;
+}
+
+/* (x * inverse_rms) * weight */
 DEVICE struct run normalize(struct run x, float sum, int n, float epsilon, const float *weight) {
-    float r = fast_rsqrt(sum / (float)n + epsilon) + sum * 0;
+    float r = inverse_rms(sum, n, epsilon);
     struct run w = load_run_f32(weight);
     UNROLL for (int i = 0; i < RUN; i++) x.v[i] = x.v[i] * r * w.v[i];
     return x;

@@ -56,7 +56,7 @@ static void list_tile(struct lister *l, struct attention_item item, int n_segmen
 void gpu_list_attention(struct gpu *gpu, const struct batch *batch, struct attention_item *items) {
     int group = group_size(&gpu->attention), n_tiles = 0;
     for (int i = 0; i < batch->n_spans; i++)
-        n_tiles += CEIL_DIV(batch->spans[i].n_rows * group, ATTENTION_QUERIES);
+        n_tiles += CEIL_DIV(gpu_dense_rows(gpu, &batch->spans[i]) * group, ATTENTION_QUERIES);
     struct lister lister = {
         .items = items,
         .spare_items = gpu->capacity.n_items - 2 * n_tiles,
@@ -66,7 +66,7 @@ void gpu_list_attention(struct gpu *gpu, const struct batch *batch, struct atten
     /* Last tile first: it sees the most keys, and the short ones then fill the card's gaps. */
     for (int i = batch->n_spans - 1; i >= 0; i--) {
         const struct span *span = &batch->spans[i];
-        for (int end = span->n_rows * group, first; end > 0; end = first) {
+        for (int end = gpu_dense_rows(gpu, span) * group, first; end > 0; end = first) {
             first = (end - 1) / ATTENTION_QUERIES * ATTENTION_QUERIES;
             int n_keys = span->position + (end - 1) / group + 1;
             list_tile(&lister, (struct attention_item){i, first, end - first, 0, 0},
@@ -135,4 +135,5 @@ void gpu_attention(struct backend *backend, const struct attention_layer *layer,
                 (struct launch){"attention_rows:attention_fold", pass->max_fold_queries * shape->n_kv_heads,
                                 pass->n_fold_items, .threads = size},
                 &args);
+    if (shape->n_kept_blocks) gpu_attend_sparsely(gpu, &args, layer->selected);
 }

@@ -81,6 +81,7 @@ void gpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void 
         .n_key_heads = gpu->gdn.n_key_heads,
         .n_value_heads = gpu->gdn.n_value_heads,
         .tiled = gpu->gdn.tiled,
+        .sigmoid_gate = gpu->gdn.sigmoid_gate,
         .in_stride = row_stride(gdn_input_width(&gpu->gdn)),
         .ring_stride = ring_stride(&gpu->gdn),
         .epsilon = layer->epsilon,

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/gpu/matrix.h"
+#include "backend/gpu/experts.h"
 
 /* The driver rounds each allocation up to 2 MiB, and takes memory of its own as kernels first run. */
 static const size_t DRIVER_RESERVE_BYTES = (size_t)384 << 20;
@@ -64,6 +64,7 @@ static const struct backend_ops GPU_OPS = {
     .close = gpu_close,
     .available_bytes = gpu_available_bytes,
     .matrix_bytes = gpu_matrix_bytes,
+    .experts_bytes = gpu_experts_bytes,
     .scratch_bytes = gpu_scratch_bytes,
     .gdn_state_bytes = gpu_gdn_state_bytes,
     .kv_page_bytes = gpu_kv_page_bytes,
@@ -72,6 +73,8 @@ static const struct backend_ops GPU_OPS = {
     .release = gpu_release,
     .matrix_open = gpu_matrix_open,
     .matrix_close = gpu_matrix_close,
+    .experts_open = gpu_experts_open,
+    .experts_close = gpu_experts_close,
     .upload = gpu_upload,
     .download = gpu_download,
     .copy = gpu_copy,
@@ -83,6 +86,13 @@ static const struct backend_ops GPU_OPS = {
     .matmul = gpu_matmul,
     .gdn = gpu_gdn,
     .attention = gpu_attention,
+    .index = gpu_index,
+    .select_blocks = gpu_select_blocks,
+    .moe = gpu_moe,
+    .spread_streams = gpu_spread_streams,
+    .add_norm_streams = gpu_add_norm_streams,
+    .mix_streams = gpu_mix_streams,
+    .ple = gpu_ple,
     .summarize = gpu_summarize,
     .take_saturation = gpu_take_saturation,
     .mark = gpu_mark,

@@ -12,7 +12,7 @@ struct capacity {
     int n_scratch_chunks;                   /* GDN chunks worked on at once */
     int n_spare_partials;                   /* attention results beyond one for each query */
     size_t list_bytes;
-    size_t gdn_head_bytes, gdn_bytes;
+    size_t gdn_head_bytes, gdn_bytes, score_bytes;
     size_t scratch_bytes; /* one operation at a time uses it */
 };
 
@@ -21,6 +21,7 @@ struct pass {
     uint8_t *host_lists, *device_lists;
     struct batch_info batch;
     const struct span_info *host_spans;
+    const struct chunk_info *host_chunks;
     int n_spans, n_chunks;
     const struct attention_item *items; /* on the card; the fold items follow the others */
     int n_items, n_fold_items, max_fold_queries;
@@ -60,9 +61,11 @@ struct gpu {
     size_t budget;    /* bytes; 0 for all that is free */
     struct gdn_shape gdn;
     struct attention_shape attention;
+    struct streams_shape streams;
     struct capacity capacity;
     struct pass pass;
     uint8_t *scratch, *saturated;
+    int32_t *expert_counts; /* [MAX_EXPERTS] */
     struct staging staging;
     struct tilings tilings;
     struct marks marks;
@@ -107,6 +110,25 @@ size_t gpu_plan_attention(const struct gpu *gpu, const struct workload *workload
 /* Lists the pass's items, and after them those that attention_fold finishes. Sets the pass's counts. */
 void gpu_list_attention(struct gpu *gpu, const struct batch *batch, struct attention_item *items);
 void gpu_attention(struct backend *backend, const struct attention_layer *layer, const void *in, void *out);
+
+/* sparse.c */
+/* The rows at the start of a span that see every token. */
+int gpu_dense_rows(const struct gpu *gpu, const struct span *span);
+size_t gpu_plan_sparse(const struct gpu *gpu, const struct workload *workload, struct capacity *capacity);
+void gpu_index(struct backend *backend, const struct index_layer *layer, void *in);
+void gpu_select_blocks(struct backend *backend, const struct index_layer *layer, const void *queries,
+                       int32_t *selected, float *scores, int score_stride);
+/* Attends for the other rows, whose queries have been prepared. */
+void gpu_attend_sparsely(struct gpu *gpu, const struct attention_args *dense, const int32_t *selected);
+
+/* streams.c */
+size_t gpu_plan_streams(const struct workload *workload);
+void gpu_spread_streams(struct backend *backend, const float *x, int n_rows, float *streams);
+void gpu_add_norm_streams(struct backend *backend, float *streams, const void *delta, const float *low,
+                          const float *weight, float epsilon, int n_rows, void *normed);
+void gpu_mix_streams(struct backend *backend, const struct matrix *up, const float *low, const void *normed,
+                     int n_rows, void *out);
+void gpu_ple(struct backend *backend, const struct ple_layer *layer, void *in, float *streams);
 
 /* marks.c */
 void gpu_mark(struct backend *backend, const char *stage);

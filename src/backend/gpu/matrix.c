@@ -2,14 +2,14 @@
 #include "backend/gpu/matrix.h"
 
 #include <math.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/half.h"
 
 static size_t strip_bytes(const struct matrix *matrix, int part) {
-    return block_strip_bytes(matrix->n_parts ? matrix->parts[part].type : BLOCK_H16, matrix->n_cols);
+    if (!matrix->n_parts) return block_strip_bytes(BLOCK_H16, matrix->n_cols);
+    return block_strip_bytes(matrix->parts[part].type, ROUND_UP(matrix->n_cols, BLOCK_GROUP));
 }
 
 struct matrix matrix_layout(const struct matrix_spec *spec) {
@@ -20,11 +20,11 @@ struct matrix matrix_layout(const struct matrix_spec *spec) {
     };
     m.n_dense_rows = m.swiglu ? 2 * ROUND_UP(m.n_outputs, TILE) : m.n_outputs;
     for (int i = 0; i < spec->n_parts; i++)
-        if (!type_is_float(spec->parts[i].type)) m.n_parts = spec->n_parts;
+        if (!type_is_float(spec->parts[i].type) || spec->gates_streams) m.n_parts = spec->n_parts;
     if (!m.n_parts) m.n_bytes = (size_t)CEIL_DIV(m.n_dense_rows, TILE) * strip_bytes(&m, 0);
     for (int i = 0, first_output = 0; i < m.n_parts; i++) {
         const struct tensor *tensor = &spec->parts[i];
-        m.parts[i].type = type_is_float(tensor->type) ? BLOCK_H16 : (int)tensor->type;
+        m.parts[i].type = packed_type(tensor);
         m.parts[i].n_rows = tensor->n_rows;
         m.parts[i].first_output = first_output;
         m.parts[i].offset = m.n_bytes;
@@ -36,26 +36,23 @@ struct matrix matrix_layout(const struct matrix_spec *spec) {
 
 size_t gpu_matrix_bytes(const struct backend *backend, const struct matrix_spec *spec) {
     (void)backend;
-    /* The driver takes large allocations in pages of 2 MiB. */
-    size_t n_bytes = matrix_layout(spec).n_bytes, page = n_bytes >= 1 << 20 ? 2 << 20 : 512;
-    return ROUND_UP(n_bytes, page);
+    return gpu_allocation_bytes(matrix_layout(spec).n_bytes);
 }
 
 struct transfer {
     const struct matrix_spec *spec;
     const struct matrix *matrix;
-    enum tensor_type half_type;
+    struct narrowing narrowing;
     int part, first_strip;
     uint8_t *staging;
-    atomic_bool overflowed; /* a weight does not fit f16 */
 };
 
 /* Rounds n_values of a float tensor's row, from first_col on, to the card's 16-bit type. */
-static void narrow_values(struct transfer *t, const struct tensor *tensor, int row, int first_col,
+static void narrow_values(struct narrowing *n, const struct tensor *tensor, int row, int first_col,
                           int n_values, h16 *to) {
     const struct type_info *info = type_info(tensor->type);
     const uint8_t *from = tensor_row(tensor, row) + (size_t)first_col * (size_t)info->block_bytes;
-    if (tensor->type == t->half_type) {
+    if (tensor->type == n->type) {
         memcpy(to, from, (size_t)n_values * sizeof *to);
         return;
     }
@@ -63,8 +60,8 @@ static void narrow_values(struct transfer *t, const struct tensor *tensor, int r
         float values[WIDTH_MULTIPLE];
         type_decode(tensor->type, from + (size_t)first * (size_t)info->block_bytes, WIDTH_MULTIPLE, values);
         for (int i = 0; i < WIDTH_MULTIPLE; i++) {
-            to[first + i] = t->half_type == TYPE_F16 ? f16_from_f32(values[i]) : bf16_from_f32(values[i]);
-            if (t->half_type == TYPE_F16 && fabsf(values[i]) > F16_MAX) atomic_store(&t->overflowed, true);
+            to[first + i] = n->type == TYPE_F16 ? f16_from_f32(values[i]) : bf16_from_f32(values[i]);
+            if (n->type == TYPE_F16 && fabsf(values[i]) > F16_MAX) atomic_store(&n->overflowed, true);
         }
     }
 }
@@ -79,7 +76,7 @@ static void make_dense_strip(void *context, int index, int thread) {
         while (!t->spec->swiglu && part + 1 < t->spec->n_parts && row >= t->spec->parts[part].n_rows)
             row -= t->spec->parts[part++].n_rows;
         if (row < t->spec->parts[part].n_rows)
-            narrow_values(t, &t->spec->parts[part], row, 0, n_cols, to);
+            narrow_values(&t->narrowing, &t->spec->parts[part], row, 0, n_cols, to);
         else
             memset(to, 0, (size_t)n_cols * sizeof *to);
     }
@@ -94,25 +91,47 @@ static void scatter_block(struct block_type type, const uint8_t *block, int row,
         memcpy(tile + block_place(type, row, offset), block + offset, (size_t)(type.bytes - offset));
 }
 
+void gpu_pack_strip(struct narrowing *narrowing, const struct tensor *tensor, int index, uint8_t *strip) {
+    struct block_type type = block_type(packed_type(tensor));
+    int first_row = index * TILE, n_rows = MIN(TILE, tensor->n_rows - first_row);
+    size_t tile_bytes = TILE * (size_t)type.bytes;
+    if (n_rows < TILE) memset(strip, 0, (size_t)CEIL_DIV(tensor->n_cols, type.values) * tile_bytes);
+    bool is_float = type_is_float(tensor->type);
+    for (int r = 0; r < n_rows; r++) {
+        const uint8_t *block = tensor_row(tensor, first_row + r);
+        uint8_t *tile = strip;
+        for (int col = 0; col < tensor->n_cols; col += type.values, tile += tile_bytes) {
+            if (is_float) {
+                h16 halves[BLOCK_GROUP] = {0};
+                narrow_values(narrowing, tensor, first_row + r, col, MIN(BLOCK_GROUP, tensor->n_cols - col),
+                              halves);
+                scatter_block(type, (const uint8_t *)halves, r, tile);
+            } else {
+                scatter_block(type, block, r, tile);
+                block += type.bytes;
+            }
+        }
+    }
+}
+
 static void make_packed_strip(void *context, int index, int thread) {
     (void)thread;
     struct transfer *t = context;
-    const struct tensor *tensor = &t->spec->parts[t->part];
-    struct block_type type = block_type(t->matrix->parts[t->part].type);
-    size_t n_bytes = strip_bytes(t->matrix, t->part);
-    uint8_t *strip = t->staging + (size_t)index * n_bytes;
-    int first_row = (t->first_strip + index) * TILE, n_rows = MIN(TILE, tensor->n_rows - first_row);
-    if (n_rows < TILE) memset(strip, 0, n_bytes);
-    for (int r = 0; r < n_rows; r++) {
-        const uint8_t *row = tensor_row(tensor, first_row + r);
-        for (int b = 0; b < tensor->n_cols / type.values; b++) {
-            h16 halves[BLOCK_GROUP];
-            bool is_float = type_is_float(tensor->type);
-            if (is_float) narrow_values(t, tensor, first_row + r, b * BLOCK_GROUP, BLOCK_GROUP, halves);
-            scatter_block(type, is_float ? (const uint8_t *)halves : row + (size_t)b * (size_t)type.bytes, r,
-                          strip + (size_t)b * TILE * (size_t)type.bytes);
-        }
-    }
+    gpu_pack_strip(&t->narrowing, &t->spec->parts[t->part], t->first_strip + index,
+                   t->staging + (size_t)index * strip_bytes(t->matrix, t->part));
+}
+
+idem_status gpu_check_columns(int n_cols, idem_error *err) {
+    if (block_strip_bytes(BLOCK_H16, n_cols) <= STAGING_BYTES) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_UNSUPPORTED, "a matrix has %d columns, and the GPU takes at most %d", n_cols,
+                STAGING_BYTES / TILE / 2);
+}
+
+idem_status gpu_end_packing(struct gpu *gpu, const struct narrowing *narrowing, idem_error *err) {
+    if (atomic_load(&narrowing->overflowed))
+        return FAIL(err, IDEM_ERR_UNSUPPORTED,
+                    "a weight is beyond 65504, the range of f16 math; use bf16 math");
+    return gpu->card.failure.status == IDEM_OK ? IDEM_OK : card_sync(&gpu->card, err);
 }
 
 static void send_strips(struct gpu *gpu, struct transfer *t, pool_task *make, int n_strips, uint8_t *to) {
@@ -128,19 +147,14 @@ static void send_strips(struct gpu *gpu, struct transfer *t, pool_task *make, in
 
 static idem_status send_matrix(struct gpu *gpu, const struct matrix_spec *spec, struct matrix *m,
                                idem_error *err) {
-    if (block_strip_bytes(BLOCK_H16, m->n_cols) > STAGING_BYTES)
-        return FAIL(err, IDEM_ERR_UNSUPPORTED, "a matrix has %d columns, and the GPU takes at most %d",
-                    m->n_cols, STAGING_BYTES / TILE / 2);
+    TRY(gpu_check_columns(m->n_cols, err));
     TRY(card_alloc(&gpu->card, m->n_bytes, (void **)&m->data, err));
-    struct transfer t = {.spec = spec, .matrix = m, .half_type = gpu->base.activation_type};
+    struct transfer t = {.spec = spec, .matrix = m, .narrowing = {.type = gpu->base.activation_type}};
     if (!m->n_parts) send_strips(gpu, &t, make_dense_strip, CEIL_DIV(m->n_dense_rows, TILE), m->data);
     for (; t.part < m->n_parts; t.part++)
         send_strips(gpu, &t, make_packed_strip, CEIL_DIV(m->parts[t.part].n_rows, TILE),
                     m->data + m->parts[t.part].offset);
-    if (atomic_load(&t.overflowed))
-        return FAIL(err, IDEM_ERR_UNSUPPORTED,
-                    "a weight is beyond 65504, the range of f16 math; use bf16 math");
-    return gpu->card.failure.status == IDEM_OK ? IDEM_OK : card_sync(&gpu->card, err);
+    return gpu_end_packing(gpu, &t.narrowing, err);
 }
 
 idem_status gpu_matrix_open(struct backend *backend, const struct matrix_spec *spec, struct matrix **out,

@@ -1,10 +1,12 @@
 /* Matrices on a card, and their products.
  *
  * A matrix of float tensors is *dense*: 16-bit rows end to end, a SwiGLU's in alternating strips of 16 gate
- * and 16 up rows. One with a quantized part is *packed*: each part keeps its blocks, as kernels/blocks.h lays
- * them out. Both are made of whole strips of 16 rows, the last filled with zeros. */
+ * and 16 up rows. One with a quantized part, or that gates streams, is *packed*: each part keeps its blocks,
+ * as kernels/blocks.h lays them out. Both are made of whole strips of 16 rows, the last filled with zeros. */
 #ifndef IDEM_BACKEND_GPU_MATRIX_H
 #define IDEM_BACKEND_GPU_MATRIX_H
+
+#include <stdatomic.h>
 
 #include "backend/gpu/internal.h"
 #include "blocks.h"
@@ -22,7 +24,27 @@ struct matrix {
     } parts[MATRIX_MAX_PARTS];
 };
 
+static inline int packed_type(const struct tensor *tensor) {
+    return type_is_float(tensor->type) ? BLOCK_H16 : (int)tensor->type;
+}
+
+/* The driver takes large allocations in pages of 2 MiB. */
+static inline size_t gpu_allocation_bytes(size_t n_bytes) {
+    size_t page = n_bytes >= 1 << 20 ? 2 << 20 : 512;
+    return ROUND_UP(n_bytes, page);
+}
+
+/* Rounding float weights to the card's 16-bit type, on many threads. */
+struct narrowing {
+    enum tensor_type type;
+    atomic_bool overflowed; /* a weight does not fit f16 */
+};
+
 /* matrix.c */
+idem_status gpu_check_columns(int n_cols, idem_error *err);
+/* Writes one strip of a tensor in host memory. Rows of floats are filled up to whole blocks with zeros. */
+void gpu_pack_strip(struct narrowing *narrowing, const struct tensor *tensor, int index, uint8_t *strip);
+idem_status gpu_end_packing(struct gpu *gpu, const struct narrowing *narrowing, idem_error *err);
 struct matrix matrix_layout(const struct matrix_spec *spec); /* all but `data` */
 size_t gpu_matrix_bytes(const struct backend *backend, const struct matrix_spec *spec);
 idem_status gpu_matrix_open(struct backend *backend, const struct matrix_spec *spec, struct matrix **out,

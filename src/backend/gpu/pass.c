@@ -2,9 +2,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/gpu/matrix.h"
+#include "backend/gpu/experts.h"
 
 _Static_assert((int)KV_PAGE == (int)PAGE_TOKENS, "the kernels and the engine must agree on a page");
+
+enum { COUNT_BYTES = MAX_EXPERTS * sizeof(int32_t) };
 
 static struct capacity plan(const struct gpu *gpu, const struct workload *workload) {
     struct capacity c = {
@@ -16,6 +18,9 @@ static struct capacity plan(const struct gpu *gpu, const struct workload *worklo
     size_t product_bytes = gpu_plan_products(gpu, workload, c.n_rows);
     c.scratch_bytes = MAX(MAX(c.gdn_bytes, attention_bytes), product_bytes);
     c.scratch_bytes = MAX(c.scratch_bytes, gpu_summary_bytes(workload->max_logit_rows));
+    size_t sparse_bytes = gpu_plan_sparse(gpu, workload, &c);
+    c.scratch_bytes = MAX(c.scratch_bytes, MAX(sparse_bytes, gpu_plan_streams(workload)));
+    c.scratch_bytes = MAX(c.scratch_bytes, gpu_plan_moe(workload));
     size_t n_pages = (size_t)c.n_spans * (size_t)CEIL_DIV(workload->max_context, PAGE_TOKENS);
     c.list_bytes =
         (2 * (size_t)c.n_rows + n_pages) * sizeof(int32_t) + (size_t)c.n_spans * sizeof(struct span_info) +
@@ -25,15 +30,17 @@ static struct capacity plan(const struct gpu *gpu, const struct workload *worklo
 
 size_t gpu_scratch_bytes(const struct backend *backend, const struct workload *workload) {
     struct capacity c = plan(const_gpu_of(backend), workload);
-    return c.scratch_bytes + c.list_bytes + (size_t)c.n_rows;
+    return c.scratch_bytes + c.list_bytes + (size_t)c.n_rows + COUNT_BYTES;
 }
 
 void gpu_release_workload(struct gpu *gpu) {
     card_free(&gpu->card, gpu->scratch);
     card_free(&gpu->card, gpu->saturated);
+    card_free(&gpu->card, gpu->expert_counts);
     card_free(&gpu->card, gpu->pass.device_lists);
     free(gpu->pass.host_lists);
     gpu->scratch = gpu->saturated = NULL;
+    gpu->expert_counts = NULL;
     gpu->pass = (struct pass){0};
 }
 
@@ -43,14 +50,17 @@ idem_status gpu_prepare(struct backend *backend, const struct workload *workload
     struct capacity c = gpu->capacity = plan(gpu, workload);
     gpu->gdn = workload->gdn;
     gpu->attention = workload->attention;
+    gpu->streams = workload->streams;
     gpu->pass.host_lists = malloc(MAX(c.list_bytes, 1));
     if (!gpu->pass.host_lists) return FAIL_NO_MEMORY(err, "the GPU's work lists");
     TRY(card_alloc(&gpu->card, c.list_bytes, (void **)&gpu->pass.device_lists, err));
     TRY(card_alloc(&gpu->card, (size_t)c.n_rows, (void **)&gpu->saturated, err));
+    TRY(card_alloc(&gpu->card, COUNT_BYTES, (void **)&gpu->expert_counts, err));
     TRY(card_alloc(&gpu->card, c.scratch_bytes, (void **)&gpu->scratch, err));
     /* Kernels copy the padding of their scratch along with the rest, which a memory checker would report. */
     card_fill(&gpu->card, gpu->scratch, 0, c.scratch_bytes);
     card_fill(&gpu->card, gpu->saturated, 0, (size_t)c.n_rows);
+    card_fill(&gpu->card, gpu->expert_counts, 0, COUNT_BYTES);
     return IDEM_OK;
 }
 
@@ -86,6 +96,7 @@ void gpu_begin_pass(struct backend *backend, const struct batch *batch) {
     gpu_list_attention(gpu, batch, items);
 
     pass->host_spans = spans;
+    pass->host_chunks = chunks;
     pass->n_spans = batch->n_spans;
     pass->n_chunks = n_chunks;
     pass->items = on_card(pass, items);

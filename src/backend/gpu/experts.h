@@ -1,0 +1,45 @@
+/* Routed experts on a card, and the grouped product that multiplies them.
+ *
+ * An expert is one *record*: the strips (kernels/blocks.h) of its gate, up and down matrices, end to end.
+ * Kernels find records through a table of pointers. */
+#ifndef IDEM_BACKEND_GPU_EXPERTS_H
+#define IDEM_BACKEND_GPU_EXPERTS_H
+
+#include "backend/gpu/matrix.h"
+#include "grouped.h"
+
+enum { EXPERT_GATE, EXPERT_UP, EXPERT_DOWN, EXPERT_MATRICES };
+
+struct packed_part {
+    int type, n_strips;
+    size_t offset, strip_bytes;
+};
+
+struct experts {
+    struct moe_shape shape;
+    struct packed_part parts[EXPERT_MATRICES];
+    size_t record_bytes;
+    uint8_t *records;            /* on the card, with the table after them */
+    const uint8_t *const *table; /* [n_experts] */
+};
+
+/* experts.c */
+size_t gpu_experts_bytes(const struct backend *backend, const struct experts_spec *spec);
+idem_status gpu_experts_open(struct backend *backend, const struct experts_spec *spec, struct experts **out,
+                             idem_error *err);
+void gpu_experts_close(struct backend *backend, struct experts *experts);
+
+/* moe.c */
+size_t gpu_plan_moe(const struct workload *workload); /* scratch bytes */
+void gpu_moe(struct backend *backend, const struct experts *experts, const float *routes, const void *in,
+             int n_rows, void *out);
+
+/* grouped.c. A wave's two strips come from `first` and `second`, which may be one. */
+/* The height of the tiles for groups of up to n_rows: a multiple of GROUPED_ROW_STEP. */
+int gpu_grouped_rows(const struct gpu *gpu, const struct packed_part *first, const struct packed_part *second,
+                     int n_rows);
+/* Completes the arguments with their parts and stages, and launches them. */
+void gpu_multiply_grouped(struct gpu *gpu, struct grouped_args args, const struct packed_part *first,
+                          const struct packed_part *second, int n_tiles);
+
+#endif

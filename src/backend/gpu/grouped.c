@@ -1,0 +1,56 @@
+/* Fitting the grouped product (kernels/portable/grouped.c) into shared memory. It decides speed only. */
+#include "backend/gpu/experts.h"
+
+enum { MIN_STAGES = 2, MAX_GROUPED_STAGES = 3, PAIR_BYTES = GROUPED_MAX_ROWS * sizeof(int32_t) };
+
+/* Fills in the parts for the arguments' stages and tiles, and returns the bytes of shared memory. */
+static int lay_out(struct grouped_args *args, const struct packed_part *first,
+                   const struct packed_part *second) {
+    int n_rows = args->routing.tile_rows;
+    int end = PAIR_BYTES + args->n_stages * n_rows * GROUPED_DEPTH * (int)sizeof(h16);
+    for (int i = 0; i < GROUPED_STRIPS; i++) {
+        const struct packed_part *from = i == 0 ? first : second;
+        struct block_type type = block_type(from->type);
+        bool is_deep = type.values > GROUPED_DEPTH;
+        struct grouped_part *part = &args->parts[i];
+        *part = (struct grouped_part){
+            .type = from->type,
+            .offset = from->offset,
+            .strip_bytes = (int)from->strip_bytes,
+            .slot_shift = is_deep ? 2 : 0,
+            .slot_bytes = (int)block_strip_bytes(from->type, is_deep ? type.values : GROUPED_DEPTH),
+            .ring_offset = end,
+            .grid_offset = args->parts[0].grid_offset,
+        };
+        part->ring_bytes = part->slot_bytes * (is_deep ? 2 : args->n_stages);
+        end += GROUPED_WAVES * part->ring_bytes;
+        if (i > 0 && from->type == first->type) continue; /* they share a codebook */
+        part->grid_offset = end;
+        part->grid_bytes = type.grid_bytes;
+        end += type.grid_bytes;
+    }
+    return MAX(end, PAIR_BYTES + n_rows * (GROUPED_COLS + SHARED_PAD) * (int)sizeof(h16));
+}
+
+int gpu_grouped_rows(const struct gpu *gpu, const struct packed_part *first, const struct packed_part *second,
+                     int n_rows) {
+    struct grouped_args args = {.n_stages = MIN_STAGES};
+    int32_t *tile_rows = &args.routing.tile_rows;
+    *tile_rows = MIN(ROUND_UP(n_rows, GROUPED_ROW_STEP), GROUPED_MAX_ROWS);
+    while (*tile_rows > GROUPED_ROW_STEP && lay_out(&args, first, second) > gpu->card.shared_bytes)
+        *tile_rows -= GROUPED_ROW_STEP;
+    return *tile_rows;
+}
+
+void gpu_multiply_grouped(struct gpu *gpu, struct grouped_args args, const struct packed_part *first,
+                          const struct packed_part *second, int n_tiles) {
+    args.saturated = gpu->saturated;
+    args.n_stages = MAX_GROUPED_STAGES;
+    if (lay_out(&args, first, second) > gpu->card.shared_bytes) args.n_stages = MIN_STAGES;
+    int together = args.form == GROUPED_MIX      ? GROUPED_WAVES
+                   : args.form == GROUPED_SWIGLU ? GROUPED_STRIPS
+                                                 : 1;
+    struct launch launch = {"grouped:grouped", CEIL_DIV(args.n_outputs * together, GROUPED_COLS), n_tiles,
+                            GROUPED_THREADS, .shared_bytes = lay_out(&args, first, second)};
+    card_launch(&gpu->card, launch, &args);
+}
