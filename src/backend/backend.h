@@ -45,6 +45,13 @@ struct batch {
     const struct span *spans;
 };
 
+static inline const struct span *span_of_row(const struct batch *batch, int row) {
+    const struct span *span = batch->spans;
+    for (int n_left = batch->n_spans; n_left > 1; n_left -= n_left / 2)
+        if (span[n_left / 2].first_row <= row) span += n_left / 2;
+    return span;
+}
+
 /* Tensors with one n_cols, perhaps of different types, that multiply the same input. */
 struct matrix_spec {
     struct tensor parts[MATRIX_MAX_PARTS];

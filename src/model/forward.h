@@ -26,8 +26,6 @@ struct forward_memory {
 
 struct forward;
 
-/* Fails if the back end lacks an operation that the model needs. */
-idem_status forward_supported(const idem_model *model, const struct backend *backend, idem_error *err);
 /* The device memory that forward_open would take. */
 idem_status forward_measure(const idem_model *model, const struct backend *backend,
                             const struct forward_limits *limits, struct forward_bytes *bytes,

@@ -96,22 +96,9 @@ static struct matrix_spec *describe_workload(const idem_model *model, const stru
     return matrices;
 }
 
-idem_status forward_supported(const idem_model *model, const struct backend *backend, idem_error *err) {
-    const struct backend_ops *ops = backend->ops;
-    const struct model_config *config = &model->config;
-    const char *missing = config->moe.n_experts && !ops->moe                       ? "routed experts"
-                          : config->streams.width && !ops->mix_streams             ? "hyper-connections"
-                          : config->attention.n_kept_blocks && !ops->select_blocks ? "sparse attention"
-                          : config->ngrams.size && !ops->ple                       ? "n-gram embeddings"
-                                                                                   : NULL;
-    if (!missing) return IDEM_OK;
-    return FAIL(err, IDEM_ERR_UNSUPPORTED, "%s has no kernels for %s", backend->device, missing);
-}
-
 idem_status forward_measure(const idem_model *model, const struct backend *backend,
                             const struct forward_limits *limits, struct forward_bytes *bytes,
                             idem_error *err) {
-    TRY(forward_supported(model, backend, err));
     struct workload workload;
     struct matrix_spec *matrices = describe_workload(model, limits, &workload);
     if (!matrices) return FAIL_NO_MEMORY(err, "the list of matrices");

@@ -72,9 +72,7 @@ static struct stored_row locate(const struct ngram_table *table, int64_t row) {
 }
 
 static void locate_token(const struct lookup *lookup, int batch_row, struct stored_row out[MAX_NGRAM_HEADS]) {
-    const struct span *span = lookup->batch->spans;
-    for (int n_left = lookup->batch->n_spans; n_left > 1; n_left -= n_left / 2)
-        if (span[n_left / 2].first_row <= batch_row) span += n_left / 2;
+    const struct span *span = span_of_row(lookup->batch, batch_row);
     int64_t rows[MAX_NGRAM_HEADS] = {0};
     ngram_find_rows(lookup->config, lookup->table, lookup->sequences[span - lookup->batch->spans],
                     span->position + batch_row - span->first_row, rows);

@@ -6,7 +6,11 @@
  * sum) * sigmoid(gate).
  *
  * A batch of many rows has a task for each block of rows and KV head, which folds as it goes. A batch of few
- * has a task for each segment too, and folds afterwards. The arithmetic is the same. */
+ * has a task for each segment too, and folds afterwards. The arithmetic is the same.
+ *
+ * A row that sees only selected blocks takes their keys and its tail as if they were a sequence of their own.
+ * Each segment is then copied together first, so a model with sparse attention keeps its keys by block:
+ * [block][head_size][INDEX_BLOCK]. */
 #include <math.h>
 #include <string.h>
 
@@ -18,6 +22,9 @@ enum { BLOCK_ROWS = 12, MAX_SPLIT_ROWS = 4, MAX_HEAD_SIZE = 256 };
 struct block {
     const int32_t *pages;
     int first_row, n_rows, position;
+    int n_keys;              /* that the first row sees */
+    const int32_t *selected; /* of its only row; NULL if its rows see all */
+    bool is_spoilt;
 };
 
 /* Of queries in the order [row][head of the group]. */
@@ -41,6 +48,7 @@ struct attention {
 struct workspace {
     float *queries, *scores;
     struct results total, next;
+    float *gathered; /* sparse attention: the pages of a segment */
 };
 
 static size_t results_bytes(int n_queries, int head_size) {
@@ -62,8 +70,10 @@ struct scratch_size cpu_attention_scratch(const struct workload *workload) {
         (size_t)MAX_SPLIT_ROWS * shape->n_kv_heads * CEIL_DIV(workload->max_context, SEGMENT_KEYS);
     return (struct scratch_size){
         .shared = blocks_bytes(workload->max_rows) + n_splits * results_bytes(group, shape->head_size),
-        .per_thread = (size_t)n_queries * (shape->head_size + SEGMENT_KEYS) * sizeof(float) +
-                      2 * results_bytes(n_queries, shape->head_size),
+        .per_thread =
+            (size_t)n_queries * (shape->head_size + SEGMENT_KEYS) * sizeof(float) +
+            2 * results_bytes(n_queries, shape->head_size) +
+            (shape->n_kept_blocks ? 2 * (size_t)SEGMENT_KEYS * shape->head_size * sizeof(float) : 0),
     };
 }
 
@@ -71,9 +81,10 @@ static struct workspace workspace_of(const struct attention *job, int thread) {
     int n_queries = BLOCK_ROWS * job->group, head_size = job->shape->head_size;
     float *queries = thread_scratch(job->cpu, thread), *scores = queries + n_queries * head_size;
     uint8_t *results = (uint8_t *)(scores + n_queries * SEGMENT_KEYS);
-    return (struct workspace){
-        queries, scores, results_at(results, n_queries, head_size),
-        results_at(results + results_bytes(n_queries, head_size), n_queries, head_size)};
+    size_t n_bytes = results_bytes(n_queries, head_size);
+    return (struct workspace){queries, scores, results_at(results, n_queries, head_size),
+                              results_at(results + n_bytes, n_queries, head_size),
+                              (float *)(results + 2 * n_bytes)};
 }
 
 size_t cpu_kv_page_bytes(const struct backend *backend, const struct attention_shape *shape) {
@@ -81,7 +92,7 @@ size_t cpu_kv_page_bytes(const struct backend *backend, const struct attention_s
     return (size_t)shape->n_kv_heads * 2 * PAGE_TOKENS * shape->head_size * sizeof(float);
 }
 
-/* In the layout of struct segment. */
+/* In the layout of struct segment, if attention is dense. */
 static float *page_of(const struct attention *job, const struct block *block, int position, int kv_head) {
     void *page =
         (uint8_t *)job->layer->pages + (size_t)block->pages[position / PAGE_TOKENS] * job->layer->page_bytes;
@@ -96,19 +107,24 @@ static const float *input_query(const struct attention *job, int row, int head) 
     return input_row(job, row) + head * job->shape->head_size * (job->shape->gated ? 2 : 1);
 }
 
+void turn_head(const float *rope, int rope_size, int position, float *head) {
+    int half = rope_size / 2;
+    rope += (size_t)position * rope_size;
+    for (int i = 0; i < half; i++) {
+        float x = head[i], y = head[i + half], cosine = rope[2 * i], sine = rope[2 * i + 1];
+        head[i] = fmaf(-y, sine, x * cosine);
+        head[i + half] = fmaf(x, sine, y * cosine);
+    }
+}
+
 static void norm_and_turn(const struct attention *job, const float *in, const float *norm, int position,
                           float *out) {
-    int head_size = job->shape->head_size, half = job->shape->rope_size / 2;
+    int head_size = job->shape->head_size;
     if (norm)
         job->cpu->kernels->floats->norm(in, norm, job->layer->epsilon, head_size, out);
     else
         memcpy(out, in, (size_t)head_size * sizeof *out);
-    const float *rope = job->layer->rope + (size_t)position * half * 2;
-    for (int i = 0; i < half; i++) {
-        float x = out[i], y = out[i + half], cosine = rope[2 * i], sine = rope[2 * i + 1];
-        out[i] = fmaf(-y, sine, x * cosine);
-        out[i + half] = fmaf(x, sine, y * cosine);
-    }
+    turn_head(job->layer->rope, job->shape->rope_size, position, out);
 }
 
 static void append_block(void *context, int index, int thread) {
@@ -123,7 +139,9 @@ static void append_block(void *context, int index, int thread) {
         int position = block->position + i, token = position % PAGE_TOKENS;
         float key[MAX_HEAD_SIZE], *page = page_of(job, block, position, kv_head);
         norm_and_turn(job, in, job->layer->k_norm, position, key);
-        for (int j = 0; j < head_size; j++) page[j * PAGE_TOKENS + token] = key[j];
+        int run = shape->n_kept_blocks ? INDEX_BLOCK : PAGE_TOKENS;
+        float *column = page + (token - token % run) * head_size + token % run;
+        for (int j = 0; j < head_size; j++) column[j * run] = key[j];
         memcpy(page + (PAGE_TOKENS + token) * head_size, in + shape->n_kv_heads * head_size,
                (size_t)head_size * sizeof *in);
     }
@@ -142,7 +160,34 @@ static void load_queries(const struct attention *job, const struct block *block,
 }
 
 /* Every row of a block reaches the same segments, because no block crosses the start of one. */
-static int count_segments(const struct block *block) { return block->position / SEGMENT_KEYS + 1; }
+static int count_segments(const struct block *block) { return CEIL_DIV(block->n_keys, SEGMENT_KEYS); }
+
+/* The position of a key that starts a block, among those that the rows see. */
+static int position_of_key(const struct attention *job, const struct block *block, int key) {
+    if (!block->selected) return key;
+    int index = key / INDEX_BLOCK;
+    return (index < job->shape->n_kept_blocks ? block->selected[index] : whole_blocks(block->position)) *
+           INDEX_BLOCK;
+}
+
+/* Copies the blocks that hold n_keys keys to a page in the layout of struct segment. */
+static void gather_page(const struct attention *job, const struct block *block, int kv_head, int first_key,
+                        int n_keys, float *to) {
+    int head_size = job->shape->head_size;
+    const float *keys[PAGE_TOKENS / INDEX_BLOCK];
+    int n_blocks = CEIL_DIV(n_keys, INDEX_BLOCK);
+    for (int i = 0; i < n_blocks; i++) {
+        int position = position_of_key(job, block, first_key + i * INDEX_BLOCK);
+        keys[i] = page_of(job, block, position, kv_head) + position % PAGE_TOKENS * head_size;
+        prefetch((const uint8_t *)keys[i], INDEX_BLOCK * (size_t)head_size * sizeof(float));
+        memcpy(to + (PAGE_TOKENS + i * INDEX_BLOCK) * head_size, keys[i] + PAGE_TOKENS * head_size,
+               INDEX_BLOCK * (size_t)head_size * sizeof(float));
+    }
+    for (int j = 0; j < head_size; j++)
+        for (int i = 0; i < n_blocks; i++)
+            memcpy(to + j * PAGE_TOKENS + i * INDEX_BLOCK, keys[i] + j * INDEX_BLOCK,
+                   INDEX_BLOCK * sizeof(float));
+}
 
 static void attend_segment(const struct attention *job, const struct block *block, int kv_head, int index,
                            const struct workspace *space, struct results results) {
@@ -152,14 +197,22 @@ static void attend_segment(const struct attention *job, const struct block *bloc
         .n_rows = block->n_rows,
         .group = job->group,
         .head_size = job->shape->head_size,
-        .n_keys = MIN(block->position + 1 - first_key, SEGMENT_KEYS),
+        .n_keys = MIN(block->n_keys - first_key, SEGMENT_KEYS),
         .scores = space->scores,
         .partials = results.partials,
         .values = results.values,
     };
-    for (int key = 0; key < SEGMENT_KEYS && first_key + key < block->position + block->n_rows;
-         key += PAGE_TOKENS)
-        segment.pages[key / PAGE_TOKENS] = page_of(job, block, first_key + key, kv_head);
+    int n_keys = MIN(block->n_keys + block->n_rows - 1 - first_key, SEGMENT_KEYS);
+    for (int key = 0; key < n_keys; key += PAGE_TOKENS) {
+        float *page;
+        if (job->shape->n_kept_blocks) {
+            page = space->gathered + 2 * key * job->shape->head_size;
+            gather_page(job, block, kv_head, first_key + key, MIN(n_keys - key, PAGE_TOKENS), page);
+        } else {
+            page = page_of(job, block, first_key + key, kv_head);
+        }
+        segment.pages[key / PAGE_TOKENS] = page;
+    }
     job->cpu->kernels->floats->attend(&segment);
 }
 
@@ -177,7 +230,8 @@ static void store_results(const struct attention *job, const struct block *block
     for (int i = 0; i < block->n_rows * job->group; i++) {
         int row = block->first_row + i / job->group, head = kv_head * job->group + i % job->group;
         float *out = job->out + (size_t)row * attention_output_width(job->shape) + head * head_size;
-        for (int j = 0; j < head_size; j++) out[j] = total.values[i * head_size + j] / total.partials[i].sum;
+        float sum = block->is_spoilt ? NAN : total.partials[i].sum;
+        for (int j = 0; j < head_size; j++) out[j] = total.values[i * head_size + j] / sum;
         if (job->shape->gated)
             job->cpu->kernels->floats->gate(out, input_query(job, row, head) + head_size, head_size);
     }
@@ -223,16 +277,29 @@ static void fold_splits(void *context, int index, int thread) {
     store_results(job, block, index % job->shape->n_kv_heads, total);
 }
 
-static int cut_blocks(const struct batch *batch, int max_rows, struct block *blocks) {
-    int n_blocks = 0;
-    for (const struct span *span = batch->spans; span < batch->spans + batch->n_spans; span++) {
-        for (int done = 0; done < span->n_rows;) {
-            int position = span->position + done, to_segment_end = SEGMENT_KEYS - position % SEGMENT_KEYS;
-            int n_rows = MIN(MIN(max_rows, to_segment_end), span->n_rows - done);
-            blocks[n_blocks++] = (struct block){span->pages, span->first_row + done, n_rows, position};
-            done += n_rows;
-        }
+/* The block that starts after `done` rows of a span. A spoilt row takes the first blocks, to no purpose. */
+static struct block cut_block(const struct attention *job, const struct span *span, int done, int max_rows) {
+    int position = span->position + done, n_kept = job->shape->n_kept_blocks;
+    struct block block = {span->pages, span->first_row + done, 1, position, .n_keys = position + 1};
+    int n_dense = job->layer->selected ? first_sparse_position(job->shape) - position : max_rows;
+    if (n_dense > 0) {
+        int to_segment_end = SEGMENT_KEYS - position % SEGMENT_KEYS;
+        block.n_rows = MIN(MIN(max_rows, n_dense), MIN(to_segment_end, span->n_rows - done));
+        return block;
     }
+    const int32_t *selected = job->layer->selected + (size_t)block.first_row * n_kept;
+    block.n_keys = n_kept * INDEX_BLOCK + (position + 1) % INDEX_BLOCK;
+    block.is_spoilt = selected[0] == SPOILT_BLOCK;
+    block.selected = block.is_spoilt ? NULL : selected;
+    return block;
+}
+
+static int cut_blocks(const struct attention *job, int max_rows, struct block *blocks) {
+    const struct batch *batch = job->cpu->batch;
+    int n_blocks = 0;
+    for (const struct span *span = batch->spans; span < batch->spans + batch->n_spans; span++)
+        for (int done = 0; done < span->n_rows; done += blocks[n_blocks++].n_rows)
+            blocks[n_blocks] = cut_block(job, span, done, max_rows);
     return n_blocks;
 }
 
@@ -242,7 +309,7 @@ void cpu_attention(struct backend *backend, const struct attention_layer *layer,
     struct block *blocks = (void *)cpu->scratch;
     bool split = cpu->batch->n_rows <= MAX_SPLIT_ROWS;
     struct attention job = {cpu, shape, layer, in, out, blocks, .group = shape->n_heads / shape->n_kv_heads};
-    job.n_blocks = cut_blocks(cpu->batch, split ? 1 : BLOCK_ROWS, blocks);
+    job.n_blocks = cut_blocks(&job, split ? 1 : BLOCK_ROWS, blocks);
     int n_tasks = job.n_blocks * shape->n_kv_heads;
     pool_run(backend->pool, append_block, &job, n_tasks);
     if (!split) {

@@ -5,7 +5,7 @@
 
 #include "backend/cpu/kernels/sets.h"
 
-enum { ALLOC_ALIGNMENT = 256 };
+enum { ALLOC_ALIGNMENT = 256, BAND_ROWS = 256 };
 
 /* Operations run one at a time, so they all use the same scratch. */
 struct scratch_size {
@@ -17,6 +17,7 @@ struct cpu {
     const struct kernel_set *kernels;
     struct gdn_shape gdn;
     struct attention_shape attention;
+    struct streams_shape streams;
     const struct batch *batch;
     uint8_t *scratch; /* the shared part, then each thread's */
     struct scratch_size scratch_size;
@@ -36,6 +37,29 @@ static inline void *thread_scratch(const struct cpu *cpu, int thread) {
     return cpu->scratch + cpu->scratch_size.shared + (size_t)thread * cpu->scratch_size.per_thread;
 }
 
+/* Cuts arrays from the shared scratch. Without a base it only counts their bytes. */
+struct carver {
+    uint8_t *base;
+    size_t n_bytes;
+};
+
+static inline void *carve(struct carver *carver, size_t n_bytes) {
+    void *start = carver->base ? carver->base + carver->n_bytes : NULL;
+    carver->n_bytes += ROUND_UP(n_bytes, ALLOC_ALIGNMENT);
+    return start;
+}
+
+/* The type that products round to: F32 for none. */
+static inline enum tensor_type rounding_of(const struct backend *backend) {
+    return backend->math == IDEM_MATH_F16 ? TYPE_F16 : backend->math == IDEM_MATH_BF16 ? TYPE_BF16 : TYPE_F32;
+}
+
+/* The blocks of sparse attention that are whole once the token at `position` is there. */
+static inline int whole_blocks(int position) { return (position + 1) / INDEX_BLOCK; }
+static inline int first_sparse_position(const struct attention_shape *shape) {
+    return (shape->n_kept_blocks + 1) * INDEX_BLOCK - 1;
+}
+
 /* memory.c */
 uint64_t installed_memory(void);
 size_t cpu_available_bytes(struct backend *backend);
@@ -51,6 +75,43 @@ void cpu_matrix_close(struct backend *backend, struct matrix *matrix);
 struct scratch_size cpu_matmul_scratch(const struct backend *backend, const struct workload *workload);
 void cpu_matmul(struct backend *backend, const struct matrix *matrix, const void *in, int n_rows, void *out,
                 bool f32_out);
+/* Up to BAND_ROWS rows that meet one matrix. The first is a multiple of INPUT_TILE_ROWS. */
+struct band {
+    const struct matrix_spec *spec;
+    int first_row, n_rows;
+};
+/* The most that a product needs for the rounded or quantized copy of its inputs. */
+size_t converted_bytes(const struct backend *backend, int n_rows, int n_cols);
+/* As cpu_matmul, with a matrix for each band. They have one shape and one type. Notes no saturation. */
+void multiply_bands(struct cpu *cpu, const struct band *bands, int n_bands, const float *in, void *converted,
+                    float *out);
+
+/* experts.c */
+size_t cpu_experts_bytes(const struct backend *backend, const struct experts_spec *spec);
+idem_status cpu_experts_open(struct backend *backend, const struct experts_spec *spec, struct experts **out,
+                             idem_error *err);
+void cpu_experts_close(struct backend *backend, struct experts *experts);
+struct scratch_size cpu_moe_scratch(const struct backend *backend, const struct workload *workload);
+void cpu_moe(struct backend *backend, const struct experts *experts, const float *routes, const void *in,
+             int n_rows, void *out);
+
+/* streams.c */
+struct scratch_size cpu_streams_scratch(const struct backend *backend, const struct workload *workload);
+void cpu_spread_streams(struct backend *backend, const float *x, int n_rows, float *streams);
+void cpu_add_norm_streams(struct backend *backend, float *streams, const void *delta, const float *low,
+                          const float *weight, float epsilon, int n_rows, void *normed);
+void cpu_mix_streams(struct backend *backend, const struct matrix *up, const float *low, const void *normed,
+                     int n_rows, void *out);
+
+/* ple.c */
+struct scratch_size cpu_ple_scratch(const struct workload *workload);
+void cpu_ple(struct backend *backend, const struct ple_layer *layer, void *in, float *streams);
+
+/* indexer.c */
+struct scratch_size cpu_select_scratch(const struct workload *workload);
+void cpu_index(struct backend *backend, const struct index_layer *layer, void *in);
+void cpu_select_blocks(struct backend *backend, const struct index_layer *layer, const void *queries,
+                       int32_t *selected, float *scores, int score_stride);
 
 /* rows.c */
 /* In f16 math, flags the row if one of its values will be clamped when it enters a product. */
@@ -59,6 +120,9 @@ void cpu_take_saturation(struct backend *backend, int n_rows, uint8_t *flags);
 void cpu_embed(struct backend *backend, const struct matrix *table, float *x);
 void cpu_add_norm(struct backend *backend, float *x, const void *delta, const float *weight, float epsilon,
                   int n_rows, int width, void *out);
+/* Sets all of a summary but its target. */
+void summarize_logits(const struct cpu *cpu, const float *logits, int n_logits, int n_top,
+                      struct logit_summary *summary);
 void cpu_summarize(struct backend *backend, const float *logits, int n_rows, int n_vocab,
                    const int32_t *targets, int n_top, struct logit_summary *summaries);
 
@@ -67,6 +131,7 @@ size_t cpu_gdn_state_bytes(const struct backend *backend, const struct gdn_shape
 void cpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void *in, void *out);
 
 /* attention.c */
+void turn_head(const float *rope, int rope_size, int position, float *head);
 size_t cpu_kv_page_bytes(const struct backend *backend, const struct attention_shape *shape);
 struct scratch_size cpu_attention_scratch(const struct workload *workload);
 void cpu_attention(struct backend *backend, const struct attention_layer *layer, const void *in, void *out);

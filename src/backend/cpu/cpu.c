@@ -16,9 +16,18 @@ static void close_cpu(struct backend *backend) {
 }
 
 static struct scratch_size plan_scratch(const struct backend *backend, const struct workload *workload) {
-    struct scratch_size a = cpu_matmul_scratch(backend, workload), b = cpu_attention_scratch(workload);
-    return (struct scratch_size){ROUND_UP(MAX(a.shared, b.shared), ALLOC_ALIGNMENT),
-                                 ROUND_UP(MAX(a.per_thread, b.per_thread), ALLOC_ALIGNMENT)};
+    const struct scratch_size sizes[] = {cpu_matmul_scratch(backend, workload),
+                                         cpu_attention_scratch(workload),
+                                         cpu_moe_scratch(backend, workload),
+                                         cpu_streams_scratch(backend, workload),
+                                         cpu_ple_scratch(workload),
+                                         cpu_select_scratch(workload)};
+    struct scratch_size most = {0};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        most.shared = MAX(most.shared, ROUND_UP(sizes[i].shared, ALLOC_ALIGNMENT));
+        most.per_thread = MAX(most.per_thread, ROUND_UP(sizes[i].per_thread, ALLOC_ALIGNMENT));
+    }
+    return most;
 }
 
 static size_t scratch_bytes(const struct backend *backend, const struct workload *workload) {
@@ -35,6 +44,7 @@ static idem_status prepare(struct backend *backend, const struct workload *workl
     cpu->scratch_size = plan_scratch(backend, workload);
     cpu->gdn = workload->gdn;
     cpu->attention = workload->attention;
+    cpu->streams = workload->streams;
     return IDEM_OK;
 }
 
@@ -72,6 +82,7 @@ static const struct backend_ops OPS = {
     .close = close_cpu,
     .available_bytes = cpu_available_bytes,
     .matrix_bytes = cpu_matrix_bytes,
+    .experts_bytes = cpu_experts_bytes,
     .scratch_bytes = scratch_bytes,
     .gdn_state_bytes = cpu_gdn_state_bytes,
     .kv_page_bytes = cpu_kv_page_bytes,
@@ -80,6 +91,8 @@ static const struct backend_ops OPS = {
     .release = release,
     .matrix_open = cpu_matrix_open,
     .matrix_close = cpu_matrix_close,
+    .experts_open = cpu_experts_open,
+    .experts_close = cpu_experts_close,
     .upload = copy,
     .download = copy,
     .copy = copy,
@@ -91,6 +104,13 @@ static const struct backend_ops OPS = {
     .matmul = cpu_matmul,
     .gdn = cpu_gdn,
     .attention = cpu_attention,
+    .index = cpu_index,
+    .select_blocks = cpu_select_blocks,
+    .moe = cpu_moe,
+    .spread_streams = cpu_spread_streams,
+    .add_norm_streams = cpu_add_norm_streams,
+    .mix_streams = cpu_mix_streams,
+    .ple = cpu_ple,
     .summarize = cpu_summarize,
     .take_saturation = cpu_take_saturation,
     .mark = mark,

@@ -42,6 +42,7 @@ static void run_head(void *context, int index, int thread) {
         .decay = layer->decay[value],
         .dt_bias = layer->dt_bias[value],
         .epsilon = layer->epsilon,
+        .sigmoid_gate = shape->sigmoid_gate,
         .state = (struct gdn_state *)slot + value,
         .out = job->out + span->first_row * out_stride + value * GDN_HEAD_SIZE,
         .out_stride = out_stride,

@@ -8,18 +8,18 @@
 #include "backend/cpu/context.h"
 
 enum {
-    BAND_ROWS = 256,
     FEW_ROWS = 2 * TILE_ROWS, /* up to here a product waits for memory */
     TASKS_PER_THREAD = 8      /* with few rows: long streams of weights, yet an even share */
 };
 
 struct matmul {
     struct cpu *cpu;
-    const struct matrix_spec *spec;
+    const struct matrix_spec *spec; /* with `bands`, the first one's */
+    const struct band *bands;       /* NULL if n_rows rows all meet `spec` */
     const float *in;
-    const struct input_chunk *quantized_in;
+    void *converted; /* the inputs, once they are rounded or quantized */
     float *out;
-    int n_rows, n_panels, panels_per_task;
+    int n_rows, n_bands, tiles_per_band, n_panels, panels_per_task;
     bool notes_saturation;
 };
 
@@ -35,62 +35,70 @@ struct workspace {
     float weights[PANEL_OUTPUTS][SLAB_COLS + CACHE_LINE / sizeof(float)];
 };
 
-/* The type that products round to: F32 for none. */
-static enum tensor_type rounding_of(const struct backend *backend) {
-    return backend->math == IDEM_MATH_F16 ? TYPE_F16 : backend->math == IDEM_MATH_BF16 ? TYPE_BF16 : TYPE_F32;
-}
-
 static bool takes_int8(const struct backend *backend, const struct tensor *part) {
     return backend->math == IDEM_MATH_INT8 && !type_is_float(part->type);
 }
 
-/* Of the rounded or quantized copy of the inputs; 0 if the product needs none. */
-static size_t converted_bytes(const struct backend *backend, const struct matrix_spec *spec, int n_rows) {
-    int n_cols = spec->parts[0].n_cols;
+static bool has_int8_part(const struct backend *backend, const struct matrix_spec *spec) {
     for (int i = 0; i < spec->n_parts; i++)
-        if (takes_int8(backend, &spec->parts[i]))
-            return input_row_start(ROUND_UP(n_rows, INPUT_TILE_ROWS), n_cols) * sizeof(struct input_chunk);
+        if (takes_int8(backend, &spec->parts[i])) return true;
+    return false;
+}
+
+size_t converted_bytes(const struct backend *backend, int n_rows, int n_cols) {
+    if (backend->math == IDEM_MATH_INT8)
+        return input_row_start(ROUND_UP(n_rows, INPUT_TILE_ROWS), n_cols) * sizeof(struct input_chunk);
     return rounding_of(backend) == TYPE_F32 ? 0 : (size_t)n_rows * n_cols * sizeof(float);
 }
 
 struct scratch_size cpu_matmul_scratch(const struct backend *backend, const struct workload *workload) {
     struct scratch_size size = {.per_thread = sizeof(struct workspace)};
     for (int i = 0; i < workload->n_matrices; i++) {
-        size_t n_bytes = converted_bytes(backend, &workload->matrices[i],
-                                         MAX(workload->max_rows, workload->max_logit_rows));
+        size_t n_bytes = converted_bytes(backend, MAX(workload->max_rows, workload->max_logit_rows),
+                                         workload->matrices[i].parts[0].n_cols);
         size.shared = MAX(size.shared, n_bytes);
     }
     return size;
 }
 
-static void round_rows(void *context, int tile, int thread) {
-    (void)thread;
-    const struct matmul *job = context;
-    size_t n_cols = (size_t)job->spec->parts[0].n_cols;
-    float *rounded = (void *)job->cpu->scratch;
-    for (int row = tile * INPUT_TILE_ROWS; row < MIN((tile + 1) * INPUT_TILE_ROWS, job->n_rows); row++) {
-        const float *in = job->in + row * n_cols;
-        if (job->notes_saturation) note_saturation(job->cpu, row, in, (int)n_cols);
-        job->cpu->kernels->floats->round(rounding_of(&job->cpu->base), in, (int)n_cols,
-                                         rounded + row * n_cols);
-    }
+static struct band band_of(const struct matmul *job, int index) {
+    if (job->bands) return job->bands[index];
+    return (struct band){job->spec, index * BAND_ROWS, MIN(BAND_ROWS, job->n_rows - index * BAND_ROWS)};
 }
 
-static void quantize_rows(void *context, int tile, int thread) {
-    (void)thread;
-    const struct matmul *job = context;
+static void round_row(const struct matmul *job, int row) {
     int n_cols = job->spec->parts[0].n_cols;
-    for (int row = tile * INPUT_TILE_ROWS; row < (tile + 1) * INPUT_TILE_ROWS; row++) {
-        struct input_chunk *chunks =
-            (struct input_chunk *)(void *)job->cpu->scratch + input_row_start(row, n_cols);
-        if (row < job->n_rows) {
+    const float *in = job->in + (size_t)row * n_cols;
+    if (job->notes_saturation) note_saturation(job->cpu, row, in, n_cols);
+    job->cpu->kernels->floats->round(rounding_of(&job->cpu->base), in, n_cols,
+                                     (float *)job->converted + (size_t)row * n_cols);
+}
+
+static void quantize_tile(const struct matmul *job, struct band band, int first_row) {
+    int n_cols = job->spec->parts[0].n_cols;
+    for (int row = first_row; row < first_row + INPUT_TILE_ROWS; row++) {
+        struct input_chunk *chunks = (struct input_chunk *)job->converted + input_row_start(row, n_cols);
+        if (row < band.first_row + band.n_rows) {
             job->cpu->kernels->floats->quantize(job->in + (size_t)row * n_cols, n_cols, chunks);
-        } else if (job->n_rows >= MIN_PACKED_ROWS) {
+        } else if (band.n_rows >= MIN_PACKED_ROWS) {
             /* The results of these rows are dropped, but stale bytes could be subnormals, which are slow. */
             for (int i = 0; i * CHUNK_COLS < n_cols; i++)
                 memset(&chunks[i * INPUT_TILE_ROWS], 0, sizeof *chunks);
         }
     }
+}
+
+static void convert_tile(void *context, int index, int thread) {
+    (void)thread;
+    const struct matmul *job = context;
+    struct band band = band_of(job, index / job->tiles_per_band);
+    int first = band.first_row + index % job->tiles_per_band * INPUT_TILE_ROWS,
+        end = band.first_row + band.n_rows;
+    if (first >= end) return;
+    if (job->cpu->base.math == IDEM_MATH_INT8)
+        quantize_tile(job, band, first);
+    else
+        for (int row = first; row < MIN(first + INPUT_TILE_ROWS, end); row++) round_row(job, row);
 }
 
 /* Replaces the product's weights by their f32 values. */
@@ -150,7 +158,8 @@ static void multiply_int8(const struct matmul *job, const struct panel *panel, f
     job->cpu->kernels->int8_product(&(struct int8_product){
         .format = format_of(panel->part->type),
         .weights = tensor_row(panel->part, panel->first_output),
-        .in = job->quantized_in + input_row_start(panel->first_row, panel->part->n_cols),
+        .in = (const struct input_chunk *)job->converted +
+              input_row_start(panel->first_row, panel->part->n_cols),
         .n_outputs = panel->n_outputs,
         .n_rows = panel->n_rows,
         .n_cols = panel->part->n_cols,
@@ -160,8 +169,8 @@ static void multiply_int8(const struct matmul *job, const struct panel *panel, f
 
 static int count_panels(const struct tensor *part) { return CEIL_DIV(part->n_rows, PANEL_OUTPUTS); }
 
-static void run_panel(const struct matmul *job, int index, int band, struct workspace *space) {
-    struct panel panel = {.part = job->spec->parts, .first_row = band * BAND_ROWS};
+static void run_panel(const struct matmul *job, int index, struct band band, struct workspace *space) {
+    struct panel panel = {.part = band.spec->parts, .first_row = band.first_row, .n_rows = band.n_rows};
     int part_start = 0;
     for (; index >= count_panels(panel.part); panel.part++) {
         index -= count_panels(panel.part);
@@ -169,7 +178,6 @@ static void run_panel(const struct matmul *job, int index, int band, struct work
     }
     panel.first_output = index * PANEL_OUTPUTS;
     panel.n_outputs = MIN(PANEL_OUTPUTS, panel.part->n_rows - panel.first_output);
-    panel.n_rows = MIN(BAND_ROWS, job->n_rows - panel.first_row);
 
     for (int i = 0; i < (job->spec->swiglu ? 2 : 1); i++, panel.part++) {
         memset(space->sums[i], 0,
@@ -196,26 +204,43 @@ static void run_task(void *context, int index, int thread) {
     int tasks_per_band = CEIL_DIV(job->n_panels, job->panels_per_task),
         first = index % tasks_per_band * job->panels_per_task;
     for (int panel = first; panel < MIN(first + job->panels_per_task, job->n_panels); panel++)
-        run_panel(job, panel, index / tasks_per_band, thread_scratch(job->cpu, thread));
+        run_panel(job, panel, band_of(job, index / tasks_per_band), thread_scratch(job->cpu, thread));
+}
+
+static void run(struct matmul *job) {
+    const struct backend *backend = &job->cpu->base;
+    const struct matrix_spec *spec = job->spec;
+    int most_rows = 0;
+    for (int i = 0; i < job->n_bands; i++) most_rows = MAX(most_rows, band_of(job, i).n_rows);
+    job->tiles_per_band = CEIL_DIV(most_rows, INPUT_TILE_ROWS);
+    if (rounding_of(backend) != TYPE_F32 || has_int8_part(backend, spec))
+        pool_run(backend->pool, convert_tile, job, job->n_bands * job->tiles_per_band);
+    if (rounding_of(backend) != TYPE_F32) job->in = job->converted;
+
+    for (int i = 0; i < (spec->swiglu ? 1 : spec->n_parts); i++)
+        job->n_panels += count_panels(&spec->parts[i]);
+    int even_share = job->n_panels * job->n_bands / (TASKS_PER_THREAD * pool_size(backend->pool));
+    bool waits_for_memory = job->n_rows <= FEW_ROWS * job->n_bands;
+    job->panels_per_task = waits_for_memory ? MAX(1, even_share) : 1;
+    pool_run(backend->pool, run_task, job, CEIL_DIV(job->n_panels, job->panels_per_task) * job->n_bands);
 }
 
 void cpu_matmul(struct backend *backend, const struct matrix *matrix, const void *in, int n_rows, void *out,
                 bool f32_out) {
+    run(&(struct matmul){.cpu = cpu_of(backend),
+                         .spec = &matrix->spec,
+                         .in = in,
+                         .converted = cpu_of(backend)->scratch,
+                         .out = out,
+                         .n_rows = n_rows,
+                         .n_bands = CEIL_DIV(n_rows, BAND_ROWS),
+                         .notes_saturation = !f32_out});
+}
 
-    const struct matrix_spec *spec = &matrix->spec;
-    struct matmul job = {.cpu = cpu_of(backend), .spec = spec, .in = in, .out = out, .n_rows = n_rows};
-    if (rounding_of(backend) != TYPE_F32) {
-        job.notes_saturation = !f32_out;
-        pool_run(backend->pool, round_rows, &job, CEIL_DIV(n_rows, INPUT_TILE_ROWS));
-        job.in = (void *)job.cpu->scratch;
-    } else if (converted_bytes(backend, spec, n_rows)) {
-        pool_run(backend->pool, quantize_rows, &job, CEIL_DIV(n_rows, INPUT_TILE_ROWS));
-        job.quantized_in = (void *)job.cpu->scratch;
-    }
-    for (int i = 0; i < (spec->swiglu ? 1 : spec->n_parts); i++)
-        job.n_panels += count_panels(&spec->parts[i]);
-    int even_share = job.n_panels / (TASKS_PER_THREAD * pool_size(backend->pool));
-    job.panels_per_task = n_rows <= FEW_ROWS ? MAX(1, even_share) : 1;
-    pool_run(backend->pool, run_task, &job,
-             CEIL_DIV(job.n_panels, job.panels_per_task) * CEIL_DIV(n_rows, BAND_ROWS));
+void multiply_bands(struct cpu *cpu, const struct band *bands, int n_bands, const float *in, void *converted,
+                    float *out) {
+    if (!n_bands) return;
+    struct matmul job = {cpu, bands->spec, bands, in, converted, out, .n_bands = n_bands};
+    for (int i = 0; i < n_bands; i++) job.n_rows += bands[i].n_rows;
+    run(&job);
 }

@@ -59,7 +59,7 @@ void cpu_add_norm(struct backend *backend, float *x, const void *delta, const fl
 }
 
 struct summarize {
-    const struct float_kernels *floats;
+    const struct cpu *cpu;
     const float *logits;
     const int32_t *targets;
     int n_vocab, n_top;
@@ -80,18 +80,23 @@ static void find_top(const float *logits, int n_vocab, int n_top, struct logit_s
     }
 }
 
+void summarize_logits(const struct cpu *cpu, const float *logits, int n_logits, int n_top,
+                      struct logit_summary *summary) {
+    cpu->kernels->floats->log_sum(logits, n_logits, summary);
+    if (n_top > 0) find_top(logits, n_logits, n_top, summary);
+}
+
 static void summarize_row(void *context, int row, int thread) {
     (void)thread;
     const struct summarize *job = context;
     const float *logits = job->logits + (size_t)row * row_stride(job->n_vocab);
     struct logit_summary summary = {.target_logit = job->targets[row] < 0 ? 0 : logits[job->targets[row]]};
-    job->floats->log_sum(logits, job->n_vocab, &summary);
-    if (job->n_top > 0) find_top(logits, job->n_vocab, job->n_top, &summary);
+    summarize_logits(job->cpu, logits, job->n_vocab, job->n_top, &summary);
     job->summaries[row] = summary;
 }
 
 void cpu_summarize(struct backend *backend, const float *logits, int n_rows, int n_vocab,
                    const int32_t *targets, int n_top, struct logit_summary *summaries) {
-    struct summarize job = {cpu_of(backend)->kernels->floats, logits, targets, n_vocab, n_top, summaries};
+    struct summarize job = {cpu_of(backend), logits, targets, n_vocab, n_top, summaries};
     pool_run(backend->pool, summarize_row, &job, n_rows);
 }

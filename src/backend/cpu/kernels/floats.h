@@ -11,6 +11,12 @@
 const struct float_kernels FLOAT_KERNELS = {
     .norm = norm,
     .add = add,
+    .add_scaled = add_scaled,
+    .add_products = add_products,
+    .dot = dot,
+    .sigmoid = sigmoid,
+    .scaled_silu = scaled_silu,
+    .mix_streams = mix_streams,
     .swiglu = swiglu,
     .gate = apply_gate,
     .log_sum = log_sum,

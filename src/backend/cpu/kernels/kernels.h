@@ -62,6 +62,7 @@ struct gdn_head {
     size_t conv_stride;
     const float *norm;
     float decay, dt_bias, epsilon;
+    bool sigmoid_gate;
     struct gdn_state *state;
     float *out;
     size_t out_stride;
@@ -94,6 +95,17 @@ struct float_kernels {
     /* out = (x * r) * weight, with r = 1 / sqrtf(lane sum of x * x / width + epsilon). out may be x. */
     void (*norm)(const float *x, const float *weight, float epsilon, int width, float *out);
     void (*add)(float *x, const float *delta, int width);
+    /* x = fmaf(scale, delta, x) */
+    void (*add_scaled)(float *x, const float *delta, float scale, int width);
+    /* x = fmaf(a, b, x) */
+    void (*add_products)(float *x, const float *a, const float *b, int width);
+    /* The lane sum of a * b. */
+    float (*dot)(const float *a, const float *b, int width);
+    float (*sigmoid)(float x);
+    /* out = silu(x * scale). out may be x. */
+    void (*scaled_silu)(const float *x, float scale, int width, float *out);
+    /* One chain of fmaf(sigmoid(gate), value, sum) over the streams, from zero, times 1 / N_STREAMS. */
+    void (*mix_streams)(const float *gates, const float *values, int width, float *out);
     /* out = silu(gate) * up */
     void (*swiglu)(const float *gate, const float *up, int width, float *out);
     /* x *= sigmoid(gate) */

@@ -120,8 +120,12 @@ KERNEL void gdn(const struct gdn_head *head) {
             advance_strip(head->state->matrix[col / GDN_STRIP], col, &chunk);
         for (int t = 0; t < chunk.n_rows; t++) {
             float *o = chunk.qkv[2][t], *out = head->out + (first + t) * head->out_stride;
-            norm(o, head->norm, head->epsilon, GDN_HEAD_SIZE, o);
-            swiglu(in + t * head->in_stride + head->z_at, o, GDN_HEAD_SIZE, out);
+            const float *z = in + t * head->in_stride + head->z_at;
+            norm(o, head->norm, head->epsilon, GDN_HEAD_SIZE, out);
+            if (head->sigmoid_gate)
+                apply_gate(out, z, GDN_HEAD_SIZE);
+            else
+                swiglu(z, out, GDN_HEAD_SIZE, out);
         }
     }
 }

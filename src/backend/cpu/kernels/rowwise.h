@@ -9,11 +9,13 @@
 
 enum { LOG_SUM_TILE = 512 };
 
-INLINE float sum_squares(const float *x, int width) {
+KERNEL float dot(const float *a, const float *b, int width) {
     vec sum = vec_splat(0);
-    for (int i = 0; i < width; i += LANES) sum = vec_fma(vec_load(x + i), vec_load(x + i), sum);
+    for (int i = 0; i < width; i += LANES) sum = vec_fma(vec_load(a + i), vec_load(b + i), sum);
     return vec_sum(sum);
 }
+
+INLINE float sum_squares(const float *x, int width) { return dot(x, x, width); }
 
 KERNEL void norm(const float *x, const float *weight, float epsilon, int width, float *out) {
     float squares = sum_squares(x, width);
@@ -25,6 +27,32 @@ KERNEL void norm(const float *x, const float *weight, float epsilon, int width, 
 
 KERNEL void add(float *x, const float *delta, int width) {
     for (int i = 0; i < width; i += LANES) vec_store(x + i, vec_add(vec_load(x + i), vec_load(delta + i)));
+}
+
+KERNEL void add_scaled(float *x, const float *delta, float scale, int width) {
+    for (int i = 0; i < width; i += LANES)
+        vec_store(x + i, vec_fma(vec_splat(scale), vec_load(delta + i), vec_load(x + i)));
+}
+
+KERNEL void add_products(float *x, const float *a, const float *b, int width) {
+    for (int i = 0; i < width; i += LANES)
+        vec_store(x + i, vec_fma(vec_load(a + i), vec_load(b + i), vec_load(x + i)));
+}
+
+KERNEL float sigmoid(float x) { return vec_first(vec_sigmoid(vec_splat(x))); }
+
+KERNEL void scaled_silu(const float *x, float scale, int width, float *out) {
+    for (int i = 0; i < width; i += LANES)
+        vec_store(out + i, vec_silu(vec_mul(vec_load(x + i), vec_splat(scale))));
+}
+
+KERNEL void mix_streams(const float *gates, const float *values, int width, float *out) {
+    for (int i = 0; i < width; i += LANES) {
+        vec sum = vec_splat(0);
+        for (int at = i; at < N_STREAMS * width; at += width)
+            sum = vec_fma(vec_sigmoid(vec_load(gates + at)), vec_load(values + at), sum);
+        vec_store(out + i, vec_mul(sum, vec_splat(1.0f / N_STREAMS)));
+    }
 }
 
 KERNEL void swiglu(const float *gate, const float *up, int width, float *out) {

@@ -1,0 +1,229 @@
+/* The indexer of sparse attention: block keys, scores and the choice of blocks.
+ *
+ * A block's raw keys are added in order and the sum multiplied by 1 / INDEX_BLOCK. A head's score is the f32
+ * product of matmul.c, with the keys as weights, and rounds them and the queries as that does. */
+#include <math.h>
+#include <string.h>
+
+#include "backend/cpu/context.h"
+#include "base/half.h"
+
+enum {
+    PAGE_BLOCKS = PAGE_TOKENS / INDEX_BLOCK,
+    QUERY_WIDTH = INDEX_HEADS * INDEX_HEAD_SIZE,
+    TILE_QUERIES = 12, /* rows that pass over a page of keys together */
+    ROUND_TILES = 8,   /* whose scores are kept at once */
+    TASK_BLOCKS = 32 * PAGE_BLOCKS,
+    DIGIT_BITS = 8
+};
+
+_Static_assert((int)PAGE_BLOCKS <= (int)PANEL_OUTPUTS, "a page of keys is one panel");
+
+static float *block_key(const struct index_layer *layer, const struct span *span, int block) {
+    void *page = (uint8_t *)layer->keys + (size_t)span->pages[block / PAGE_BLOCKS] * layer->page_bytes;
+    return (float *)page + block % PAGE_BLOCKS * INDEX_HEAD_SIZE;
+}
+
+/* ---- Queries and keys ---- */
+
+struct indexing {
+    const struct cpu *cpu;
+    const struct index_layer *layer;
+    float *in;
+};
+
+static float *kept_key(const struct index_layer *layer, const struct span *span, int position) {
+    void *slot = (uint8_t *)layer->states + (size_t)span->slot * layer->slot_bytes;
+    return (float *)slot + position % INDEX_BLOCK * INDEX_HEAD_SIZE;
+}
+
+static const float *raw_key(const struct indexing *job, const struct span *span, int position) {
+    if (position < span->position) return kept_key(job->layer, span, position);
+    return job->in + (size_t)(span->first_row + position - span->position) * INDEX_INPUT_WIDTH + QUERY_WIDTH;
+}
+
+static void norm_and_turn(const struct indexing *job, const float *norm, int position, float *head) {
+    job->cpu->kernels->floats->norm(head, norm, job->layer->epsilon, INDEX_HEAD_SIZE, head);
+    turn_head(job->layer->rope, job->cpu->attention.rope_size, position, head);
+}
+
+static void close_block(const struct indexing *job, const struct span *span, int block) {
+    float *key = block_key(job->layer, span, block);
+    memcpy(key, raw_key(job, span, block * INDEX_BLOCK), INDEX_HEAD_SIZE * sizeof *key);
+    for (int i = 1; i < INDEX_BLOCK; i++)
+        job->cpu->kernels->floats->add(key, raw_key(job, span, block * INDEX_BLOCK + i), INDEX_HEAD_SIZE);
+    for (int i = 0; i < INDEX_HEAD_SIZE; i++) key[i] *= 1.0f / INDEX_BLOCK;
+    norm_and_turn(job, job->layer->k_norm, block * INDEX_BLOCK, key);
+}
+
+static void index_row(void *context, int row, int thread) {
+    (void)thread;
+    const struct indexing *job = context;
+    const struct span *span = span_of_row(job->cpu->batch, row);
+    int position = span->position + row - span->first_row;
+    float *queries = job->in + (size_t)row * INDEX_INPUT_WIDTH;
+    bool is_finite = true;
+    for (int i = 0; i < INDEX_INPUT_WIDTH; i++) is_finite &= isfinite(queries[i]) != 0;
+    for (int i = 0; !is_finite && i < QUERY_WIDTH; i++) queries[i] = NAN;
+    for (int head = 0; head < INDEX_HEADS; head++)
+        norm_and_turn(job, job->layer->q_norm, position, queries + head * INDEX_HEAD_SIZE);
+    if (position % INDEX_BLOCK == INDEX_BLOCK - 1) close_block(job, span, position / INDEX_BLOCK);
+}
+
+void cpu_index(struct backend *backend, const struct index_layer *layer, void *in) {
+    const struct batch *batch = cpu_of(backend)->batch;
+    struct indexing job = {cpu_of(backend), layer, in};
+    pool_run(backend->pool, index_row, &job, batch->n_rows);
+    for (const struct span *span = batch->spans; span < batch->spans + batch->n_spans; span++) {
+        int end = span->position + span->n_rows;
+        for (int position = MAX(end - end % INDEX_BLOCK, span->position); position < end; position++)
+            memcpy(kept_key(layer, span, position), raw_key(&job, span, position),
+                   INDEX_HEAD_SIZE * sizeof(float));
+    }
+}
+
+/* ---- Scores and selection ---- */
+
+/* Consecutive rows of one span, which all must choose. */
+struct tile {
+    const struct span *span;
+    int first_row, n_rows, position;
+};
+
+struct selection {
+    const struct cpu *cpu;
+    const struct index_layer *layer;
+    const float *queries;
+    int32_t *selected;
+    float *scores_out; /* may be NULL */
+    size_t score_stride;
+    struct tile tiles[ROUND_TILES];
+    int n_tiles,
+        max_blocks; /* of this round, whose scores are [tile][TILE_QUERIES][max_blocks] in the scratch */
+};
+
+struct workspace {
+    float queries[TILE_QUERIES][QUERY_WIDTH];
+    float keys[PAGE_BLOCKS * INDEX_HEAD_SIZE];
+    float sums[TILE_QUERIES][INDEX_HEADS][PANEL_OUTPUTS];
+};
+
+struct scratch_size cpu_select_scratch(const struct workload *workload) {
+    if (!workload->attention.n_kept_blocks) return (struct scratch_size){0};
+    size_t max_blocks = (size_t)workload->max_context / INDEX_BLOCK;
+    return (struct scratch_size){max_blocks * ROUND_TILES * TILE_QUERIES * sizeof(float),
+                                 sizeof(struct workspace)};
+}
+
+static float *scores_of(const struct selection *job, int tile, int row) {
+    return (float *)(void *)job->cpu->scratch + (size_t)(tile * TILE_QUERIES + row) * job->max_blocks;
+}
+
+/* Returns the values as products take them, in `rounded` if they have to change. */
+static const float *round_for_product(const struct cpu *cpu, const float *values, int width, float *rounded) {
+    if (rounding_of(&cpu->base) == TYPE_F32) return values;
+    cpu->kernels->floats->round(rounding_of(&cpu->base), values, width, rounded);
+    return rounded;
+}
+
+static void score_page(const struct selection *job, int index, int first_block, int n_blocks,
+                       struct workspace *space) {
+    const struct tile *tile = &job->tiles[index];
+    const float *keys = round_for_product(job->cpu, block_key(job->layer, tile->span, first_block),
+                                          n_blocks * INDEX_HEAD_SIZE, space->keys);
+    memset(space->sums, 0, (size_t)tile->n_rows * sizeof space->sums[0]);
+    job->cpu->kernels->floats->product(&(struct product){
+        .type = TYPE_F32,
+        .weights = (const uint8_t *)keys,
+        .weight_row_bytes = INDEX_HEAD_SIZE * sizeof(float),
+        .in = (const float *)space->queries,
+        .in_stride = INDEX_HEAD_SIZE,
+        .n_outputs = n_blocks,
+        .n_rows = tile->n_rows * INDEX_HEADS,
+        .n_cols = INDEX_HEAD_SIZE,
+        .sums = (float *)space->sums,
+    });
+    for (int row = 0; row < tile->n_rows; row++) {
+        float scores[PAGE_BLOCKS] = {0};
+        for (int head = 0; head < INDEX_HEADS; head++)
+            for (int i = 0; i < PAGE_BLOCKS; i++) scores[i] += MAX(space->sums[row][head][i], 0);
+        memcpy(scores_of(job, index, row) + first_block, scores, (size_t)n_blocks * sizeof *scores);
+    }
+}
+
+/* Every row of a tile is scored as far as the last one sees. */
+static void score_tile(void *context, int task, int thread) {
+    const struct selection *job = context;
+    int index = task % job->n_tiles, first = task / job->n_tiles * TASK_BLOCKS;
+    const struct tile *tile = &job->tiles[index];
+    int end = MIN(first + TASK_BLOCKS, whole_blocks(tile->position + tile->n_rows - 1));
+    struct workspace *space = thread_scratch(job->cpu, thread);
+    for (int row = 0; first < end && row < tile->n_rows; row++) {
+        float *copy = space->queries[row];
+        memcpy(copy, job->queries + (size_t)(tile->first_row + row) * INDEX_INPUT_WIDTH,
+               sizeof space->queries[0]);
+        round_for_product(job->cpu, copy, QUERY_WIDTH, copy);
+    }
+    for (int block = first; block < end; block += PAGE_BLOCKS)
+        score_page(job, index, block, MIN(PAGE_BLOCKS, end - block), space);
+}
+
+/* Scores are +0 or more, so their bits sort as they do. This finds those of the last score that is kept, a
+ * digit at a time, and so how many of its equals are. */
+static void keep_best(const float *scores, int n_scores, int n_kept, int32_t *kept) {
+    uint32_t least = 0, known = 0, digits = (1U << DIGIT_BITS) - 1;
+    int n_equal = n_kept;
+    for (int shift = 32 - DIGIT_BITS; shift >= 0; known |= digits << shift, shift -= DIGIT_BITS) {
+        int counts[1 << DIGIT_BITS] = {0};
+        for (int i = 0; i < n_scores; i++)
+            if ((f32_to_bits(scores[i]) & known) == least) counts[f32_to_bits(scores[i]) >> shift & digits]++;
+        uint32_t digit = digits;
+        for (; digit > 0 && counts[digit] < n_equal; digit--) n_equal -= counts[digit];
+        least |= digit << shift;
+    }
+    for (int i = 0; i < n_scores; i++) {
+        uint32_t bits = f32_to_bits(scores[i]);
+        if (bits > least || (bits == least && n_equal-- > 0)) *kept++ = i;
+    }
+}
+
+static void select_row(void *context, int task, int thread) {
+    (void)thread;
+    const struct selection *job = context;
+    int index = task / TILE_QUERIES, in_tile = task % TILE_QUERIES,
+        n_kept = job->cpu->attention.n_kept_blocks;
+    const struct tile *tile = &job->tiles[index];
+    if (in_tile >= tile->n_rows) return;
+    size_t row = (size_t)tile->first_row + (size_t)in_tile;
+    int n_blocks = whole_blocks(tile->position + in_tile);
+    const float *scores = scores_of(job, index, in_tile);
+    keep_best(scores, n_blocks, n_kept, job->selected + row * n_kept);
+    if (isnan(job->queries[row * INDEX_INPUT_WIDTH])) job->selected[row * n_kept] = SPOILT_BLOCK;
+    if (job->scores_out)
+        memcpy(job->scores_out + row * job->score_stride, scores, (size_t)n_blocks * sizeof *scores);
+}
+
+static void run_round(struct selection *job) {
+    struct pool *pool = job->cpu->base.pool;
+    if (!job->n_tiles) return;
+    pool_run(pool, score_tile, job, job->n_tiles * CEIL_DIV(job->max_blocks, TASK_BLOCKS));
+    pool_run(pool, select_row, job, job->n_tiles * TILE_QUERIES);
+    job->n_tiles = job->max_blocks = 0;
+}
+
+void cpu_select_blocks(struct backend *backend, const struct index_layer *layer, const void *queries,
+                       int32_t *selected, float *scores, int score_stride) {
+    const struct cpu *cpu = cpu_of(backend);
+    struct selection job = {cpu, layer, queries, selected, scores, (size_t)score_stride, .n_tiles = 0};
+    for (const struct span *span = cpu->batch->spans; span < cpu->batch->spans + cpu->batch->n_spans;
+         span++) {
+        int n_dense = MAX(first_sparse_position(&cpu->attention) - span->position, 0);
+        for (int done = n_dense; done < span->n_rows; done += TILE_QUERIES) {
+            int n_rows = MIN(TILE_QUERIES, span->n_rows - done), position = span->position + done;
+            job.tiles[job.n_tiles++] = (struct tile){span, span->first_row + done, n_rows, position};
+            job.max_blocks = MAX(job.max_blocks, whole_blocks(position + n_rows - 1));
+            if (job.n_tiles == ROUND_TILES) run_round(&job);
+        }
+    }
+    run_round(&job);
+}
