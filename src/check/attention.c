@@ -141,7 +141,6 @@ static void expect_reference(struct trial *trial, struct attention_judging *j, s
 
 static void run_case(struct trial *trial, const void *parameters) {
     const struct attention_case *c = parameters;
-    if (c->shape.n_kept_blocks) TRIAL_NEED(trial, select_blocks);
     int n_rows = sequences_start(&c->sequences, c->sequences.count);
     struct rows q_norm = {0}, k_norm = {0};
     if (c->norms) {

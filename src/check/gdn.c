@@ -63,7 +63,6 @@ static double gdn_tolerance(const struct backend *backend, enum gdn_data data) {
 
 static void run_case(struct trial *trial, const void *parameters) {
     const struct gdn_case *c = parameters;
-    if (c->shape.sigmoid_gate) TRIAL_NEED(trial, mix_streams);
     int n_heads = c->shape.n_value_heads, n_rows = sequences_start(&c->sequences, c->sequences.count);
     double fastest = c->data == DATA_PLAIN ? -0.2 : c->data == DATA_STRONG_DECAY ? -2 : -1e-3;
     struct rows conv = rows_uniform(trial, GDN_CONV_TAPS * gdn_conv_width(&c->shape), -1, 1);

@@ -82,7 +82,6 @@ static void collect_keys(struct trial *trial, const struct mixer *mixer, const s
 }
 
 static void run_case(struct trial *trial, const void *parameters) {
-    TRIAL_NEED(trial, index);
     const struct index_case *c = parameters;
     const struct backend *backend = trial->backend;
     int n_rows = sequences_start(&c->sequences, c->sequences.count);

@@ -154,7 +154,6 @@ static void rerun(struct trial *trial, const struct mixture *m, int first_row, i
 }
 
 static void run_case(struct trial *trial, const void *parameters) {
-    TRIAL_NEED(trial, moe);
     const struct moe_case *c = parameters;
     const struct moe_shape *shape = &c->shape;
     struct mixture m = {.backend = trial->backend, .spec.shape = *shape};

@@ -95,7 +95,6 @@ static void call_ple(struct trial *trial, const struct mixer *mixer, const struc
 }
 
 static void run_case(struct trial *trial, const void *parameters) {
-    TRIAL_NEED(trial, ple);
     const struct ple_case *c = parameters;
     const struct backend *backend = trial->backend;
     int wide = N_STREAMS * c->shape.width, n_rows = sequences_start(&c->sequences, c->sequences.count);

@@ -296,7 +296,6 @@ static void expect_rows(struct trial *trial, const struct scoring *s, int first_
 
 static void run_case(struct trial *trial, const void *parameters) {
     static const int FEWER[] = {1, 6, 64, 256};
-    TRIAL_NEED(trial, select_blocks);
     const struct select_case *c = parameters;
     enum tensor_type type = trial->backend->activation_type;
     int count = c->contexts.count;

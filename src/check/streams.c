@@ -20,7 +20,6 @@ static void judge_spread(const void *context, int row, float *scratch, struct ve
 }
 
 static void spread(struct trial *trial, const void *parameters) {
-    TRIAL_NEED(trial, spread_streams);
     const struct streams_shape *shape = parameters;
     int n_rows = trial->full ? 131 : 5;
     trial_prepare(trial, (struct workload){.max_rows = n_rows, .streams = *shape});
@@ -116,7 +115,6 @@ static void expect_writing(struct trial *trial, struct writing *w, bool adds, bo
 }
 
 static void write_back(struct trial *trial, const void *parameters) {
-    TRIAL_NEED(trial, add_norm_streams);
     struct writing w = {.shape = *(const struct streams_shape *)parameters};
     int width = w.shape.width, n_rows = trial->full ? 300 : 11;
     trial_prepare(trial, (struct workload){.max_rows = n_rows, .streams = w.shape});
@@ -182,7 +180,6 @@ static struct rows run_mix(struct trial *trial, const struct mixing *m, int firs
 
 static void mix(struct trial *trial, const void *parameters) {
     static const int FEWER[] = {1, 17, 64, 129, 300, 1000};
-    TRIAL_NEED(trial, mix_streams);
     const struct mix_case *c = parameters;
     int wide = N_STREAMS * c->shape.width;
     struct mixing m = {

@@ -51,9 +51,6 @@ noreturn void trial_fail(struct trial *trial, const char *format, ...) PRINTF_LI
 noreturn void trial_skip(struct trial *trial, const char *reason);
 /* Skips on IDEM_ERR_UNSUPPORTED and fails on any other error. */
 void trial_require(struct trial *trial, idem_status status, const idem_error *err);
-/* Skips unless the back end has the operation. */
-#define TRIAL_NEED(trial, operation)                                                                         \
-    ((trial)->backend->ops->operation ? (void)0 : trial_skip(trial, "this back end lacks " #operation))
 void trial_sync(struct trial *trial);
 /* The result of a timing: `amount` of work, which divided by `seconds` is in `unit`. */
 void trial_figure(struct trial *trial, double seconds, double amount, const char *unit);

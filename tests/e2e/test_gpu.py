@@ -21,6 +21,8 @@ def gpu(idem):
     [
         *(("bf16", only) for only in ["embed/", "add_norm/", "summarize/", "gdn/", "attention/", "promise/"]),
         *(("f16", only) for only in ["matmul/", "gdn/batch", "attention/head-64"]),
+        *(("bf16", only) for only in ["streams/", "ple/", "qsa/"]),
+        ("f16", "moe/"),
         ("bf16", "one-hot"),
         ("bf16", "cache/"),
         ("int8", "matmul/"),
@@ -29,7 +31,7 @@ def gpu(idem):
 def test_self_test(gpu, math, only):
     report = gpu("check", "--device", "cuda", "--math", math, "--only", only).stdout
     assert re.search(r"^[1-9]\d* passed, 0 failed", report, re.MULTILINE)
-    skipped = re.findall(r"^skipped (\S+):(?! this back end lacks)", report, re.MULTILINE)
+    skipped = re.findall(r"^skipped (\S+):", report, re.MULTILINE)
     assert all(math == "int8" and name.endswith("/one-hot") for name in skipped)
 
 

@@ -1,4 +1,5 @@
 /* The self-test passes on the CPU, and fails on a CPU whose operations are made to misbehave. */
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -12,7 +13,6 @@ struct tally {
 
 static void count(void *user, const char *name, idem_outcome outcome, const char *detail) {
     struct tally *tally = user;
-    if (strstr(detail, "this back end lacks")) return;
     tally->n_passed += outcome == IDEM_CHECK_PASSED;
     tally->n_skipped += outcome == IDEM_CHECK_SKIPPED;
     if (outcome != IDEM_CHECK_PASSED) print_message("%s: %s\n", name, detail);
@@ -66,6 +66,9 @@ enum fault {
     IGNORES_PAGE_STRIDE,
     DROPS_NORMS,
     TIES_TO_HIGHER_ID,
+    HIDES_NAN,
+    IGNORES_LISTS,
+    GATES_BY_SILU,
     REFUSES_TYPE,
     DEVICE_FAILS
 };
@@ -75,8 +78,10 @@ struct faulty {
     struct backend_ops ops;
     const struct backend_ops *real;
     enum fault fault;
-    struct span span; /* of a pass that has one */
+    bool spares_matmul; /* where it serves as a reference */
+    struct span span;   /* of a pass that has one */
     struct batch batch;
+    struct workload workload;
 };
 
 static struct faulty *faulty_of(struct backend *backend) { return (struct faulty *)backend->ops; }
@@ -92,13 +97,16 @@ static void faulty_add_norm(struct backend *backend, float *x, const void *delta
     if (f->fault == READS_AFTER) values[0] += 0 * weight[width];
 }
 
+static void spoil_output(const struct faulty *f, int n_rows, float *values) {
+    if (f->fault == LAST_BIT_OF_ONE_ROW && n_rows == 1) values[2] = f32_from_bits(f32_to_bits(values[2]) ^ 1);
+    if (f->fault == SLIGHTLY_OFF) values[0] += 1e-4f;
+}
+
 static void faulty_matmul(struct backend *backend, const struct matrix *matrix, const void *in, int n_rows,
                           void *out, bool f32_out) {
     const struct faulty *f = faulty_of(backend);
-    float *values = out;
     f->real->matmul(backend, matrix, in, n_rows - (f->fault == SKIPS_LAST_ROW), out, f32_out);
-    if (f->fault == LAST_BIT_OF_ONE_ROW && n_rows == 1) values[2] = f32_from_bits(f32_to_bits(values[2]) ^ 1);
-    if (f->fault == SLIGHTLY_OFF) values[0] += 1e-4f;
+    if (!f->spares_matmul) spoil_output(f, n_rows, out);
 }
 
 static void faulty_begin_pass(struct backend *backend, const struct batch *batch) {
@@ -118,8 +126,71 @@ static void faulty_attention(struct backend *backend, const struct attention_lay
     const struct faulty *f = faulty_of(backend);
     struct attention_layer changed = *layer;
     if (f->fault == DROPS_NORMS) changed.q_norm = changed.k_norm = NULL;
+    if (f->fault == IGNORES_LISTS) changed.selected = NULL;
     if (f->fault == IGNORES_PAGE_STRIDE) changed.page_bytes -= 256;
     f->real->attention(backend, &changed, in, out);
+}
+
+static idem_status faulty_prepare(struct backend *backend, const struct workload *workload, idem_error *err) {
+    struct faulty *f = faulty_of(backend);
+    f->workload = *workload;
+    if (f->fault == GATES_BY_SILU) f->workload.gdn.sigmoid_gate = false;
+    return f->real->prepare(backend, &f->workload, err);
+}
+
+static void faulty_moe(struct backend *backend, const struct experts *experts, const float *routes,
+                       const void *in, int n_rows, void *out) {
+    const struct faulty *f = faulty_of(backend);
+    float *logits = (float *)routes;
+    int stride = row_stride(f->workload.moe.n_experts + 1);
+    for (int i = 0; i < n_rows * stride; i++) {
+        if (f->fault == TIES_TO_HIGHER_ID && f32_to_bits(logits[i]) == 0) logits[i] = 1e-30f; /* above -0 */
+        if (f->fault == HIDES_NAN && logits[i] == -INFINITY) logits[i] = -1000;
+    }
+    f->real->moe(backend, experts, routes, in, n_rows - (f->fault == SKIPS_LAST_ROW), out);
+    spoil_output(f, n_rows, out);
+}
+
+static void faulty_add_norm_streams(struct backend *backend, float *streams, const void *delta,
+                                    const float *low, const float *weight, float epsilon, int n_rows,
+                                    void *normed) {
+    const struct faulty *f = faulty_of(backend);
+    f->real->add_norm_streams(backend, streams, delta, low, weight,
+                              f->fault == WRONG_EPSILON ? 2 * epsilon : epsilon, n_rows, normed);
+    spoil_output(f, n_rows, streams);
+}
+
+static void faulty_mix_streams(struct backend *backend, const struct matrix *up, const float *low,
+                               const void *normed, int n_rows, void *out) {
+    faulty_of(backend)->real->mix_streams(backend, up, low, normed, n_rows, out);
+    spoil_output(faulty_of(backend), n_rows, out);
+}
+
+static void faulty_ple(struct backend *backend, const struct ple_layer *layer, void *in, float *streams) {
+    const struct faulty *f = faulty_of(backend);
+    struct ple_layer changed = *layer;
+    if (f->fault == WRONG_EPSILON) changed.epsilon *= 2;
+    f->real->ple(backend, &changed, in, streams);
+    spoil_output(f, f->batch.n_rows, streams);
+}
+
+static void faulty_index(struct backend *backend, const struct index_layer *layer, void *in) {
+    const struct faulty *f = faulty_of(backend);
+    struct index_layer changed = *layer;
+    if (f->fault == DROPS_NORMS) changed.k_norm = changed.q_norm;
+    f->real->index(backend, &changed, in);
+    spoil_output(f, f->batch.n_rows, in);
+}
+
+static void faulty_select_blocks(struct backend *backend, const struct index_layer *layer,
+                                 const void *queries, int32_t *selected, float *scores, int score_stride) {
+    const struct faulty *f = faulty_of(backend);
+    int n_kept = f->workload.attention.n_kept_blocks;
+    f->real->select_blocks(backend, layer, queries, selected, scores, score_stride);
+    if (scores) spoil_output(f, f->batch.n_rows, scores);
+    if (f->fault == TIES_TO_HIGHER_ID) selected[n_kept - 1]++;
+    for (int i = 0; f->fault == HIDES_NAN && i < f->batch.n_rows * n_kept; i++)
+        if (selected[i] == SPOILT_BLOCK) selected[i] = 0;
 }
 
 static void faulty_summarize(struct backend *backend, const float *logits, int n_rows, int n_vocab,
@@ -161,6 +232,14 @@ static struct report run_faulty(enum fault fault, void (*suite)(struct harness *
     struct harness harness = {.options = {.only = only, .on_result = keep, .user = &report}};
     assert_int_equal(backend_open(&CPU, TYPE_F32, &harness.backend, NULL), IDEM_OK);
     struct faulty faulty = {.ops = *harness.backend->ops, .real = harness.backend->ops, .fault = fault};
+    faulty.spares_matmul = suite != check_matmul;
+    faulty.ops.prepare = faulty_prepare;
+    faulty.ops.moe = faulty_moe;
+    faulty.ops.add_norm_streams = faulty_add_norm_streams;
+    faulty.ops.mix_streams = faulty_mix_streams;
+    faulty.ops.ple = faulty_ple;
+    faulty.ops.index = faulty_index;
+    faulty.ops.select_blocks = faulty_select_blocks;
     faulty.ops.add_norm = faulty_add_norm;
     faulty.ops.matmul = faulty_matmul;
     faulty.ops.begin_pass = faulty_begin_pass;
@@ -195,6 +274,27 @@ static void each_fault_is_named(void **state) {
         {IGNORES_PAGE_STRIDE, check_attention, "head-64/group-1", "a stray write"},
         {DROPS_NORMS, check_attention, "head-64/group-1", "whole: row 1,"},
         {TIES_TO_HIGHER_ID, check_summarize, "vocabulary-64", "rank 0"},
+        {GATES_BY_SILU, check_gdn, "sigmoid-gate", "whole: row 0, column 0 is"},
+        {SKIPS_LAST_ROW, check_moe, "counts/floats", "row 432, column 0 is"},
+        {SLIGHTLY_OFF, check_moe, "counts/floats", "row 0, column 0 is"},
+        {LAST_BIT_OF_ONE_ROW, check_moe, "Q4_K/one-type", "the bits moved: row 2, column 2"},
+        {TIES_TO_HIGHER_ID, check_moe, "experts-40", "row 2, column 0 is"},
+        {HIDES_NAN, check_moe, "experts-40", "spoilt row 17, column 0 is"},
+        {WRONG_EPSILON, check_streams, "write/width-32", "normed: row"},
+        {SLIGHTLY_OFF, check_streams, "write/width-32", "streams + delta: row 0, column 0 is"},
+        {SLIGHTLY_OFF, check_streams, "mix/BF16/width-32/rank-8", "row 0, column 0 is"},
+        {LAST_BIT_OF_ONE_ROW, check_streams, "mix/Q4_0", "the bits moved: row 2, column 2"},
+        {WRONG_EPSILON, check_ple, "chunks", "whole: row"},
+        {SLIGHTLY_OFF, check_ple, "chunks", "whole: row 0, column 0 is"},
+        {FORGETS_STATE, check_ple, "chunks", "in chunks of 64: the bits moved: row 64, column 0"},
+        {TRUSTS_STALE_STATE, check_ple, "chunks", "whole: row 2, column 0 is"},
+        {DROPS_NORMS, check_index, "chunks", "whole: row 3, column 512 is"},
+        {LAST_BIT_OF_ONE_ROW, check_index, "chunks", "the bits moved"},
+        {LAST_BIT_OF_ONE_ROW, check_select_blocks, "context-1330", "1 queries from row 69"},
+        {TRUSTS_STALE_STATE, check_select_blocks, "context-1330", "in the naive form"},
+        {TIES_TO_HIGHER_ID, check_select_blocks, "equal", "entry 19 of the list is block 20"},
+        {HIDES_NAN, check_select_blocks, "not-finite", "is NaN, but its list starts with block 0"},
+        {IGNORES_LISTS, check_sparse_attention, "group-2/chunks", "whole: row 19,"},
         {DEVICE_FAILS, check_add_norm, NULL, "fell over"}, /* and the other widths are not tried */
     };
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
