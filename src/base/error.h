@@ -5,7 +5,8 @@
 #include "base/common.h"
 #include "idem.h"
 
-/* Fills *err, unless it is NULL. A message that does not fit is cut at a whole UTF-8 character. */
+/* Fills *err, unless it is NULL. The message is one line of UTF-8 whatever it quotes: control characters and
+ * bad bytes become \xNN, and what does not fit is cut at a whole character. */
 void error_set(idem_error *err, idem_status status, const char *format, ...) PRINTF_LIKE(3);
 
 /* `return FAIL(err, IDEM_ERR_IO, "%s: ...", path);` A macro, so that static analysis sees its value. */

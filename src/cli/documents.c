@@ -1,80 +1,13 @@
 #include "cli/documents.h"
 
-#include <ctype.h>
-#include <jansson.h>
 #include <string.h>
 
+#include "base/json_reader.h"
 #include "cli/cli.h"
-
-/* Also drops a byte order mark, which joining files leaves at the start of a line. */
-static struct line trim(struct line line) {
-    for (;;) {
-        size_t skip = line.size >= 3 && memcmp(line.bytes, "\xEF\xBB\xBF", 3) == 0 ? 3
-                      : line.size && isspace((unsigned char)line.bytes[0])         ? 1
-                                                                                   : 0;
-        if (!skip) return line;
-        line = (struct line){line.bytes + skip, line.size - skip};
-    }
-}
-
-/* Integers are read as reals, so that a huge one in a field of no concern to us is no error. */
-static json_t *parse(struct line line, json_error_t *error) {
-    return json_loadb(line.bytes, line.size,
-                      JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL | JSON_REJECT_DUPLICATES, error);
-}
-
-/* ---- Telling JSON Lines from plain text. When in doubt it is JSON, whose errors are loud. ---- */
-
-static bool names_a_field(struct line line) {
-    static const char *const KEYS[] = {"\"text\"", "\"prompt\"", "\"ids\""};
-    for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
-        const char *key = memmem(line.bytes, line.size, KEYS[i], strlen(KEYS[i]));
-        if (!key) continue;
-        const char *after = key + strlen(KEYS[i]);
-        if (after[strspn(after, " \t")] == ':') return true;
-    }
-    return false;
-}
-
-static bool closes_record(struct line line) {
-    return line.size >= 2 && line.bytes[line.size - 1] == '}' && strchr("\"']", line.bytes[line.size - 2]);
-}
-
-/* "[1] A footnote" and "[Music]" are text; "[1, 2" and "[{" are JSON, whole or not. */
-static bool opens_json(struct line line) {
-    if (line.bytes[0] != '[') return line.bytes[0] == '{' || names_a_field(line) || closes_record(line);
-    struct line rest = trim((struct line){line.bytes + 1, line.size - 1});
-    return strspn(rest.bytes, "0123456789-,] \t") >= rest.size || strchr("{\"", rest.bytes[0]);
-}
-
-/* The first line decides for JSON, and so does any later one that is a record: the lines before it are bad.
- */
-static idem_status detect_format(struct input *input, enum input_format *format, idem_error *err) {
-    *format = FORMAT_TEXT;
-    for (bool first = true; *format == FORMAT_TEXT;) {
-        struct line line;
-        if (!input_take_line(input, &line)) {
-            if (input->ended) break;
-            TRY(input_read(input, err));
-            continue;
-        }
-        line = trim(line);
-        if (!line.size) continue;
-        if (first ? opens_json(line) : line.bytes[0] == '{' && names_a_field(line)) *format = FORMAT_JSONL;
-        first = false;
-    }
-    input_rewind(input);
-    return IDEM_OK;
-}
-
-static bool has_json_name(const struct input *input) {
-    const char *dot = strrchr(input->name, '.');
-    return dot && (strcasecmp(dot, ".jsonl") == 0 || strcasecmp(dot, ".ndjson") == 0);
-}
 
 static idem_status read_plain(struct documents *documents, idem_error *err) {
     struct input *input = documents->input;
-    TRY(input_read_all(input, err));
+    if (input_unify_line_ends(input)) notice("%s has CRLF line ends, which are scored as LF", input->name);
     idem_error cause;
     if (idem_tokenize(documents->model, input->text.data, input->text.size, &documents->ids,
                       &documents->n_ids, &cause) != IDEM_OK)
@@ -91,20 +24,19 @@ static idem_status read_plain(struct documents *documents, idem_error *err) {
 idem_status documents_open(struct documents *documents, struct input *input, const idem_model *model,
                            const struct options *options, idem_error *err) {
     *documents = (struct documents){.model = model, .input = input, .window = (size_t)options->window};
-    enum input_format format = options->format;
-    if (format == FORMAT_AUTO && has_json_name(input)) format = FORMAT_JSONL;
-    if (format == FORMAT_AUTO) TRY(detect_format(input, &format, err));
-    documents->plain = format == FORMAT_TEXT;
+    TRY(format_detect(input, options->format, &documents->layout, err));
+    documents->plain = documents->layout == LAYOUT_TEXT;
     if (documents->plain ? options->top : options->window)
         return FAIL(err, IDEM_ERR_ARGUMENT, "%s: %s; --format says how to read it", input->name,
                     documents->plain ? "--top is for JSON Lines, and this reads as plain text"
                                      : "--window is for plain text, and this reads as JSON Lines");
+    if (documents->layout != LAYOUT_LINES) TRY(input_read_all(input, err));
     return documents->plain ? read_plain(documents, err) : IDEM_OK;
 }
 
 void documents_close(struct documents *documents) { free(documents->ids); }
 
-/* ---- Lines ---- */
+/* ---- Records ---- */
 
 static idem_status read_ids(struct documents *documents, const json_t *array, idem_error *err) {
     if (!json_is_array(array)) return FAIL(err, IDEM_ERR_FORMAT, "\"ids\" must be an array of token ids");
@@ -115,8 +47,7 @@ static idem_status read_ids(struct documents *documents, const json_t *array, id
         const json_t *item = json_array_get(array, i);
         if (json_is_object(item))
             return FAIL(err, IDEM_ERR_FORMAT,
-                        "found an array of objects: put each on a line of its own, as "
-                        "`jq -c '.[]'` does");
+                        "found an array of objects: put each on a line of its own, as `jq -c '.[]'` does");
         double id = json_number_value(item);
         if (!json_is_number(item) || !(id >= INT32_MIN && id <= INT32_MAX) || id != (int32_t)id)
             return FAIL(err, IDEM_ERR_FORMAT,
@@ -147,19 +78,38 @@ static idem_status read_record(struct documents *documents, const json_t *record
                          &documents->n_ids, err);
 }
 
-static void read_line(struct documents *documents, struct line line, struct document *document) {
+static void refuse_json(const struct documents *documents, const struct json_problem *problem,
+                        struct document *document) {
+    const char *hint = documents->n_taken ? "" : "; for plain text, give --format text";
+    if (!problem->line)
+        document->error = problem->error;
+    else if (documents->layout == LAYOUT_LINES)
+        error_set(&document->error, IDEM_ERR_FORMAT, "not a JSON object on one line: %s (column %d)%s",
+                  problem->error.message, problem->column, hint);
+    else
+        error_set(&document->error, IDEM_ERR_FORMAT, "not a JSON object: %s (line %zu)%s",
+                  problem->error.message, document->number + (size_t)problem->line - 1, hint);
+}
+
+static void read_document(struct documents *documents, struct line text, size_t number,
+                          struct document *document) {
     free(documents->ids);
     documents->ids = NULL;
     documents->n_ids = 0;
-    json_error_t error;
-    json_t *record = parse(line, &error);
+    document->number = number;
+    if (text.overlong) {
+        error_set(&document->error, IDEM_ERR_FORMAT, "it is over the limit of %d MiB", INPUT_MAX_BYTES >> 20);
+        return;
+    }
+    /* pandas writes NaN in the columns that a row lacks. */
+    struct json_problem problem;
+    json_t *record =
+        json_read(text.bytes, text.size, JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, "null", &problem);
     if (record)
         read_record(documents, record, &document->error);
     else
-        error_set(&document->error, IDEM_ERR_FORMAT, "not a JSON object on one line: %s (column %d)%s",
-                  error.text, error.column, documents->n_taken ? "" : "; for plain text, give --format text");
+        refuse_json(documents, &problem, document);
     json_decref(record);
-    document->number = documents->input->line_number;
     document->ids = documents->ids;
     document->n_ids = documents->n_ids;
 }
@@ -169,18 +119,62 @@ static idem_status take_line(struct documents *documents, bool wait, struct docu
     struct input *input = documents->input;
     for (struct line line; !document->number;) {
         if (input_take_line(input, &line)) {
-            line = trim(line);
-            if (line.size) read_line(documents, line, document);
+            line = line_trim(line);
+            if (line.size || line.overlong) read_document(documents, line, input->line_number, document);
             continue;
         }
         documents->ended = input->ended;
-        if (input->ended && documents->n_taken == 0)
-            return FAIL(err, IDEM_ERR_ARGUMENT, "%s: nothing to score: it is empty", input->name);
         if (input->ended || (!wait && !input_ready(input, 0))) break;
         input_forget(input);
         TRY(input_read(input, err));
     }
     return IDEM_OK;
+}
+
+/* Where the value at the start of `text` ends, or should have. */
+static size_t value_bytes(struct line text) {
+    size_t depth = 0, at = 0;
+    while (at < text.size) {
+        char c = text.bytes[at];
+        if (at && !depth && c && strchr(",]\r\n", c)) break;
+        at = c == '"' ? json_string_end(text.bytes, text.size, at) : at + 1;
+        depth += c == '{' || c == '[';
+        if (depth && (c == '}' || c == ']') && --depth == 0) break;
+    }
+    return at;
+}
+
+/* Moves on through an input that has been read whole, counting the line ends. */
+static struct line advance(struct input *input, size_t n_bytes) {
+    const char *text = input->text.data;
+    for (size_t end = input->start + n_bytes; input->start < end; input->start++)
+        input->line_number +=
+            text[input->start] == '\n' || (text[input->start] == '\r' && text[input->start + 1] != '\n');
+    return (struct line){.bytes = text + input->start, .size = input->text.size - input->start};
+}
+
+/* Takes a record that may span lines. Its number is that of the line where it starts. */
+static void take_spanning(struct documents *documents, struct document *document) {
+    struct input *input = documents->input;
+    struct line rest = advance(input, 0);
+    for (;; rest = advance(input, 1)) {
+        rest = advance(input, rest.size - line_trim(rest).size);
+        bool is_bracket =
+            documents->layout == LAYOUT_ARRAY && rest.bytes[0] == (documents->in_array ? ']' : '[');
+        if (!is_bracket && rest.bytes[0] != ',') break;
+        documents->in_array ^= is_bracket;
+    }
+    if (rest.size) {
+        rest.size = value_bytes(rest);
+        read_document(documents, rest, input->line_number + 1, document);
+        if (!advance(input, rest.size).size && document->error.status != IDEM_OK) documents->in_array = false;
+    } else if (documents->in_array) {
+        documents->in_array = false;
+        document->number = input->line_number + 1;
+        error_set(&document->error, IDEM_ERR_FORMAT, "the array has no end, so the input is cut short");
+    } else {
+        documents->ended = true;
+    }
 }
 
 static void take_piece(struct documents *documents, struct document *document) {
@@ -197,9 +191,13 @@ idem_status documents_take(struct documents *documents, bool wait, struct docume
     *document = (struct document){0};
     if (documents->plain)
         take_piece(documents, document);
-    else
+    else if (documents->layout == LAYOUT_LINES)
         TRY(take_line(documents, wait, document, err));
+    else
+        take_spanning(documents, document);
     documents->n_taken += document->number != 0;
+    if (documents->ended && documents->n_taken == 0)
+        return FAIL(err, IDEM_ERR_ARGUMENT, "%s: nothing to score: it is empty", documents->input->name);
     return IDEM_OK;
 }
 

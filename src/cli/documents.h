@@ -1,14 +1,15 @@
-/* What `score` reads, as sequences of tokens: one for each JSON line, or the pieces of a plain text. */
+/* What `score` reads, as sequences of tokens: one for each JSON record, or the pieces of a plain text. */
 #ifndef IDEM_CLI_DOCUMENTS_H
 #define IDEM_CLI_DOCUMENTS_H
 
-#include "cli/input.h"
-#include "cli/options.h"
+#include "cli/format.h"
 
 struct documents {
     const idem_model *model;
     struct input *input;
-    bool plain;
+    enum layout layout;
+    bool plain;    /* the layout is LAYOUT_TEXT */
+    bool in_array; /* between the brackets of LAYOUT_ARRAY */
     bool ended;
     size_t n_taken;
     int32_t *ids; /* of the last line, or of the whole plain text */
@@ -22,7 +23,7 @@ struct document {
     idem_error error; /* if it is bad */
 };
 
-/* Reads enough to settle the format, and all of a plain text. Close them after a failure too. */
+/* Reads enough to settle the format, and all of anything but JSON Lines. Close them after a failure too. */
 idem_status documents_open(struct documents *documents, struct input *input, const idem_model *model,
                            const struct options *options, idem_error *err);
 void documents_close(struct documents *documents);

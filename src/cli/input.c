@@ -5,8 +5,8 @@
 #include <poll.h>
 #include <string.h>
 #include <unistd.h>
-#include <utf8proc.h>
 
+#include "base/file_kind.h"
 #include "cli/cli.h"
 
 idem_status input_open(struct input *input, const char *path, idem_error *err) {
@@ -38,70 +38,22 @@ static void drop_front(struct buffer *buffer, size_t n_bytes) {
     memmove(buffer->data, buffer->data + n_bytes, buffer->size + 1);
 }
 
-static bool starts_with(const struct buffer *buffer, const char *bytes, size_t n_bytes) {
-    return buffer->size >= n_bytes && memcmp(buffer->data, bytes, n_bytes) == 0;
-}
-
-/* From the first four bytes. Without a mark, UTF-16 shows by the zero half of its first two characters. */
-static idem_status detect_encoding(struct input *input, idem_error *err) {
-    struct buffer *raw = &input->raw;
-    if (starts_with(raw, "\xFF\xFE\0\0", 4) || starts_with(raw, "\0\0\xFE\xFF", 4))
-        return FAIL(err, IDEM_ERR_FORMAT, "%s is UTF-32: save it as UTF-8", input->name);
-    if (starts_with(raw, "\x1F\x8B", 2))
-        return FAIL(err, IDEM_ERR_FORMAT, "%s is compressed: pipe it through zcat", input->name);
-    unsigned zeros = 0;
-    for (size_t i = 0; i < MIN(raw->size, 4); i++) zeros |= (unsigned)!raw->data[i] << i;
-    bool little = starts_with(raw, "\xFF\xFE", 2), big = starts_with(raw, "\xFE\xFF", 2);
-    input->encoding = little || zeros == 0xA ? ENCODING_UTF16LE
-                      : big || zeros == 0x5  ? ENCODING_UTF16BE
-                                             : ENCODING_UTF8;
-    drop_front(raw, little || big ? 2 : starts_with(raw, "\xEF\xBB\xBF", 3) ? 3 : 0);
-    return IDEM_OK;
-}
-
-static int32_t utf16_unit(const struct input *input, size_t at) {
-    const uint8_t *bytes = (const uint8_t *)input->raw.data + at;
-    return input->encoding == ENCODING_UTF16LE ? bytes[0] | bytes[1] << 8 : bytes[0] << 8 | bytes[1];
-}
-
-/* Returns how many raw bytes it used: the rest is the start of a character. */
-static size_t decode_utf16(struct input *input) {
-    size_t at = 0, size = input->raw.size;
-    for (; size - at >= 2; at += 2) {
-        int32_t code = utf16_unit(input, at);
-        if ((code & 0xFC00) == 0xD800) {
-            if (size - at < 4) break;
-            int32_t low = utf16_unit(input, at + 2);
-            if ((low & 0xFC00) == 0xDC00) {
-                code = 0x10000 + ((code & 0x3FF) << 10 | (low & 0x3FF));
-                at += 2;
-            }
-        }
-        uint8_t bytes[4];
-        buffer_append(&input->text, bytes, (size_t)utf8proc_encode_char(code, bytes));
-    }
-    if (input->ended && at < size) buffer_append_text(&input->text, "\xFF");
-    return at;
-}
-
 static idem_status decode(struct input *input, idem_error *err) {
+    struct buffer *raw = &input->raw;
     if (input->encoding == ENCODING_UNKNOWN) {
-        if (input->raw.size < 4 && !input->ended) return IDEM_OK;
-        TRY(detect_encoding(input, err));
+        if (raw->size < ENCODING_TELLING_BYTES && !input->ended) return IDEM_OK;
+        const struct file_kind *kind = file_kind_of(raw->data, raw->size);
+        if (kind && kind->class == FILE_BINARY)
+            return FAIL(err, IDEM_ERR_FORMAT, "%s: not text, but %s", input->name, kind->description);
+        size_t n_mark_bytes;
+        input->encoding = encoding_detect(raw->data, raw->size, &n_mark_bytes);
+        drop_front(raw, n_mark_bytes);
     }
-    if (input->encoding == ENCODING_UTF8) {
-        buffer_append(&input->text, input->raw.data, input->raw.size);
-        drop_front(&input->raw, input->raw.size);
-    } else {
-        drop_front(&input->raw, decode_utf16(input));
-    }
+    drop_front(raw, encoding_decode(input->encoding, raw->data, raw->size, input->ended, &input->text));
     return IDEM_OK;
 }
 
 idem_status input_read(struct input *input, idem_error *err) {
-    if (input->text.size > INPUT_MAX_BYTES)
-        return FAIL(err, IDEM_ERR_ARGUMENT, "%s: a text or a line is over the limit of %d MiB", input->name,
-                    INPUT_MAX_BYTES >> 20);
     char bytes[1 << 16];
     ssize_t n_bytes;
     /* The other end of a pipe may have made it non-blocking. */
@@ -110,17 +62,37 @@ idem_status input_read(struct input *input, idem_error *err) {
     if (n_bytes < 0) return FAIL(err, IDEM_ERR_IO, "%s: %s", input->name, strerror(errno));
     input->ended = n_bytes == 0;
     buffer_append(&input->raw, bytes, (size_t)n_bytes);
-    TRY(decode(input, err));
+    if (!input->raw.failed) TRY(decode(input, err));
     return input->raw.failed || input->text.failed ? FAIL_NO_MEMORY(err, "the input") : IDEM_OK;
 }
 
+idem_status input_read_more(struct input *input, idem_error *err) {
+    TRY(input_read(input, err));
+    if (input->text.size <= INPUT_MAX_BYTES) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_ARGUMENT, "%s: the text is over the limit of %d MiB; split it", input->name,
+                INPUT_MAX_BYTES >> 20);
+}
+
 idem_status input_read_all(struct input *input, idem_error *err) {
-    while (!input->ended) TRY(input_read(input, err));
+    while (!input->ended) TRY(input_read_more(input, err));
     return IDEM_OK;
 }
 
+bool input_unify_line_ends(struct input *input) {
+    char *text = input->text.data;
+    size_t size = input->text.size, n_kept = 0;
+    if (!memchr(text, '\n', size)) return false;
+    for (size_t i = 0; i < size; i++)
+        if (text[i] == '\n' && (i == 0 || text[i - 1] != '\r')) return false;
+    for (size_t i = 0; i < size; i++)
+        if (text[i] != '\r' || text[i + 1] != '\n') text[n_kept++] = text[i];
+    text[n_kept] = '\0';
+    input->text.size = n_kept;
+    return true;
+}
+
 bool input_take_line(struct input *input, struct line *line) {
-    const struct buffer *text = &input->text;
+    struct buffer *text = &input->text;
     if (input->after_cr && input->start < text->size) {
         input->start += text->data[input->start] == '\n';
         input->after_cr = false;
@@ -128,8 +100,16 @@ bool input_take_line(struct input *input, struct line *line) {
     size_t end = input->start + input->n_searched;
     while (end < text->size && text->data[end] != '\n' && text->data[end] != '\r') end++;
     input->n_searched = end - input->start;
-    if (end == text->size && (!input->ended || end == input->start)) return false;
-    *line = (struct line){text->data + input->start, end - input->start};
+    input->overlong |= input->n_searched > INPUT_MAX_BYTES;
+    if (end == text->size && !input->ended && input->overlong) {
+        text->size = input->start;
+        text->data[text->size] = '\0';
+        input->n_searched = 0;
+        return false;
+    }
+    if (end == text->size && !input->overlong && (!input->ended || end == input->start)) return false;
+    *line = (struct line){text->data + input->start, end - input->start, input->overlong};
+    input->overlong = false;
     input->after_cr = text->data[end] == '\r';
     input->start = MIN(end + 1, text->size);
     input->n_searched = 0;

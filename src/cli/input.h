@@ -3,12 +3,10 @@
 #ifndef IDEM_CLI_INPUT_H
 #define IDEM_CLI_INPUT_H
 
-#include "base/buffer.h"
+#include "base/encoding.h"
 #include "base/error.h"
 
 enum { INPUT_MAX_BYTES = 256 << 20 }; /* of a line, or of an input that is read whole */
-
-enum encoding { ENCODING_UNKNOWN, ENCODING_UTF8, ENCODING_UTF16LE, ENCODING_UTF16BE };
 
 struct input {
     const char *name;
@@ -20,12 +18,14 @@ struct input {
     size_t start;       /* of the next line in `text` */
     size_t n_searched;  /* bytes from there that hold no line end */
     bool after_cr;
+    bool overlong;      /* the next line is over the limit, and its start has been dropped */
     size_t line_number; /* of the last line taken, from 1 */
 };
 
 struct line {
     const char *bytes;
     size_t size;
+    bool overlong; /* it is over the limit, and these bytes may be only its end */
 };
 
 /* A path that is NULL or "-" is standard input. Close it after a failure too. */
@@ -36,7 +36,11 @@ void input_close(struct input *input);
 bool input_ready(const struct input *input, int milliseconds);
 /* Adds what there is to `text`, waiting if there is nothing, or sets `ended`. */
 idem_status input_read(struct input *input, idem_error *err);
+/* The same for one who keeps all of the text, which must then stay within the limit. */
+idem_status input_read_more(struct input *input, idem_error *err);
 idem_status input_read_all(struct input *input, idem_error *err);
+/* Turns CRLF into LF if every line of `text` ends so, as when Windows saved it. Returns whether it did. */
+bool input_unify_line_ends(struct input *input);
 
 /* Takes the next line of `text`, if it is all there, without its LF, CRLF or CR. Valid until the next call.
  */

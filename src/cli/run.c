@@ -24,6 +24,7 @@ static idem_status gather_prompt(const struct options *options, struct input *in
             notice(
                 "waiting for standard input, which goes before the prompt; if there is none, add </dev/null");
         TRY(input_read_all(input, err));
+        if (!options->raw) input_unify_line_ends(input);
     }
     struct buffer *text = &input->text;
     if (argument && *argument) {

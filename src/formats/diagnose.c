@@ -1,26 +1,19 @@
 #include "formats/diagnose.h"
 
 #include <stdio.h>
-#include <strings.h>
 
-static bool starts_with(const struct file_map *map, size_t offset, const char *text) {
-    size_t size = strlen(text);
-    return size <= map->size - offset && !strncasecmp((const char *)map->data + offset, text, size);
+#include "base/file_kind.h"
+
+idem_status diagnose_empty(const char *path, size_t n_bytes, idem_error *err) {
+    return n_bytes ? IDEM_OK : FAIL(err, IDEM_ERR_FORMAT, "%s: the file is empty; download it again", path);
 }
 
-idem_status diagnose_download(const char *path, const struct file_map *map, idem_error *err) {
-    if (!map->size) return FAIL(err, IDEM_ERR_FORMAT, "%s: the file is empty; download it again", path);
-    if (starts_with(map, 0, "version https://git-lfs"))
-        return FAIL(err, IDEM_ERR_FORMAT,
-                    "%s: a Git LFS pointer, not the file itself; run `git lfs pull` in its repository", path);
-    size_t start = 0;
-    while (start < MIN(map->size, 256) && map->data[start] <= ' ') start++;
-    if (starts_with(map, start, "<!doctype html") || starts_with(map, start, "<html"))
-        return FAIL(err, IDEM_ERR_FORMAT,
-                    "%s: an HTML page, not the file itself; download it from the link that has /resolve/ in "
-                    "place of /blob/, or give the model's hub name",
-                    path);
-    return IDEM_OK;
+idem_status diagnose_kind(const char *path, const struct file_map *map, const char *needed, idem_error *err) {
+    const struct file_kind *kind = file_kind_of(map->data, map->size);
+    if (!kind) return IDEM_OK;
+    if (kind->class == FILE_POINTER || kind->class == FILE_RESPONSE)
+        return FAIL(err, IDEM_ERR_FORMAT, "%s: %s", path, kind->description);
+    return FAIL(err, IDEM_ERR_FORMAT, "%s: not %s, but %s", path, needed, kind->description);
 }
 
 struct excerpt excerpt(const char *bytes, size_t n_bytes) {

@@ -6,8 +6,10 @@
 
 #include <string.h>
 
-/* Fails for what a bad download leaves in a file's place: nothing, a Git LFS pointer or a web page. */
-idem_status diagnose_download(const char *path, const struct file_map *map, idem_error *err);
+idem_status diagnose_empty(const char *path, size_t n_bytes, idem_error *err); /* fails for 0 bytes */
+/* Fails if the file is something known: a Git LFS pointer, a web page, an archive or another format. A length
+ * can look like any of those, so a binary format tests for itself first. `needed` is as "a GGUF file". */
+idem_status diagnose_kind(const char *path, const struct file_map *map, const char *needed, idem_error *err);
 
 struct excerpt {
     char text[136];

@@ -1,6 +1,7 @@
 #include "formats/gguf.h"
 
 #include "formats/diagnose.h"
+#include "formats/text_file.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -69,13 +70,20 @@ static idem_status damaged(const struct cursor *cursor, const char *what, uint64
                 cursor->file->path, cursor->offset, what, value);
 }
 
+static idem_status check_limit(const struct cursor *cursor, uint64_t count, int limit, const char *what) {
+    if (count <= (uint64_t)limit) return IDEM_OK;
+    return FAIL(cursor->err, IDEM_ERR_FORMAT,
+                "%s: the header is over the limit of %d %s; if it is damaged, download it again",
+                cursor->file->path, limit, what);
+}
+
 static idem_status skip(struct cursor *cursor, uint64_t count, size_t item_bytes) {
     if (count > (cursor->file->map.size - cursor->offset) / item_bytes)
         return FAIL(cursor->err, IDEM_ERR_FORMAT,
                     "%s: the file is cut short: its header runs past its end (%zu bytes); download it again",
                     cursor->file->path, cursor->file->map.size);
     cursor->offset += count * item_bytes;
-    return IDEM_OK;
+    return check_limit(cursor, cursor->offset, MAX_METADATA_BYTES, "bytes");
 }
 
 static idem_status read_unsigned(struct cursor *cursor, size_t n_bytes, uint64_t *value) {
@@ -118,7 +126,7 @@ static int compare_keys(const void *a, const void *b) {
 }
 
 static idem_status read_keys(struct cursor *cursor, uint64_t n_keys, struct gguf *gguf) {
-    if (n_keys > MAX_KEYS) return damaged(cursor, "the key count", n_keys);
+    TRY(check_limit(cursor, n_keys, MAX_KEYS, "keys"));
     gguf->keys = calloc(n_keys + 1, sizeof *gguf->keys);
     if (!gguf->keys) return FAIL_NO_MEMORY(cursor->err, gguf->path);
     gguf->n_keys = n_keys;
@@ -170,7 +178,7 @@ static idem_status read_tensors(struct cursor *cursor, uint64_t n_tensors, const
     TRY(gguf_get_int(gguf, "general.alignment", &alignment, cursor->err));
     if (alignment < 1 || alignment > UINT32_MAX || (alignment & (alignment - 1)))
         return damaged(cursor, "general.alignment", (uint64_t)alignment);
-    if (n_tensors > MAX_TENSORS) return damaged(cursor, "the tensor count", n_tensors);
+    TRY(check_limit(cursor, n_tensors, MAX_TENSORS, "tensors"));
 
     /* Offsets count from after the last entry, so the entries are read twice. */
     struct cursor ahead = *cursor;
@@ -187,10 +195,12 @@ static idem_status read_tensors(struct cursor *cursor, uint64_t n_tensors, const
 
 static idem_status read_header(struct cursor *cursor, struct gguf *gguf, struct tensor_set *set) {
     const struct file_map *map = &cursor->file->map;
-    if (memcmp(map->data, "GGUF", MIN(map->size, 4)) != 0)
+    if (memcmp(map->data, "GGUF", MIN(map->size, 4)) != 0) {
+        TRY(diagnose_kind(gguf->path, map, "a GGUF file", cursor->err));
         return FAIL(cursor->err, IDEM_ERR_FORMAT,
                     "%s: not a GGUF file (it starts with '%s'); give a GGUF file or a model's directory",
-                    gguf->path, excerpt((const char *)map->data, MIN(map->size, 8)).text);
+                    gguf->path, excerpt((const char *)map->data, MIN(map->size, 24)).text);
+    }
     uint64_t version, n_tensors, n_keys;
     TRY(skip(cursor, 4, 1));
     TRY(read_unsigned(cursor, 4, &version));

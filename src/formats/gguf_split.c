@@ -19,8 +19,10 @@ static idem_status read_split(const struct gguf *gguf, struct split *split, idem
     if (split->n_parts == 0 || split->n_parts == 1) return IDEM_OK; /* merging leaves 0 */
     TRY(gguf_get_int(gguf, "split.no", &split->index, err));
     TRY(gguf_get_int(gguf, "split.tensors.count", &split->n_tensors, err));
-    if (split->n_parts > MAX_PARTS || split->index < 0 || split->index >= split->n_parts ||
-        split->n_tensors < 0)
+    if (split->n_parts > MAX_PARTS)
+        return FAIL(err, IDEM_ERR_FORMAT, "%s: the model is over the limit of %d parts", gguf_path(gguf),
+                    MAX_PARTS);
+    if (split->index < 0 || split->index >= split->n_parts || split->n_tensors < 0)
         return FAIL(err, IDEM_ERR_FORMAT, "%s: its split.* keys are missing or damaged; download it again",
                     gguf_path(gguf));
     return IDEM_OK;

@@ -1,52 +1,46 @@
 #include "formats/json_file.h"
 
+#include "base/json_reader.h"
 #include "formats/diagnose.h"
+#include "formats/text_file.h"
 
-#include <stdlib.h>
+/* Not null, which would pass for "take the default" in a field that is read. */
+#define NOT_FINITE "[]"
 
-/* A cut inside a word or a number is reported as a bad token that reaches the end of the text. */
-static bool is_cut_short(const json_error_t *problem, const char *text, size_t size) {
-    enum json_error_code code = json_error_code(problem);
-    return code == json_error_premature_end_of_input ||
-           (code == json_error_invalid_syntax && (size_t)problem->position == size && text[size - 1] != '}');
+static idem_status refuse(const char *path, const struct json_problem *problem, idem_error *err) {
+    if (problem->cut_short)
+        return FAIL(err, IDEM_ERR_FORMAT, "%s: the file is cut short at line %d; download it again", path,
+                    problem->line);
+    if (!problem->line) return FAIL(err, problem->error.status, "%s: %s", path, problem->error.message);
+    return FAIL(err, IDEM_ERR_FORMAT, "%s: not valid JSON at line %d, column %d: %s", path, problem->line,
+                problem->column, excerpt_text(problem->error.message).text);
 }
 
-static idem_status parse_object(const char *path, const struct file_map *map, json_t **out, idem_error *err) {
-    TRY(diagnose_download(path, map, err));
-    size_t start = map->size >= 3 && !memcmp(map->data, "\xEF\xBB\xBF", 3) ? 3 : 0;
-    const char *text = (const char *)map->data + start;
-    json_error_t problem;
-    json_t *root = json_loadb(text, map->size - start, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &problem);
-    if (!root && json_error_code(&problem) == json_error_out_of_memory) return FAIL_NO_MEMORY(err, path);
-    if (!root && is_cut_short(&problem, text, map->size - start))
-        return FAIL(err, IDEM_ERR_FORMAT, "%s: the file is cut short at line %d; download it again", path,
-                    problem.line);
-    if (!root)
-        return FAIL(err, IDEM_ERR_FORMAT, "%s: not valid JSON at line %d, column %d: %s", path, problem.line,
-                    problem.column, excerpt_text(problem.text).text);
-    if (!json_is_object(root)) {
-        json_decref(root);
+static idem_status check_root(const char *path, const json_t *root, idem_error *err) {
+    if (!json_is_object(root))
         return FAIL(err, IDEM_ERR_FORMAT, "%s: holds a JSON array, where an object is needed", path);
-    }
-    *out = root;
-    return IDEM_OK;
+    const char *error = json_string_value(json_object_get(root, "error"));
+    if (!error || json_object_size(root) > 1) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_FORMAT,
+                "%s: a server's error message ('%s'), not the file itself; download it again", path,
+                excerpt_text(error).text);
+}
+
+static idem_status read_object(const char *path, struct buffer *text, json_t **root, idem_error *err) {
+    TRY(text_file_read(path, text, err));
+    TRY(diagnose_empty(path, text->size, err));
+    struct json_problem problem;
+    *root = json_read(text->data, text->size, JSON_ALLOW_NUL, NOT_FINITE, &problem);
+    return *root ? check_root(path, *root, err) : refuse(path, &problem, err);
 }
 
 idem_status json_file_read(const char *path, json_t **out, idem_error *err) {
-    *out = NULL;
-    struct file_map map;
-    TRY(file_map_open(path, &map, err));
-    idem_status status = parse_object(path, &map, out, err);
-    file_map_close(&map);
-    return status;
-}
-
-idem_status json_file_read_optional(const char *directory, const char *name, json_t **out, idem_error *err) {
-    *out = NULL;
-    char *path = path_join(directory, name);
-    if (!path) return FAIL_NO_MEMORY(err, name);
-    idem_status status = path_exists(path) ? json_file_read(path, out, err) : IDEM_OK;
-    free(path);
+    struct buffer text = {0};
+    json_t *root = NULL;
+    idem_status status = read_object(path, &text, &root, err);
+    buffer_free(&text);
+    if (status != IDEM_OK) json_decref(root);
+    *out = status == IDEM_OK ? root : NULL;
     return status;
 }
 

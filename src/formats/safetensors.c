@@ -1,7 +1,9 @@
 #include "formats/safetensors.h"
 
+#include "base/json_reader.h"
 #include "formats/diagnose.h"
 #include "formats/json_file.h"
+#include "formats/text_file.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -11,7 +13,7 @@
 #define INDEX_NAME "model.safetensors.index.json"
 #define MAX_EXACT ((int64_t)1 << 53)
 
-enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100000000 /* the format's own limit */ };
+enum { LENGTH_BYTES = 8, MAX_SHARDS = 1000 };
 
 static bool read_dims(const json_t *shape, struct stored_tensor *tensor) {
     if (!json_is_array(shape) || json_array_size(shape) > STORED_MAX_DIMS) return false;
@@ -65,21 +67,28 @@ static idem_status parse_header(const struct stored_file *file, json_t **header,
                                 idem_error *err) {
     uint64_t n_bytes = 0;
     if (file->map.size >= LENGTH_BYTES) memcpy(&n_bytes, file->map.data, LENGTH_BYTES);
-    if (n_bytes > MAX_HEADER_BYTES)
+    bool opens_well = file->map.size > LENGTH_BYTES && file->map.data[LENGTH_BYTES] == '{';
+    if (!opens_well) TRY(diagnose_kind(file->path, &file->map, "a safetensors file", err));
+    if (n_bytes > MAX_METADATA_BYTES && opens_well)
+        return FAIL(err, IDEM_ERR_FORMAT,
+                    "%s: the header is over the limit of %d bytes; if it is damaged, download it again",
+                    file->path, MAX_METADATA_BYTES);
+    if (n_bytes > MAX_METADATA_BYTES)
         return FAIL(err, IDEM_ERR_FORMAT,
                     "%s: not a safetensors file (it starts with '%s'); download it again", file->path,
-                    excerpt((const char *)file->map.data, LENGTH_BYTES).text);
+                    excerpt((const char *)file->map.data, MIN(file->map.size, 24)).text);
     *data_start = LENGTH_BYTES + n_bytes;
     if (*data_start > file->map.size)
         return FAIL(err, IDEM_ERR_FORMAT,
                     "%s: the file is cut short: its header runs past its end (%zu bytes); download it again",
                     file->path, file->map.size);
-    json_error_t problem;
-    *header = json_loadb((const char *)file->map.data + LENGTH_BYTES, n_bytes,
-                         JSON_DECODE_INT_AS_REAL | JSON_REJECT_DUPLICATES, &problem);
+    struct json_problem problem;
+    *header = json_read((const char *)file->map.data + LENGTH_BYTES, n_bytes, JSON_REJECT_DUPLICATES, "null",
+                        &problem);
     if (json_is_object(*header)) return IDEM_OK;
+    if (problem.error.status == IDEM_ERR_MEMORY) return FAIL_NO_MEMORY(err, file->path);
     return FAIL(err, IDEM_ERR_FORMAT, "%s: the header is damaged (%s); download it again", file->path,
-                *header ? "it is not a JSON object" : excerpt_text(problem.text).text);
+                *header ? "it is not a JSON object" : excerpt_text(problem.error.message).text);
 }
 
 static idem_status add_file(const char *path, struct tensor_set *set, idem_error *err) {
@@ -105,59 +114,102 @@ static bool is_plain_name(const json_t *value) {
     return true;
 }
 
-static bool is_mapped(const struct tensor_set *set, const char *path) {
-    for (size_t i = 0; i < set->n_files; i++)
-        if (!strcmp(set->files[i].path, path)) return true;
-    return false;
+static idem_status list_shards(const char *index_path, json_t *index, json_t *shards, idem_error *err) {
+    json_t *weight_map = json_object_get(index, "weight_map"), *name;
+    if (!json_object_size(weight_map))
+        return FAIL(err, IDEM_ERR_FORMAT, "%s: it has no weight_map; download it again", index_path);
+    const char *tensor;
+    json_object_foreach(weight_map, tensor, name) {
+        if (!is_plain_name(name))
+            return FAIL(err, IDEM_ERR_FORMAT,
+                        "%s: the shard '%s' of tensor '%s' is not a file name in the model's folder",
+                        index_path, excerpt(json_string_value(name), json_string_length(name)).text,
+                        excerpt_text(tensor).text);
+        if (json_object_set_new(shards, json_string_value(name), json_null()))
+            return FAIL_NO_MEMORY(err, index_path);
+        if (json_object_size(shards) > MAX_SHARDS)
+            return FAIL(err, IDEM_ERR_FORMAT, "%s: it is over the limit of %d shards", index_path,
+                        MAX_SHARDS);
+    }
+    return IDEM_OK;
 }
 
-static idem_status add_shard(const char *directory, const json_t *name, struct tensor_set *set,
+idem_status safetensors_read_index(const char *index_path, json_t **shards, idem_error *err) {
+    json_t *index;
+    *shards = NULL;
+    TRY(json_file_read(index_path, &index, err));
+    *shards = json_object();
+    idem_status status = list_shards(index_path, index, *shards, err);
+    json_decref(index);
+    return status;
+}
+
+static idem_status add_shard(const char *directory, const char *name, struct tensor_set *set,
                              idem_error *err) {
-    if (!is_plain_name(name))
-        return FAIL(err, IDEM_ERR_FORMAT,
-                    "%s: " INDEX_NAME " names the shard '%s', which is not a file name in the model's folder",
-                    directory, excerpt(json_string_value(name), json_string_length(name)).text);
-    char *path = path_join(directory, json_string_value(name));
+    char *path = path_join(directory, name);
     if (!path) return FAIL_NO_MEMORY(err, "a shard's path");
-    idem_status status = IDEM_OK;
-    if (!is_mapped(set, path))
-        status = path_exists(path)
-                     ? add_file(path, set, err)
-                     : FAIL(err, IDEM_ERR_IO,
-                            "%s: no such file, though " INDEX_NAME " lists this shard; download it", path);
+    idem_status status =
+        path_exists(path)
+            ? add_file(path, set, err)
+            : FAIL(err, IDEM_ERR_IO, "%s: no such file, though " INDEX_NAME " lists this shard; download it",
+                   path);
     free(path);
     return status;
 }
 
-static idem_status add_shards(const char *directory, json_t *index, struct tensor_set *set, idem_error *err) {
-    if (!index)
+static idem_status add_shards(const char *directory, const char *index_path, struct tensor_set *set,
+                              idem_error *err) {
+    if (!path_exists(index_path))
         return FAIL(err, IDEM_ERR_IO,
                     "%s: no weights: it has neither " SINGLE_NAME " nor " INDEX_NAME
-                    " (PyTorch .bin files are not read)",
+                    ", which shards need (PyTorch .bin files are not read)",
                     directory);
-    json_t *weight_map = json_object_get(index, "weight_map"), *shard;
-    if (!json_object_size(weight_map))
-        return FAIL(err, IDEM_ERR_FORMAT, "%s: " INDEX_NAME " has no weight_map; download it again",
-                    directory);
-    const char *name;
-    json_object_foreach(weight_map, name, shard) { TRY(add_shard(directory, shard, set, err)); }
-    return IDEM_OK;
+    json_t *shards;
+    idem_status status = safetensors_read_index(index_path, &shards, err);
+    for (void *at = json_object_iter(shards); at && status == IDEM_OK; at = json_object_iter_next(shards, at))
+        status = add_shard(directory, json_object_iter_key(at), set, err);
+    json_decref(shards);
+    return status;
+}
+
+/* The tensors' names give away what config.json may be silent about. */
+static idem_status refuse_other_checkpoints(const char *directory, const struct tensor_set *set,
+                                            idem_error *err) {
+    static const struct {
+        const char *suffix, *method;
+    } QUANTIZED[] = {{".qweight", "GPTQ or AWQ"},
+                     {".weight_packed", "compressed-tensors"},
+                     {".weight_scale_inv", "FP8"},
+                     {".weight_scale", "FP8 or a like method"},
+                     {".absmax", "bitsandbytes"}};
+    size_t n_draft = 0, n_vision = 0;
+    for (size_t i = 0; i < set->n_tensors; i++) {
+        const char *name = set->tensors[i].name, *suffix = strrchr(name, '.');
+        bool draft = !strncmp(name, "mtp.", 4), vision = strstr(name, "visual.");
+        n_draft += draft;
+        n_vision += vision;
+        for (size_t j = 0; suffix && !draft && !vision && j < COUNT_OF(QUANTIZED); j++)
+            if (!strcmp(suffix, QUANTIZED[j].suffix))
+                return FAIL(err, IDEM_ERR_UNSUPPORTED,
+                            "%s: a checkpoint quantized with %s (it has '%s') is not supported; use the BF16 "
+                            "original or a GGUF file",
+                            directory, QUANTIZED[j].method, name);
+    }
+    if (!set->n_tensors || n_draft + n_vision < set->n_tensors) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_FORMAT, "%s: only %s, not a model; give the main model's directory", directory,
+                n_draft ? "a draft layer (mtp)" : "a vision tower");
 }
 
 idem_status safetensors_open(const char *directory, struct tensor_set *set, idem_error *err) {
-    char *single = path_join(directory, SINGLE_NAME);
-    if (!single) return FAIL_NO_MEMORY(err, "a path");
-    json_t *index = NULL;
-    idem_status status;
-    if (path_exists(single)) {
-        status = add_file(single, set, err);
-    } else {
-        status = json_file_read_optional(directory, INDEX_NAME, &index, err);
-        if (status == IDEM_OK) status = add_shards(directory, index, set, err);
-    }
-    json_decref(index);
+    char *single = path_join(directory, SINGLE_NAME), *index = path_join(directory, INDEX_NAME);
+    idem_status status = !single || !index     ? FAIL_NO_MEMORY(err, "a path")
+                         : path_exists(single) ? add_file(single, set, err)
+                                               : add_shards(directory, index, set, err);
     free(single);
-    return status == IDEM_OK ? tensor_set_finish(set, err) : status;
+    free(index);
+    TRY(status);
+    TRY(tensor_set_finish(set, err));
+    return refuse_other_checkpoints(directory, set, err);
 }
 
 idem_status safetensors_open_file(const char *path, struct tensor_set *set, idem_error *err) {

@@ -17,7 +17,7 @@ idem_status tensor_set_map(struct tensor_set *set, const char *path, struct stor
     if (!added->path) return FAIL_NO_MEMORY(err, path);
     TRY(file_map_open(path, &added->map, err));
     *file = *added;
-    return diagnose_download(path, &file->map, err);
+    return diagnose_empty(path, file->map.size, err);
 }
 
 idem_status tensor_set_add(struct tensor_set *set, const struct stored_file *file, const char *name,

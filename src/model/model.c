@@ -120,6 +120,9 @@ static idem_status load_path(const char *path, double yarn_factor, idem_model *m
 
 static idem_status load_named(const char *name, const idem_model_options *options, idem_model *model,
                               idem_error *err) {
+    if (!path_exists(name) && strstr(name, "://"))
+        return FAIL(err, IDEM_ERR_ARGUMENT,
+                    "%s: an address; give the hub name, as owner/repo or owner/repo:Q8_0", name);
     if (path_exists(name) || !hub_is_name(name)) return load_path(name, options->yarn_factor, model, err);
     char *path;
     idem_error cause;

@@ -2,13 +2,14 @@
 #include <stdlib.h>
 
 #include "formats/json_file.h"
+#include "formats/text_file.h"
 #include "text/chat.h"
 #include "text/pipeline.h"
 
 struct files {
     char *tokenizer_path, *config_path, *template_path;
     json_t *tokenizer, *config; /* config may be NULL */
-    struct file_map template_map;
+    struct buffer template_text;
 };
 
 static idem_status check_id(const char *path, struct view text, bool valid, idem_error *err) {
@@ -125,9 +126,8 @@ static idem_status read_notes(struct files *files, struct tokenizer_source *sour
     }
     source->notes[NOTE_TEMPLATE] = template_in_config(files->config);
     if (path_exists(files->template_path)) {
-        TRY(file_map_open(files->template_path, &files->template_map, err));
-        source->notes[NOTE_TEMPLATE] =
-            (struct view){(const char *)files->template_map.data, files->template_map.size};
+        TRY(text_file_read(files->template_path, &files->template_text, err));
+        source->notes[NOTE_TEMPLATE] = (struct view){files->template_text.data, files->template_text.size};
     }
     source->chat_style = chat_style_of(source->notes[NOTE_TEMPLATE]);
     return IDEM_OK;
@@ -168,7 +168,7 @@ idem_status tokenizer_open_directory(const char *directory, int n_vocab, struct 
     source_free(&source);
     json_decref(files.tokenizer);
     json_decref(files.config);
-    file_map_close(&files.template_map);
+    buffer_free(&files.template_text);
     free(files.tokenizer_path);
     free(files.config_path);
     free(files.template_path);

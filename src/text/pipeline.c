@@ -22,8 +22,11 @@ static bool is_off(const json_t *object, const char *key) {
 static idem_status refuse(const struct tokenizer_source *source, const char *field, const json_t *value,
                           const char *supported, idem_error *err) {
     struct view name = view_of_json(json_is_object(value) ? json_object_get(value, "type") : value);
+    if (!name.size)
+        return FAIL(err, IDEM_ERR_UNSUPPORTED, "%s: the %s %s; only %s is supported", source->path, field,
+                    json_is_object(value) ? "has no type" : "is missing", supported);
     return FAIL(err, IDEM_ERR_UNSUPPORTED, "%s: the %s is '%s'; only %s is supported", source->path, field,
-                name.size ? quote(name).text : "none", supported);
+                quote(name).text, supported);
 }
 
 static idem_status check_model(const json_t *model, const struct tokenizer_source *source, idem_error *err) {

@@ -1,12 +1,15 @@
 """Files that idem refuses, each with a message that names the cause."""
 
+import gzip
 import json
+import math
 import os
 import shutil
 import struct
 
 import numpy as np
 import pytest
+import vocabulary
 from models import edit_json
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
@@ -30,19 +33,20 @@ def directory(models, tmp_path):
     return shutil.copytree(models("qwen3_5").directory, tmp_path / "model")
 
 
-def edit_header(path, change):
+def edit_header(path, change, n_bytes=0):
     """Applies `change` to the JSON header of a safetensors file."""
     data = path.read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:end])
     change(header)
-    text = json.dumps(header).encode()
+    text = json.dumps(header).encode().ljust(n_bytes)
     path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
 
 
 def test_paths_that_are_no_model(refused, directory, tmp_path):
     refused(tmp_path / "absent.gguf", "absent.gguf: no such file")
     refused("models/qwen", "models/qwen: no such file", env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)})
+    refused("https://hub.example/owner/repo/tree/main", "an address", "owner/repo")
     refused(tmp_path, "no config.json")
     refused(directory / "model.safetensors", "give the directory")
     os.mkfifo(tmp_path / "pipe")
@@ -62,11 +66,78 @@ def test_a_path_wins_over_a_hub_name(idem, directory, tmp_path, monkeypatch):
     assert json.loads(done.stdout)["model"]["layers"] == 4
 
 
-@pytest.mark.parametrize("name", ["m.gguf", "model.safetensors", "config.json"])
+STAND_INS = [
+    (LFS_POINTER, "Git LFS pointer"),
+    (HTML_PAGE, "HTML page"),
+    (b"\xef\xbb\xbf<!-- proxy -->" + HTML_PAGE, "HTML page"),
+    (b"Invalid username or password.", "a server's error message"),
+    (b'<?xml version="1.0"?><Error><Code>AccessDenied</Code></Error>', "a server's error message"),
+    (b"Found. Redirecting to /storage/model", "with -L"),
+    (bytes(4096), "unfinished download"),
+    (gzip.compress(b"{}", mtime=0), "compressed with gzip"),
+    (b"PK\x03\x04" + bytes(26), "PyTorch"),
+]
+
+
+@pytest.mark.parametrize(
+    "name", ["m.gguf", "model.safetensors", "config.json", "tokenizer.json", "chat_template.jinja"]
+)
 def test_failed_downloads(refused, directory, name):
-    for content, phrase in [(LFS_POINTER, "Git LFS pointer"), (HTML_PAGE, "HTML page"), (b"", "empty")]:
+    for content, phrase in STAND_INS + [(b"", "empty")] * (name != "chat_template.jinja"):
         (directory / name).write_bytes(content)
         refused(directory / name if name == "m.gguf" else directory, name, phrase)
+
+
+def test_an_error_in_json(refused, directory):
+    (directory / "config.json").write_text('{"error": "Repository not found"}')
+    refused(directory, "config.json: a server's error message ('Repository not found')")
+
+
+def test_one_format_under_the_name_of_the_other(refused, models, directory):
+    refused(shutil.copy(directory / "model.safetensors", directory / "m.gguf"), "but a safetensors file")
+    models("llama").to_gguf().write(directory / "model.safetensors")
+    refused(directory, "not a safetensors file, but a GGUF model")
+
+
+def test_a_header_length_may_look_like_another_format(idem, directory):
+    edit_header(directory / "model.safetensors", lambda header: None, n_bytes=0x8B1F)  # gzip's first bytes
+    idem("info", "-m", directory, "--device", "cpu")
+
+
+def test_a_message_cannot_drive_the_terminal(refused, tmp_path):
+    refused(tmp_path / "a\x1b[2J\n\udcffé.gguf", "a\\x1b[2J\\x0a\\xffé.gguf: no such file")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_files_saved_on_windows_give_the_same_result(idem, models, tmp_path, encoding):
+    directory = models("qwen3").write_directory(tmp_path, shard_bytes=200_000)
+    (directory / "chat_template.jinja").write_text(vocabulary.TEMPLATES["qwen3.5"])
+    edit_json(directory / "config.json", note="café", limit=[0.0, math.inf], loss=math.nan)
+    command = ["run", "-m", directory, "--device", "cpu", "--json", "--seed", 1, "--max-tokens", 3, "café"]
+    expected = idem(*command).stdout
+    paths = [*directory.glob("*.json"), directory / "chat_template.jinja"]
+    assert directory / "model.safetensors.index.json" in paths
+    for path in paths:
+        path.write_text(path.read_text("utf-8") + "\n\n", encoding, newline="\r\n")
+    assert idem(*command).stdout == expected
+
+
+@pytest.mark.parametrize(
+    ("rename", "phrase"),
+    [
+        (lambda name: name.replace("proj.weight", "proj.qweight"), "quantized with GPTQ or AWQ"),
+        (lambda name: name.replace("up_proj.weight", "up_proj.weight_scale_inv"), "quantized with FP8"),
+        (lambda name: f"mtp.{name}", "only a draft layer"),
+        (lambda name: f"model.visual.{name}", "only a vision tower"),
+    ],
+)
+def test_checkpoints_that_only_their_tensors_give_away(refused, directory, rename, phrase):
+    def change(header):
+        del header["__metadata__"]
+        header.update({rename(name): header.pop(name) for name in list(header)})
+
+    edit_header(directory / "model.safetensors", change)
+    refused(directory, phrase)
 
 
 @pytest.mark.parametrize(
@@ -76,6 +147,7 @@ def test_failed_downloads(refused, directory, name):
         ({"model_type": "qwen4_exp"}, "Flash-Next is not supported in this version"),
         ({"model_type": "gemma3\x1b"}, "'gemma3\\x1b'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantized with fp8"),
         ({"attention_bias": True}, "attention_bias"),
         ({"use_sliding_window": True}, "sliding-window"),
@@ -94,6 +166,7 @@ def test_failed_downloads(refused, directory, name):
         ({"linear_key_head_dim": 64}, "linear_key_head_dim"),
         ({"max_position_embeddings": 2**24 + 1}, "max_position_embeddings"),
         ({"rms_norm_eps": -1}, "epsilon"),
+        ({"rms_norm_eps": math.nan}, "'rms_norm_eps' must be a number"),
         ({"rope_parameters": {"rope_theta": 0}}, "theta"),
         ({"rope_parameters": {"partial_rotary_factor": 0.1}}, "rope turns 25"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "'llama3'"),

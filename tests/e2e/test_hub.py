@@ -161,6 +161,11 @@ def test_a_choice_is_never_guessed(hub, client):
     assert client.fetch(f"{REPO}:b-Q4_0.gguf").name == "b-Q4_0.gguf"
 
 
+def test_a_name_with_a_control_character_is_passed_over(hub, client):
+    serve_ggufs(hub, ["Icon\r", "\x1b[2J-Q8_0.gguf", "model.gguf"])
+    assert client.fetch().name == "model.gguf"
+
+
 def test_the_only_model_needs_no_tag(hub, client):
     serve_ggufs(hub, ["mmproj-F16.gguf", "model.gguf"])
     assert client.fetch().name == "model.gguf"
@@ -376,6 +381,14 @@ def test_a_bad_listing_writes_nothing(hub, client, edit, cause):
     assert not list(client.home.iterdir())
 
 
+def test_the_limits_on_files(hub, client):
+    entries = [{"type": "file", "path": str(i), "size": 0, "oid": "a" * 40} for i in range(100_001)]
+    hub.faults["tree"] = lambda handler, data: handler.reply(200, json.dumps(entries).encode())
+    assert "more than 100000 files" in client.error()
+    entries = [entries[0] | {"path": f"m-{i:05}-of-01025.gguf"} for i in range(1, 1026)]
+    assert "over 1024 files" in client.error()
+
+
 def test_a_commit_cannot_leave_its_folder(hub, client):
     hub.commit = "../../" + "a" * 34
     assert "not a commit" in client.error()
@@ -385,16 +398,23 @@ def test_a_commit_cannot_leave_its_folder(hub, client):
 def test_an_index_cannot_leave_its_folder(hub, client):
     index = {"weight_map": {"a": "../a.safetensors"}}
     hub.files = {"config.json": b"{}", "model.safetensors.index.json": json.dumps(index).encode()}
-    assert "needs '../a.safetensors'" in client.error()
+    assert "'../a.safetensors' of tensor 'a' is not a file name" in client.error()
 
 
 # ---- The token ----
 
 
-@pytest.mark.parametrize(("env", "token"), [({}, "hf_file"), ({"HF_TOKEN": "hf_variable"}, "hf_variable")])
-def test_the_token_goes_to_the_hub_alone(hub, client, env, token):
+@pytest.mark.parametrize(
+    ("env", "encoding", "token"),
+    [
+        ({}, "utf-8", "hf_file"),
+        ({}, "utf-16", "hf_file"),
+        ({"HF_TOKEN": "hf_variable"}, "utf-8", "hf_variable"),
+    ],
+)
+def test_the_token_goes_to_the_hub_alone(hub, client, env, encoding, token):
     client.cache.parent.mkdir(parents=True)
-    (client.cache.parent / "token").write_bytes(b" hf_file\r\n")
+    (client.cache.parent / "token").write_bytes(" hf_file\r\n".encode(encoding))
     client.fetch(**env)
     seen = {(request.server, request.authorization) for request in hub.requests}
     assert seen == {("hub", f"Bearer {token}"), ("storage", None)}

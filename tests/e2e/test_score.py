@@ -1,6 +1,9 @@
 """idem score: its input formats, streaming, memory and comparisons."""
 
+import bz2
+import gzip
 import json
+import lzma
 import math
 import re
 import select
@@ -13,6 +16,7 @@ from conftest import BUILD
 
 PLAIN = ["--shape", "tiny-plain", "--device", "cpu"]
 RECORDS = '{"text": "héllo 😀"}\n{"ids": [5, 6, 7]}\n'
+VALUES = [json.loads(line) for line in RECORDS.splitlines()]
 
 
 def score(idem, stdin, *args, status=0):
@@ -51,6 +55,11 @@ FORMS = {
     "null columns": '{"text": "héllo 😀", "ids": null}\n{"text": null, "ids": [5.0, 6, 7]}',
     "prompt": RECORDS.replace('"text"', '"prompt"'),
     "escapes and a bare array": json.dumps({"text": "héllo 😀"}) + "\n[5,6,7]",
+    "not finite": '{"text": "héllo 😀", "ids": NaN, "a": [Infinity]}\n{"ids": [5, 6, 7], "b": -Infinity}',
+    "an array": json.dumps(VALUES),
+    "an indented array": json.dumps(VALUES, indent=2).replace("\n", "\r\n").encode("utf-16"),
+    "indented records": "\n".join(json.dumps(value | {"note": '"}]\\'}, indent=2) for value in VALUES),
+    "arrays of ids": json.dumps([list("héllo 😀".encode()), [5, 6, 7]]),
 }
 
 
@@ -64,7 +73,9 @@ def test_forms_of_the_same_input(idem, expected, tmp_path, form):
 def test_bad_lines_keep_their_place(idem, expected):
     bad = {
         b'{"text": "cut': "not a JSON object",
-        b'{"text": "caf\xe9"}': "not a JSON object",
+        b'{"text": "caf\xe9"}': "save it as UTF-8",
+        b'{"text": NaN}': 'no "text"',
+        b'{"text": \x1b[2J}': "near '\\x1b'",
         b'{"text": "a", "text": "b"}': "duplicate",
         b'{"content": "a"}': 'no "text"',
         b'{"text": 5}': "must be a string",
@@ -86,6 +97,18 @@ def test_bad_lines_keep_their_place(idem, expected):
         assert f"line {3 * i + 1}: {reply['error']}" in stderr
 
 
+def test_nan_in_a_text_is_text(idem):
+    assert score(idem, '{"text": "\\" NaN", "x": NaN}')[0][0]["ids"] == list(b'" NaN')
+
+
+def test_bad_records_in_an_array_keep_their_place(idem, expected):
+    stdin = '[\n{\n"text": "cut\n},\nnull, {"ids": [5,\n6, 7]},\n'
+    replies, _ = score(idem, stdin, status=1)
+    assert [reply.get("line") for reply in replies] == [2, 5, None, 7] and replies[2] == expected[1]
+    assert "(line 3)" in replies[0]["error"] and "cut short" in replies[3]["error"]
+    assert score(idem, json.dumps([5, 6, 7], indent=1))[0] == expected[1:]
+
+
 @pytest.mark.parametrize("first", ['{"text": "a"', "{'text': 'a'}", '"text": "a"', 'xt": "a"}', "[1, 2", "["])
 def test_a_broken_first_line_is_not_plain_text(idem, first):
     (reply,), _ = score(idem, first, status=1)
@@ -105,7 +128,13 @@ def test_a_title_does_not_make_records_plain_text(idem, expected):
         ("\n", ["--format", "jsonl"], "nothing to score"),
         (RECORDS.encode("utf-32"), [], "UTF-32"),
         ("plain text".encode("utf-16")[:-1], [], "UTF-8"),
-        (b"\x1f\x8b\x08\x00", [], "compressed"),
+        (gzip.compress(b"text", mtime=0), [], "compressed with gzip"),
+        (bz2.compress(b"text"), [], "compressed with bzip2"),
+        (lzma.compress(b"text"), [], "compressed with xz"),
+        (b"PAR1\x15\x04", [], "Parquet"),
+        (b"PK\x03\x04", [], "Office"),
+        (b"GGUF\x03\0\0\0", [], "not text, but a GGUF model"),
+        ("version https://git-lfs.github.com/spec/v1\n", [], "Git LFS pointer"),
         ("plain text", ["--top", 1], "--top is for JSON Lines"),
         (RECORDS, ["--window", 4], "--window is for plain text"),
         ("plain text", ["--context", 4], "--window"),
@@ -114,6 +143,28 @@ def test_a_title_does_not_make_records_plain_text(idem, expected):
 def test_inputs_that_are_refused_whole(idem, stdin, args, message):
     replies, stderr = score(idem, stdin, *args, status=1)
     assert replies == [] and message in stderr
+
+
+def test_a_web_page_is_text_unless_it_stands_for_records(idem, tmp_path):
+    for name in ("page.html", "data.jsonl"):
+        (tmp_path / name).write_text("<!DOCTYPE html>\n<html></html>\n")
+    assert "perplexity" in score(idem, "", tmp_path / "page.html")[0][0]
+    replies, stderr = score(idem, "", tmp_path / "data.jsonl", status=1)
+    assert replies == [] and "data.jsonl: an HTML page" in stderr
+
+
+def test_a_text_saved_on_windows(idem):
+    text = "Plain text,\n\nin three lines.\n"
+    saved = text.replace("\n", "\r\n").encode("utf-16")
+    assert score(idem, saved)[0] == score(idem, text)[0]
+    assert score(idem, "mixed\r\nends\n")[0][0]["scored_tokens"] == len("mixed\r\nends\n") - 1
+
+    def prompt_ids(stdin, *args):
+        done = idem("run", *PLAIN, "--json", "--max-tokens", 1, *args, stdin=stdin)
+        return json.loads(done.stdout)["prompt_ids"]
+
+    assert prompt_ids(saved) == prompt_ids(text)
+    assert prompt_ids("a\r\n", "--raw") == list(b"a\r\n")
 
 
 @pytest.mark.parametrize("window", [1000, 7, 29])

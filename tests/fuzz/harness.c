@@ -12,7 +12,9 @@ static const char *seed_folder;
 static idem_error last_error;
 
 void fuzz_fail(const char *file, int line, const char *what) {
-    fprintf(stderr, "%s:%d: not true: %s\nThe last message was: %s\n", file, line, what, last_error.message);
+    /* Standard error is closed while fuzzing, since the command line's parsers write notices there. */
+    printf("%s:%d: not true: %s\nThe last message was: %s\n", file, line, what, last_error.message);
+    fflush(stdout);
     abort();
 }
 

@@ -32,7 +32,8 @@ idem_status cache_path(const struct repo *repo, const struct listing *listing, c
 bool cache_read_ref(const struct repo *repo, struct listing *listing) {
     char path[PATH_MAX], text[SHA1_DIGITS + 2];
     if (repo_path(repo, "refs", "main", "", path, NULL) != IDEM_OK) return false;
-    if (!disk_read_start(path, text, sizeof text)) return false;
+    size_t n_bytes;
+    if (!disk_read_start(path, text, sizeof text, &n_bytes)) return false;
     text[strcspn(text, "\r\n")] = '\0';
     return listing_set_commit(listing, text);
 }

@@ -7,7 +7,7 @@
 #include <strings.h>
 
 #include "base/buffer.h"
-#include "formats/json_file.h"
+#include "formats/safetensors.h"
 
 #define DEFAULT_TAG "Q8_0"
 #define DIGITS "0123456789"
@@ -202,17 +202,10 @@ idem_status choose_model(const struct listing *listing, const char *repo_id, con
 
 idem_status choose_shards(const struct listing *listing, const char *repo_id, const char *index_path,
                           struct choice *choice, idem_error *err) {
-    json_t *index;
-    TRY(json_file_read(index_path, &index, err));
-    json_t *shards = json_object_get(index, "weight_map");
-    idem_status status = IDEM_OK;
-    if (!json_object_size(shards))
-        status = FAIL(err, IDEM_ERR_FORMAT, "%s: it has no weight_map", index_path);
-    for (void *at = json_object_iter(shards); at && status == IDEM_OK;
-         at = json_object_iter_next(shards, at)) {
-        const char *path = json_string_value(json_object_iter_value(at));
-        status = add(listing, repo_id, path ? path : "", choice, err);
-    }
-    json_decref(index);
+    json_t *shards;
+    idem_status status = safetensors_read_index(index_path, &shards, err);
+    for (void *at = json_object_iter(shards); at && status == IDEM_OK; at = json_object_iter_next(shards, at))
+        status = add(listing, repo_id, json_object_iter_key(at), choice, err);
+    json_decref(shards);
     return status;
 }

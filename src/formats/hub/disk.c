@@ -33,10 +33,11 @@ bool disk_has(const char *path, uint64_t size) {
     return stat(path, &info) == 0 && S_ISREG(info.st_mode) && (uint64_t)info.st_size == size;
 }
 
-bool disk_read_start(const char *path, char *text, size_t size) {
+bool disk_read_start(const char *path, char *text, size_t size, size_t *n_bytes) {
     FILE *file = fopen(path, "re");
     if (!file) return false;
-    text[fread(text, 1, size - 1, file)] = '\0';
+    *n_bytes = fread(text, 1, size - 1, file);
+    text[*n_bytes] = '\0';
     fclose(file);
     return true;
 }

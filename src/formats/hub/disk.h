@@ -13,7 +13,7 @@ idem_status disk_fail(const char *path, idem_error *err);
 
 bool disk_has(const char *path, uint64_t size); /* a regular file of this size, or a link to one */
 /* Reads up to size - 1 bytes and ends them with a NUL. False if the file cannot be opened. */
-bool disk_read_start(const char *path, char *text, size_t size);
+bool disk_read_start(const char *path, char *text, size_t size, size_t *n_bytes);
 
 idem_status disk_make_parents(const char *path, idem_error *err);
 idem_status disk_write(int fd, const char *path, const void *bytes, size_t n_bytes, idem_error *err);

@@ -19,6 +19,11 @@ static bool stays_inside(const char *path) {
     }
 }
 
+static bool has_control_character(const char *path) {
+    while ((uint8_t)*path >= ' ') path++;
+    return *path;
+}
+
 bool listing_set_commit(struct listing *listing, const char *commit) {
     return copy_hash(listing->commit, commit, SHA1_DIGITS);
 }
@@ -40,6 +45,8 @@ idem_status listing_add(struct listing *listing, const struct listing_entry *ent
     if (!entry->path || !stays_inside(entry->path))
         return FAIL(err, IDEM_ERR_FORMAT, "%s: refusing the file name '%s', which could leave its folder",
                     source, entry->path ? entry->path : "");
+    /* No model needs such a file (macOS leaves an "Icon\r"), and its name would reach the terminal. */
+    if (has_control_character(entry->path)) return IDEM_OK;
     struct hub_file file = {.size = (uint64_t)entry->size};
     if (entry->size < 0 || (entry->git_sha1 && !copy_hash(file.git_sha1, entry->git_sha1, SHA1_DIGITS)) ||
         (entry->sha256 && !copy_hash(file.sha256, entry->sha256, SHA256_DIGITS)))

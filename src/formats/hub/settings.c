@@ -5,6 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/encoding.h"
 #include "formats/hub/disk.h"
 #include "formats/hub/http.h"
 
@@ -50,9 +51,19 @@ static idem_status set_token(struct hub_settings *settings, const char *text, co
 static idem_status read_token(struct hub_settings *settings, idem_error *err) {
     const char *token = variable("HF_TOKEN", variable("HUGGING_FACE_HUB_TOKEN", NULL));
     if (token) return set_token(settings, token, "HF_TOKEN", err);
-    char path[PATH_MAX], text[2 * sizeof settings->token];
+    char path[PATH_MAX];
     if (locate(path, variable("HF_TOKEN_PATH", NULL), "token", NULL) != IDEM_OK) return IDEM_OK;
-    return disk_read_start(path, text, sizeof text) ? set_token(settings, text, path, err) : IDEM_OK;
+    /* A file that is absent, or another user's, is no token. */
+    char bytes[4 * sizeof settings->token];
+    size_t n_bytes, n_mark_bytes;
+    if (!disk_read_start(path, bytes, sizeof bytes, &n_bytes)) return IDEM_OK;
+    enum encoding encoding = encoding_detect(bytes, n_bytes, &n_mark_bytes);
+    struct buffer text = {0};
+    encoding_decode(encoding, bytes + n_mark_bytes, n_bytes - n_mark_bytes, true, &text);
+    buffer_append_text(&text, "");
+    idem_status status = text.failed ? FAIL_NO_MEMORY(err, path) : set_token(settings, text.data, path, err);
+    buffer_free(&text);
+    return status;
 }
 
 static idem_status read_endpoint(struct hub_settings *settings, idem_error *err) {

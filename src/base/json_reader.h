@@ -1,0 +1,26 @@
+/* Parsing JSON from files, in bounded memory and as Python writes it. */
+#ifndef IDEM_BASE_JSON_READER_H
+#define IDEM_BASE_JSON_READER_H
+
+#include <jansson.h>
+
+#include "base/error.h"
+
+/* Keys count too, and an object or an array counts as four more, since memory follows that sum. */
+enum { JSON_READ_MAX_VALUES = 20 * 1000 * 1000 };
+
+struct json_problem {
+    idem_error error; /* the cause alone */
+    int line, column; /* from 1; 0 if the cause has no place */
+    bool cut_short;
+};
+
+/* As json_loadb. Every number is read as a real, since real files have integers beyond 64 bits. Python's NaN
+ * and Infinity are read as the JSON in `not_finite`. */
+json_t *json_read(const char *text, size_t n_bytes, size_t flags, const char *not_finite,
+                  struct json_problem *problem);
+
+/* One past the closing quote of the string that opens at `at`, or past its line if it has none. */
+size_t json_string_end(const char *text, size_t n_bytes, size_t at);
+
+#endif
