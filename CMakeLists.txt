@@ -1,11 +1,12 @@
 cmake_minimum_required(VERSION 3.22)
 file(STRINGS include/idem.h version_line REGEX "define IDEM_VERSION")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
-project(idem VERSION ${version} LANGUAGES C)
+project(idem VERSION ${version} LANGUAGES C
+        DESCRIPTION "Inference engine whose logits depend only on the tokens before them")
 
 option(IDEM_CUDA "Compile and embed the NVIDIA kernels if nvcc is found" ON)
 option(IDEM_AMD "Compile and embed the AMD kernels if clang-19 is found, and emulate them in tests" OFF)
-option(IDEM_TESTS "Build the tests and the GPU emulator" ON)
+option(IDEM_TESTS "Build the tests and the GPU emulator" ${PROJECT_IS_TOP_LEVEL})
 option(IDEM_WERROR "Treat warnings as errors" OFF)
 option(IDEM_FUZZ "Link the targets of tests/fuzz with libFuzzer, which needs Clang" OFF)
 set(IDEM_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
@@ -46,8 +47,11 @@ target_link_libraries(idem_static PUBLIC ${IDEM_STATIC_LIBRARIES})
 
 add_library(idem_shared SHARED $<TARGET_OBJECTS:idem_objects>)
 target_link_libraries(idem_shared PRIVATE ${IDEM_SHARED_LIBRARIES})
-set_target_properties(idem_shared PROPERTIES OUTPUT_NAME idem VERSION ${PROJECT_VERSION}
+set_target_properties(idem_shared PROPERTIES OUTPUT_NAME idem EXPORT_NAME idem VERSION ${PROJECT_VERSION}
                                              SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+target_include_directories(idem_shared INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_options(idem_shared PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/packaging/libidem.map)
+add_library(idem::idem ALIAS idem_shared)
 
 # The front ends are a library too, so that tests can call their parsers.
 file(GLOB front_sources CONFIGURE_DEPENDS src/cli/*.c src/server/*.c)
@@ -56,6 +60,10 @@ add_library(idem_front STATIC ${front_sources})
 target_link_libraries(idem_front PUBLIC idem_static ${IDEM_CLI_LIBRARIES} ${IDEM_SERVER_LIBRARIES})
 add_executable(idem src/cli/main.c)
 target_link_libraries(idem PRIVATE idem_front)
+
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/Install.cmake)
+endif()
 
 if(IDEM_TESTS)
   enable_testing()

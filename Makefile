@@ -1,13 +1,22 @@
 # A front for CMake; docs/building.md describes the targets. Each installs what it is missing.
 # Options for CMake go in CMAKE_FLAGS, as in `make CMAKE_FLAGS=-DIDEM_CUDA=OFF`.
 export CMAKE_FLAGS
+PREFIX ?= /usr/local
 
-.PHONY: all deps emulator test test-long lint sanitize fuzz demo clean
+.PHONY: all install package deps emulator test test-long lint sanitize fuzz demo clean
 .NOTPARALLEL:
 
 all:
 	@scripts/deps.sh
-	@scripts/build.sh build idem idem_shared
+	@scripts/build.sh build idem idem_shared idem_man
+
+install: all
+	cmake --install build --prefix "$(PREFIX)"
+
+package: all
+	@scripts/deps.sh --package
+	@cmake -S . -B build >/dev/null # finds Debian's tools if they have just been installed
+	cpack --config build/CPackConfig.cmake
 
 deps:
 	@scripts/deps.sh --python

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Usage: deps.sh [--python | --fuzz]
-# Installs the system packages that the build cannot find; with an option, those of the tests or the fuzzers too.
+# Usage: deps.sh [--python | --fuzz | --package]
+# Installs the system packages that the build cannot find; with an option, those of the tests, fuzzers or packages too.
 # It looks for the things themselves rather than for packages, so it accepts them from any source.
 source "$(dirname "$0")/common.sh"
 
@@ -29,6 +29,11 @@ find_missing() {
     need libcmocka-dev has_header cmocka.h
     need ca-certificates has_certificates
     if has_program nvcc || has_program "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc"; then need g++ has_program g++; fi
+    if [[ ${1:-} == --package || ${1:-} == --python ]] && has_program apt-get; then
+        need dpkg-dev has_program dpkg-shlibdeps
+        need file has_program file
+    fi
+    if [[ ${1:-} == --python ]]; then need pkg-config has_program pkg-config; fi
     if [[ ${1:-} == --fuzz ]] && ! fuzz_compiler >/dev/null; then missing+=(clang-19 libclang-rt-19-dev); fi
     if [[ ${1:-} == --python ]]; then need python3-venv has_venv; fi
 }
