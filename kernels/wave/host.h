@@ -13,7 +13,8 @@
 #define KERNEL(name, threads, blocks, args)                                                                  \
     static void name(const struct args *a);                                                                  \
     static void name##_entry(const void *a) { name(a); }                                                     \
-    EMULATOR_EXPORT const struct emulated_kernel KERNEL_NAME(name) = {name##_entry, threads};                \
+    EMULATOR_EXPORT const struct emulated_kernel KERNEL_NAME(name) = {name##_entry, threads,                 \
+                                                                      sizeof(struct args)};                  \
     static void name(const struct args *a)
 
 DEVICE int thread_index(void) { return emulated.thread; }

@@ -12,7 +12,7 @@ add_link_options(LINKER:--no-undefined)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/emulator)
 add_custom_target(emulator)
 
-add_library(emulated_cards OBJECT cards.c)
+add_library(emulated_cards OBJECT cards.c queues.c)
 add_library(emulated_lanes OBJECT instructions.c lanes.c)
 set_source_files_properties(instructions.c rdna.c PROPERTIES COMPILE_OPTIONS -O3)
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/kernels/portable/*.c)

@@ -7,19 +7,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/clock.h"
-#include "emulator/lanes.h"
+#include "emulator/queues.h"
 #include "launch.h"
 
-enum { MAX_CARDS = 8, MAX_SYMBOL = 64 };
-
-static const size_t TOTAL_BYTES = (size_t)2 << 30;
+enum { MAX_CARDS = 8, MAX_SYMBOL = 64, DEFAULT_MIB = 2048 };
 
 struct allocation {
     struct allocation *next;
     struct emulated_card *card;
     void *memory;
     size_t n_bytes;
+    enum place { ON_CARD, PINNED, REGISTERED, MAPPED } place;
 };
 
 struct function {
@@ -37,15 +35,11 @@ struct module {
     struct function *functions;
 };
 
-struct event {
-    struct emulated_card *card;
-    double seconds; /* when it was recorded */
-};
-
 static struct {
-    pthread_mutex_t mutex; /* also lets one kernel run at a time */
+    pthread_mutex_t mutex;
     struct emulated_card cards[MAX_CARDS];
     int n_cards;
+    size_t card_bytes;
     struct allocation *allocations;
 } machine = {.mutex = PTHREAD_MUTEX_INITIALIZER};
 
@@ -54,7 +48,8 @@ static _Thread_local struct emulated_card *current;
 EMULATOR_EXPORT const int idem_emulator = 1;
 
 static void find_cards(const char *prefix) {
-    const char *list = getenv("IDEM_EMULATE");
+    const char *list = getenv("IDEM_EMULATE"), *size = getenv("IDEM_EMULATE_MIB");
+    machine.card_bytes = (size_t)(size ? strtoul(size, NULL, 10) : DEFAULT_MIB) << 20;
     for (const char *at = list ? list : "sm_86"; *at && machine.n_cards < MAX_CARDS; at += *at == ',') {
         int length = (int)strcspn(at, ",");
         if (strncmp(at, prefix, strlen(prefix)) == 0)
@@ -92,6 +87,7 @@ int cards_error_text(int code, const char **text) {
     case INVALID_IMAGE: *text = "the kernels are not for this card, or its emulator was not built"; break;
     case INVALID_HANDLE: *text = "the handle is not of the current card"; break;
     case NOT_FOUND: *text = "no such kernel"; break;
+    case NOT_READY: *text = "the event has not been reached"; break;
     default: *text = "invalid argument";
     }
     return 0;
@@ -112,29 +108,30 @@ int cards_device_name(char *name, int capacity, int device) {
     return cards_at(device) ? 0 : INVALID_DEVICE;
 }
 
-static int check_current(const void *card) { return card && card == current ? 0 : INVALID_HANDLE; }
-
 /* ---- Memory ---- */
 
 int cards_memory_info(size_t *free_bytes, size_t *total_bytes) {
     if (!current) return INVALID_DEVICE;
     pthread_mutex_lock(&machine.mutex);
-    *free_bytes = TOTAL_BYTES - current->used_bytes;
+    *free_bytes = machine.card_bytes - current->used_bytes;
     pthread_mutex_unlock(&machine.mutex);
-    *total_bytes = TOTAL_BYTES;
+    *total_bytes = machine.card_bytes;
     return 0;
 }
 
-int cards_alloc(void **device, size_t n_bytes) {
-    if (!current) return INVALID_DEVICE;
+static _Noreturn void misuse(const char *what) {
+    fprintf(stderr, "emulator: %s\n", what);
+    abort();
+}
+
+static int remember(void *memory, size_t n_bytes, enum place place) {
     struct allocation *entry = malloc(sizeof *entry);
     pthread_mutex_lock(&machine.mutex);
-    bool fits =
-        entry && n_bytes <= TOTAL_BYTES - current->used_bytes && posix_memalign(device, 256, n_bytes) == 0;
+    bool fits = entry && (place != ON_CARD || n_bytes <= machine.card_bytes - current->used_bytes);
     if (fits) {
-        *entry = (struct allocation){machine.allocations, current, memset(*device, 0xFF, n_bytes), n_bytes};
+        *entry = (struct allocation){machine.allocations, current, memory, n_bytes, place};
         machine.allocations = entry;
-        current->used_bytes += n_bytes;
+        if (place == ON_CARD) current->used_bytes += n_bytes;
     } else {
         free(entry);
     }
@@ -142,42 +139,113 @@ int cards_alloc(void **device, size_t n_bytes) {
     return fits ? 0 : DRIVER_OUT_OF_MEMORY;
 }
 
-int cards_free(void *device) {
+static struct allocation forget(const void *memory) {
     pthread_mutex_lock(&machine.mutex);
     struct allocation **link = &machine.allocations;
-    while (*link && (*link)->memory != device) link = &(*link)->next;
+    while (*link && (*link)->memory != memory) link = &(*link)->next;
     struct allocation *entry = *link;
-    if (!entry || entry->card != current) {
-        fputs("emulator: memory that is not the card's is freed\n", stderr);
-        abort();
-    }
+    if (!entry) misuse("memory that the driver does not know is given back");
+    struct allocation found = *entry;
     *link = entry->next;
-    current->used_bytes -= entry->n_bytes;
+    if (entry->place == ON_CARD) entry->card->used_bytes -= entry->n_bytes;
     pthread_mutex_unlock(&machine.mutex);
-    free(entry->memory);
     free(entry);
+    return found;
+}
+
+/* An allocation that the range touches, or one without memory. */
+static struct allocation find(const void *memory, size_t n_bytes) {
+    struct allocation found = {0};
+    uintptr_t start = (uintptr_t)memory;
+    pthread_mutex_lock(&machine.mutex);
+    for (const struct allocation *entry = machine.allocations; entry; entry = entry->next)
+        if (start < (uintptr_t)entry->memory + entry->n_bytes && (uintptr_t)entry->memory < start + n_bytes)
+            found = *entry;
+    pthread_mutex_unlock(&machine.mutex);
+    return found;
+}
+
+static bool covers(struct allocation entry, const void *memory, size_t n_bytes) {
+    uintptr_t offset = (uintptr_t)memory - (uintptr_t)entry.memory;
+    return entry.memory && offset <= entry.n_bytes && n_bytes <= entry.n_bytes - offset;
+}
+
+static int take(void **memory, size_t n_bytes, enum place place) {
+    if (!current) return INVALID_DEVICE;
+    if (posix_memalign(memory, 256, n_bytes) != 0) return DRIVER_OUT_OF_MEMORY;
+    int code = remember(*memory, n_bytes, place);
+    if (code != 0)
+        free(*memory);
+    else if (place == ON_CARD)
+        memset(*memory, 0xFF, n_bytes);
+    return code;
+}
+
+int cards_alloc(void **device, size_t n_bytes) { return take(device, n_bytes, ON_CARD); }
+
+int cards_free(void *device) {
+    struct allocation entry = forget(device);
+    if (entry.place != ON_CARD || entry.card != current) misuse("memory that is not the card's is freed");
+    queues_drain(current);
+    free(device);
     return 0;
 }
 
 int cards_host_alloc(void **host, size_t n_bytes, unsigned flags) {
-    if (flags) return INVALID_VALUE;
-    *host = malloc(n_bytes);
-    return *host ? 0 : DRIVER_OUT_OF_MEMORY;
+    return flags > (HOST_PORTABLE | HOST_MAPPED) ? INVALID_VALUE : take(host, n_bytes, PINNED);
 }
 
 int cards_host_free(void *host) {
+    struct allocation entry = forget(host);
+    if (entry.place != PINNED) misuse("memory that the driver did not pin is freed");
+    queues_drain(entry.card);
     free(host);
     return 0;
 }
 
-int cards_copy(void *to, const void *from, size_t n_bytes, void *stream) {
-    memcpy(to, from, n_bytes);
-    return check_current(stream);
+int cards_host_register(void *host, size_t n_bytes, unsigned flags) {
+    if (!current) return INVALID_DEVICE;
+    if (!host || !n_bytes || flags > (HOST_PORTABLE | HOST_MAPPED) || find(host, n_bytes).memory)
+        return INVALID_VALUE;
+    return remember(host, n_bytes, flags & HOST_MAPPED ? MAPPED : REGISTERED);
 }
 
-int cards_fill(void *device, unsigned char byte, size_t n_bytes, void *stream) {
-    memset(device, byte, n_bytes);
-    return check_current(stream);
+int cards_host_unregister(void *host) {
+    struct allocation entry = forget(host);
+    if (entry.place < REGISTERED) misuse("memory that was not registered is unregistered");
+    queues_drain(entry.card);
+    return 0;
+}
+
+int cards_host_address(void **device, void *host, unsigned flags) {
+    *device = host;
+    return flags == 0 && find(host, 1).place == MAPPED ? 0 : INVALID_VALUE;
+}
+
+/* The host's side of a transfer lies within one pinned range, or outside all of them. */
+static bool is_transfer(const void *device, const void *host, size_t n_bytes, bool *is_pinned) {
+    struct allocation on_card = find(device, n_bytes), on_host = find(host, n_bytes);
+    *is_pinned = on_host.memory != NULL;
+    return covers(on_card, device, n_bytes) &&
+           (!*is_pinned || (on_host.place != ON_CARD && covers(on_host, host, n_bytes)));
+}
+
+int cards_upload(void *device, const void *host, size_t n_bytes, void *stream) {
+    bool is_pinned;
+    if (!is_transfer(device, host, n_bytes, &is_pinned)) return INVALID_VALUE;
+    return queue_upload(stream, device, host, n_bytes, is_pinned);
+}
+
+/* Into pageable memory it returns only when it is done. */
+int cards_download(void *host, const void *device, size_t n_bytes, void *stream) {
+    bool is_pinned;
+    if (!is_transfer(device, host, n_bytes, &is_pinned)) return INVALID_VALUE;
+    int code = queue_copy(stream, host, device, n_bytes);
+    return code != 0 || is_pinned ? code : cards_stream_sync(stream);
+}
+
+int cards_copy(void *to, const void *from, size_t n_bytes, void *stream) {
+    return queue_copy(stream, to, from, n_bytes);
 }
 
 /* ---- Kernels ---- */
@@ -200,6 +268,7 @@ int cards_module_load(void **module, const char *kernels) {
 }
 
 int cards_module_unload(void *module) {
+    queues_drain(((struct module *)module)->card);
     for (struct function *function = ((struct module *)module)->functions, *next; function; function = next) {
         next = function->next;
         free(function);
@@ -234,42 +303,14 @@ static void log_launch(struct function *function, uint32_t n_threads, uint32_t s
 int cards_launch(void *function, const uint32_t grid[3], const uint32_t block[3], uint32_t shared_bytes,
                  void *stream, void **arguments) {
     struct function *f = function;
-    if (check_current(stream) || check_current(f->module->card)) return INVALID_HANDLE;
+    if (f->module->card != current) return INVALID_HANDLE;
     if (!grid[0] || !grid[1] || grid[1] > 65535 || grid[2] != 1 || block[1] != 1 || block[2] != 1 ||
         !block[0] || block[0] % WAVE || block[0] > (uint32_t)f->kernel->max_threads)
         return INVALID_VALUE;
     pthread_mutex_lock(&machine.mutex);
     log_launch(f, block[0], shared_bytes);
-    f->module->emulate(f->kernel, arguments[0], (int)grid[0], (int)grid[1], (int)block[0], shared_bytes);
     pthread_mutex_unlock(&machine.mutex);
-    return 0;
-}
-
-/* ---- Streams, which hold nothing and are their cards, and events ---- */
-
-int cards_stream_create(void **stream, unsigned flags) {
-    *stream = current;
-    return flags > STREAM_NON_BLOCKING ? INVALID_VALUE : check_current(*stream);
-}
-
-int cards_stream_sync(void *stream) { return check_current(stream); }
-
-int cards_event_create(void **event, unsigned flags) {
-    int code = cards_host_alloc(event, sizeof(struct event), flags);
-    if (code == 0) *(struct event *)*event = (struct event){.card = current};
-    return code;
-}
-
-int cards_event_record(void *event, void *stream) {
-    struct event *recorded = event;
-    recorded->seconds = clock_seconds();
-    return recorded->card == stream ? check_current(stream) : INVALID_HANDLE;
-}
-
-int cards_event_sync(void *event) { return event ? 0 : INVALID_VALUE; }
-
-int cards_event_elapsed(float *milliseconds, void *start, void *end) {
-    const struct event *first = start, *last = end;
-    *milliseconds = (float)(1e3 * (last->seconds - first->seconds));
-    return first->card == last->card ? 0 : INVALID_HANDLE;
+    struct kernel_call call = {f->module->emulate, f->kernel,     (int)grid[0],
+                               (int)grid[1],       (int)block[0], shared_bytes};
+    return queue_kernel(stream, call, arguments[0]);
 }

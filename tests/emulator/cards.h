@@ -1,9 +1,11 @@
 /* The emulated cards behind the two stand-in drivers, cuda.c and hip.c, which only give these calls a
- * vendor's names. Everything is done at once, in the caller's thread. New device memory is NaN and has its
- * exact size, so that AddressSanitizer sees a kernel overstep it. As on real cards, a stream, module or event
- * belongs to the card that was current when it was made, and using it with another is an error.
+ * vendor's names. Work is queued (queues.h), and runs in the thread that waits for it. New device memory is
+ * NaN and has its exact size, so that AddressSanitizer sees a kernel overstep it. As on real cards, a stream,
+ * module or event belongs to the card that was current when it was made, and using it with another is an
+ * error.
  *
- * IDEM_EMULATE lists the cards, as "sm_86,gfx1100,gfx1100"; the default is "sm_86".
+ * IDEM_EMULATE lists the cards, as "sm_86,gfx1100,gfx1100"; the default is "sm_86". IDEM_EMULATE_MIB is the
+ * memory of each, by default 2048.
  * IDEM_EMULATE_LOG names a file that gets a line "SYMBOL THREADS SHARED_BYTES" whenever a kernel is launched
  * with more of either than before. */
 #ifndef IDEM_TESTS_EMULATOR_CARDS_H
@@ -18,6 +20,7 @@ enum {
     INVALID_IMAGE = 200,
     INVALID_HANDLE = 400,
     NOT_FOUND = 500,
+    NOT_READY = 600,
     NOT_SUPPORTED = 801
 };
 
@@ -53,15 +56,23 @@ int cards_alloc(void **device, size_t n_bytes);
 int cards_free(void *device);
 int cards_host_alloc(void **host, size_t n_bytes, unsigned flags);
 int cards_host_free(void *host);
+int cards_host_register(void *host, size_t n_bytes, unsigned flags);
+int cards_host_unregister(void *host);
+int cards_host_address(void **device, void *host, unsigned flags);
+int cards_upload(void *device, const void *host, size_t n_bytes, void *stream);
+int cards_download(void *host, const void *device, size_t n_bytes, void *stream);
 int cards_copy(void *to, const void *from, size_t n_bytes, void *stream);
 int cards_fill(void *device, unsigned char byte, size_t n_bytes, void *stream);
 int cards_module_unload(void *module);
 int cards_module_function(void **function, void *module, const char *name);
 int cards_stream_create(void **stream, unsigned flags);
 int cards_stream_sync(void *stream);
+int cards_stream_wait(void *stream, void *event, unsigned flags);
+int cards_stream_destroy(void *stream);
 int cards_event_create(void **event, unsigned flags);
 int cards_event_record(void *event, void *stream);
 int cards_event_sync(void *event);
 int cards_event_elapsed(float *milliseconds, void *start, void *end);
+int cards_event_destroy(void *event);
 
 #endif

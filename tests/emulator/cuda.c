@@ -14,20 +14,24 @@ EXPORT_AS(cuMemAlloc_v2, cards_alloc);
 EXPORT_AS(cuMemFree_v2, cards_free);
 EXPORT_AS(cuMemHostAlloc, cards_host_alloc);
 EXPORT_AS(cuMemFreeHost, cards_host_free);
-EXPORT_AS(cuMemcpyHtoDAsync_v2, cards_copy);
-EXPORT_AS(cuMemcpyDtoHAsync_v2, cards_copy);
+EXPORT_AS(cuMemHostRegister_v2, cards_host_register);
+EXPORT_AS(cuMemHostUnregister, cards_host_unregister);
+EXPORT_AS(cuMemHostGetDevicePointer_v2, cards_host_address);
+EXPORT_AS(cuMemcpyHtoDAsync_v2, cards_upload);
+EXPORT_AS(cuMemcpyDtoHAsync_v2, cards_download);
 EXPORT_AS(cuMemcpyDtoDAsync_v2, cards_copy);
 EXPORT_AS(cuMemsetD8Async, cards_fill);
 EXPORT_AS(cuModuleUnload, cards_module_unload);
 EXPORT_AS(cuModuleGetFunction, cards_module_function);
 EXPORT_AS(cuStreamCreate, cards_stream_create);
 EXPORT_AS(cuStreamSynchronize, cards_stream_sync);
-EXPORT_AS(cuStreamDestroy_v2, cards_stream_sync);
+EXPORT_AS(cuStreamDestroy_v2, cards_stream_destroy);
+EXPORT_AS(cuStreamWaitEvent, cards_stream_wait);
 EXPORT_AS(cuEventCreate, cards_event_create);
 EXPORT_AS(cuEventRecord, cards_event_record);
 EXPORT_AS(cuEventSynchronize, cards_event_sync);
 EXPORT_AS(cuEventElapsedTime, cards_event_elapsed);
-EXPORT_AS(cuEventDestroy_v2, cards_host_free);
+EXPORT_AS(cuEventDestroy_v2, cards_event_destroy);
 
 #pragma GCC visibility push(default)
 

@@ -17,20 +17,24 @@ EXPORT_AS(hipMalloc, cards_alloc);
 EXPORT_AS(hipFree, cards_free);
 EXPORT_AS(hipHostMalloc, cards_host_alloc);
 EXPORT_AS(hipHostFree, cards_host_free);
-EXPORT_AS(hipMemcpyHtoDAsync, cards_copy);
-EXPORT_AS(hipMemcpyDtoHAsync, cards_copy);
+EXPORT_AS(hipHostRegister, cards_host_register);
+EXPORT_AS(hipHostUnregister, cards_host_unregister);
+EXPORT_AS(hipHostGetDevicePointer, cards_host_address);
+EXPORT_AS(hipMemcpyHtoDAsync, cards_upload);
+EXPORT_AS(hipMemcpyDtoHAsync, cards_download);
 EXPORT_AS(hipMemcpyDtoDAsync, cards_copy);
 EXPORT_AS(hipMemsetD8Async, cards_fill);
 EXPORT_AS(hipModuleUnload, cards_module_unload);
 EXPORT_AS(hipModuleGetFunction, cards_module_function);
 EXPORT_AS(hipStreamCreateWithFlags, cards_stream_create);
 EXPORT_AS(hipStreamSynchronize, cards_stream_sync);
-EXPORT_AS(hipStreamDestroy, cards_stream_sync);
+EXPORT_AS(hipStreamDestroy, cards_stream_destroy);
+EXPORT_AS(hipStreamWaitEvent, cards_stream_wait);
 EXPORT_AS(hipEventCreateWithFlags, cards_event_create);
 EXPORT_AS(hipEventRecord, cards_event_record);
 EXPORT_AS(hipEventSynchronize, cards_event_sync);
 EXPORT_AS(hipEventElapsedTime, cards_event_elapsed);
-EXPORT_AS(hipEventDestroy, cards_host_free);
+EXPORT_AS(hipEventDestroy, cards_event_destroy);
 
 #pragma GCC visibility push(default)
 

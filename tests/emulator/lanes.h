@@ -16,6 +16,7 @@
 struct emulated_kernel {
     void (*entry)(const void *arguments);
     int max_threads;
+    size_t argument_bytes;
 };
 
 /* The lane that is running. One kernel runs at a time. */

@@ -145,6 +145,11 @@ idem_status card_sync(struct card *card, idem_error *err) {
     return report(card, err);
 }
 
+void card_wait(struct card *card, void *event) {
+    if (card_ready(card)) card_ok(card, card->driver.stream_wait(card->stream, event, 0), "awaiting a copy");
+    card->has_waited = true;
+}
+
 idem_status card_alloc(struct card *card, size_t n_bytes, void **device, idem_error *err) {
     *device = NULL;
     if (!card_ready(card)) return report(card, err);
@@ -161,10 +166,14 @@ idem_status card_alloc(struct card *card, size_t n_bytes, void **device, idem_er
     return report(card, err);
 }
 
-void card_free(struct card *card, void *device) {
-    if (!device) return;
+void card_settle(struct card *card) {
     use(card);
     card->driver.stream_sync(card->stream);
+}
+
+void card_free(struct card *card, void *device) {
+    if (!device) return;
+    card_settle(card);
     card->driver.free(device);
 }
 
@@ -248,11 +257,13 @@ static int launch_nvidia(struct card *card, struct launch launch, void *function
         .stream = card->stream,
         .attributes = attributes,
     };
-    if (card->launches_early)
+    /* A kernel that starts early may read weights at once, so none may overtake a wait for their copy. */
+    if (card->launches_early && !card->has_waited)
         attributes[config.n_attributes++] = (struct launch_attribute){.id = LAUNCH_EARLY, .value = {1}};
     if (launch.cluster_size)
         attributes[config.n_attributes++] = (struct launch_attribute){
             .id = LAUNCH_CLUSTER_SIZE, .value = {(uint32_t)launch.cluster_size, 1, 1}};
+    card->has_waited = false;
     return card->driver.launch(&config, function, arguments, NULL);
 }
 

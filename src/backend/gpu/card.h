@@ -20,6 +20,7 @@ struct card {
     void *context, *stream;
     enum tensor_type activation_type;
     bool launches_early; /* only code compiled for sm_90 waits for the kernel before it */
+    bool has_waited;     /* the stream, for an event, since the last launch */
     /* Loaded when first launched. */
     struct {
         char name[MAX_NAME];
@@ -57,6 +58,10 @@ bool card_ready(struct card *card);
 bool card_ok(struct card *card, int code, const char *action);
 /* Waits for the stream, and returns the first failure. */
 idem_status card_sync(struct card *card, idem_error *err);
+/* Before something is given back: makes the card current and waits for the stream, even after a failure. */
+void card_settle(struct card *card);
+/* Holds the work that follows in the stream until the event, as last recorded, is reached. */
+void card_wait(struct card *card, void *event);
 
 idem_status card_alloc(struct card *card, size_t n_bytes, void **device, idem_error *err);
 void card_free(struct card *card, void *device);

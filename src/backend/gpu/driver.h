@@ -21,6 +21,9 @@ enum {
     DEVICE_SHARED_BYTES = 97, /* the most that a block may ask for */
     FUNCTION_SHARED_BYTES = 8,
     STREAM_NON_BLOCKING = 1,
+    EVENT_UNTIMED = 2,
+    HOST_PORTABLE = 1, /* pinned for every card */
+    HOST_MAPPED = 2,   /* kernels can read it */
     LAUNCH_CLUSTER_SIZE = 4,
     LAUNCH_EARLY = 6 /* programmatic stream serialization: the kernel itself waits for the one before */
 };
@@ -70,6 +73,9 @@ struct driver {
     int (*free)(void *device);
     int (*host_alloc)(void **host, size_t n_bytes, unsigned flags);
     int (*host_free)(void *host);
+    int (*host_register)(void *host, size_t n_bytes, unsigned flags);
+    int (*host_unregister)(void *host);
+    int (*host_address)(void **device, void *host, unsigned flags);
     int (*upload)(void *device, const void *host, size_t n_bytes, void *stream);
     int (*download)(void *host, const void *device, size_t n_bytes, void *stream);
     int (*copy)(void *to, const void *from, size_t n_bytes, void *stream);
@@ -86,6 +92,7 @@ struct driver {
                         void **arguments, void **extra);
     int (*stream_create)(void **stream, unsigned flags);
     int (*stream_sync)(void *stream);
+    int (*stream_wait)(void *stream, void *event, unsigned flags);
     int (*stream_destroy)(void *stream);
     int (*event_create)(void **event, unsigned flags);
     int (*event_record)(void *event, void *stream);
