@@ -19,7 +19,7 @@ if(NOT IDEM_AMD OR NOT IDEM_AMD_CLANG OR NOT IDEM_AMD_LLD)
 endif()
 
 set(clang_flags -x hip --offload-device-only --no-gpu-bundle-output -nogpuinc -nogpulib -mcode-object-version=5
-                -fuse-cuid=none -std=c++17 -O3 -ffp-contract=off -fno-strict-aliasing
+                -fuse-cuid=none -std=c++17 -O3 -ffp-contract=off -fno-strict-aliasing -fno-slp-vectorize
                 -I${PROJECT_SOURCE_DIR}/kernels -I${PROJECT_SOURCE_DIR}/src)
 if(IDEM_WERROR)
   list(APPEND clang_flags -Werror)

@@ -14,6 +14,8 @@
 
 #ifdef __CUDACC__
 #define ANYWHERE static __host__ __device__ __forceinline__
+#elif defined __AMDGCN__
+#define ANYWHERE static inline __attribute__((device, always_inline))
 #else
 #define ANYWHERE static inline
 #endif
@@ -110,12 +112,15 @@ struct embed_blocks_args {
  */
 
 enum {
+    STRIP_MIN_WAVES = 4,
     STRIP_MAX_WAVES = 12,
     STRIP_MAX_THREADS = STRIP_MAX_WAVES * WAVE,
     STRIP_MAX_PARTS = 4,
     DECODE_MAX_TILES = 2, /* of input rows in a block, in 16-bit math */
     INT8_MAX_TILES = 8,
-    INT8_TILE_STEP = 2 /* tiles that are multiplied together, so that their steps overlap */
+    INT8_TILE_STEP = 2,  /* tiles that are multiplied together, so that their steps overlap */
+    RDNA_INT8_TILES = 6, /* the most that leave an AMD card room for the weights */
+    RDNA_HELD_INPUT = 9  /* pieces of the next slab's input that a lane can keep in registers */
 };
 
 /* A stage's input in 16-bit math, for one tile of rows. */
@@ -152,7 +157,7 @@ struct strip_args {
     struct strip_part parts[STRIP_MAX_PARTS];
     int32_t n_parts, n_cols;
     int32_t n_threads, n_tiles; /* of a block */
-    int32_t n_stages;           /* 2 or 3 */
+    int32_t n_stages;           /* 2 or 3; on AMD 1 */
     int32_t in_bytes, stage_bytes;
 };
 

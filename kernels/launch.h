@@ -14,7 +14,8 @@ enum {
     SHARED_PAD = 8, /* h16 values after each shared row, so that 8 rows meet 8 different banks */
     /* What every NVIDIA card from sm_80 gives one block. Portable kernels ask for no more, unless they size
      * themselves by what the card reports. */
-    PORTABLE_SHARED_BYTES = 99 * 1024
+    PORTABLE_SHARED_BYTES = 99 * 1024,
+    RDNA_SHARED_BYTES = 64 * 1024 /* and what an AMD card gives */
 };
 
 /* ---- The batch ---- */
@@ -99,6 +100,10 @@ enum { STORE_COLS = 32, STORE_BYTES = TILE * (STORE_COLS + SHARED_PAD) * 2 };
 #define GEMM_NARROW 16, 32, 128, 7, 128
 #define GEMM_MEDIUM 64, 64, 64, 6, 128
 #define GEMM_WIDE 128, 256, 64, 2, 256
+/* On AMD the next stage waits in registers. */
+#define RDNA_GEMM_NARROW 16, 32, 256, 1, 128
+#define RDNA_GEMM_MEDIUM 64, 64, 64, 1, 128
+#define RDNA_GEMM_WIDE 128, 256, 64, 1, 256
 
 /* A Hopper stage is one or more panels. A panel is 64 deep, one swizzled 128-byte line for each row: those of
  * the input, padded to a multiple of 8, then those of the weights. */
@@ -210,12 +215,18 @@ struct gdn_scan_shared {
     h16 v[GDN_CHUNK][GDN_SCAN_COLS + SHARED_PAD]; /* each wave loads and reads only its own columns */
 };
 
+/* An AMD card has room for one stage. */
+struct rdna_scan_shared {
+    struct gdn_scan_stage stages[1];
+    h16 v[GDN_CHUNK][GDN_SCAN_COLS + SHARED_PAD];
+};
+
 /* ---- Attention ---- */
 
 enum {
-    KV_PAGE = 64,        /* tokens */
-    ATTENTION_KEYS = 32, /* of a tile */
-    ATTENTION_STAGES = 3,
+    KV_PAGE = 64,            /* tokens */
+    ATTENTION_KEYS = 32,     /* of a tile */
+    ATTENTION_STAGES = 3,    /* AMD has one, with its values transposed */
     ATTENTION_QUERIES = 128, /* of a block */
     ATTENTION_THREADS = 256,
     PREPARE_THREADS = 64,

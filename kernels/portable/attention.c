@@ -3,6 +3,47 @@
 
 enum { KEY_TILES = ATTENTION_KEYS / TILE };
 
+#if WAVE_RDNA
+
+/* There is room for one stage, and the sums leave no registers to hold the next: a wait for memory is hidden
+ * by the other block that shares the processor. Values are transposed on their way in, once for all waves. */
+enum { N_STAGES = 1, VALUE_STRIDE = ATTENTION_KEYS + SHARED_PAD };
+
+/* Zeros take the place of what lies past the sequence's end, as below. A thread moves a run of four values.
+ */
+DEVICE void load_keys(h16 *to, const h16 *page, int key, int end, int size) {
+    int lanes = size / RUN, row = thread_index() / lanes, col = thread_index() % lanes * RUN;
+    const h16 *from = page + key % KV_PAGE * PANEL;
+    UNROLL for (int r = 0; r < ATTENTION_KEYS; r += ATTENTION_THREADS / lanes) {
+        copy_async(to + (row + r) * (size + SHARED_PAD) + col, from + panel_place(row, col) + r * PANEL,
+                   key + row + r < end);
+    }
+    row = thread_index() % (ATTENTION_KEYS / 4) * 4;
+    col = thread_index() / (ATTENTION_KEYS / 4) * RUN;
+    if (col >= size) return;
+    struct words4 runs[4];
+    UNROLL for (int r = 0; r < 4; r++) runs[r] =
+        load_or_zeros(from + KV_PAGE * size + panel_place(row + r, col), key + row + r < end);
+    store_transposed(to + ATTENTION_KEYS * (size + SHARED_PAD) + col * VALUE_STRIDE + row, VALUE_STRIDE,
+                     runs);
+}
+
+DEVICE struct frag_b load_values(const h16 *keys, int t, int d, int size) {
+    return load_b(keys + ATTENTION_KEYS * (size + SHARED_PAD) + d * TILE * VALUE_STRIDE + t * TILE,
+                  VALUE_STRIDE);
+}
+
+/* Rows past the item's last repeat it, and are never stored. */
+DEVICE void load_queries(const struct attention_args *a, struct assignment job, struct lean_a *q, int size) {
+    int row = min_int(slot_row(0), job.item.n_queries - 1 - wave_index() * TILE);
+    const h16 *query = query_output(a, wave_query(a, job, row));
+    UNROLL for (int d = 0; d < size / TILE; d++) q[d] = load_lean_a(query + d * TILE);
+}
+
+#else
+
+enum { N_STAGES = ATTENTION_STAGES };
+
 /* Starts copying a tile's keys, then its values. What lies past the sequence's end is stale and might be NaN,
  * which a weight of zero would not hide, so zeros take its place. */
 DEVICE void load_keys(h16 *to, const h16 *page, int key, int end, int size) {
@@ -16,28 +57,13 @@ DEVICE void load_keys(h16 *to, const h16 *page, int key, int end, int size) {
     }
 }
 
-DEVICE void take_tile(struct softmax *s, const struct frag_a *q, const h16 *keys, int key,
-                      const int positions[ACC_SLOTS], float scale, int size) {
-    int stride = size + SHARED_PAD;
-    struct acc scores[KEY_TILES];
-    UNROLL for (int t = 0; t < KEY_TILES; t++) scores[t] = acc_zero();
-    UNROLL for (int d = 0; d < size / TILE; d++) {
-        UNROLL for (int t = 0; t < KEY_TILES; t++) {
-            acc_step(&scores[t], q[d], load_b(keys + t * TILE * stride + d * TILE, stride));
-        }
-    }
-    shrink_values(s, weigh_scores(s, scores, KEY_TILES, key, positions, scale), size);
-    UNROLL for (int t = 0; t < KEY_TILES; t++) {
-        struct frag_a weights = acc_to_a(scores[t]);
-        const h16 *values = keys + (ATTENTION_KEYS + t * TILE) * stride;
-        UNROLL for (int d = 0; d < size / TILE; d++) {
-            acc_step(&s->values[d], weights, load_b_transposed(values + d * TILE, stride));
-        }
-    }
+DEVICE struct frag_b load_values(const h16 *keys, int t, int d, int size) {
+    return load_b_transposed(keys + (ATTENTION_KEYS + t * TILE) * (size + SHARED_PAD) + d * TILE,
+                             size + SHARED_PAD);
 }
 
 /* Brings the wave's queries into registers, by way of the shared memory that the keys will use. */
-DEVICE void load_queries(const struct attention_args *a, struct assignment job, struct frag_a *q, int size) {
+DEVICE void load_queries(const struct attention_args *a, struct assignment job, struct lean_a *q, int size) {
     int lanes = size / RUN, stride = size + SHARED_PAD;
     h16 *tile = (h16 *)shared_memory() + wave_index() * TILE * stride;
     for (int i = lane_index(); i < TILE * lanes; i += WAVE) {
@@ -52,15 +78,39 @@ DEVICE void load_queries(const struct attention_args *a, struct assignment job, 
     block_sync();
 }
 
+#endif
+
+DEVICE void take_tile(struct softmax *s, const struct lean_a *q, const h16 *keys, int key,
+                      const int positions[ACC_SLOTS], float scale, int size) {
+    int stride = size + SHARED_PAD;
+    struct acc scores[KEY_TILES];
+    UNROLL for (int t = 0; t < KEY_TILES; t++) scores[t] = acc_zero();
+    UNROLL for (int d = 0; d < size / TILE; d++) {
+        struct frag_a query = lean_to_a(q[d]);
+        UNROLL for (int t = 0; t < KEY_TILES; t++) {
+            acc_step(&scores[t], query, load_b(keys + t * TILE * stride + d * TILE, stride));
+        }
+    }
+    shrink_values(s, weigh_scores(s, scores, KEY_TILES, key, positions, scale), size);
+    /* Each sum takes its steps in the same order, but the loop follows the order of the values in memory. */
+    struct frag_a weights[KEY_TILES];
+    UNROLL for (int i = 0; i < KEY_TILES * size / TILE; i++) {
+        int t = WAVE_RDNA ? i % KEY_TILES : i / (size / TILE),
+            d = WAVE_RDNA ? i / KEY_TILES : i % (size / TILE);
+        if (d == 0) weights[t] = acc_to_a(scores[t]);
+        acc_step(&s->values[d], weights[t], load_values(keys, t, d, size));
+    }
+}
+
 DEVICE void attend(const struct attention_args *a, int size) {
-    enum { AHEAD = (ATTENTION_STAGES - 1) * ATTENTION_KEYS };
+    enum { AHEAD = (N_STAGES - 1) * ATTENTION_KEYS };
     struct assignment job = find_assignment(a);
     /* A wave skips the tiles from here on, which none of its queries sees. */
     int wave_end = wave_index() * TILE < job.item.n_queries ? wave_query(a, job, TILE - 1).position + 1 : 0;
     int positions[ACC_SLOTS], stage_size = 2 * ATTENTION_KEYS * (size + SHARED_PAD), filled = 0;
     UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) positions[slot] =
         wave_query(a, job, slot_row(slot)).position;
-    struct frag_a q[MAX_HEAD_TILES];
+    struct lean_a q[MAX_HEAD_TILES];
     load_queries(a, job, q, size);
 
     struct softmax s;
@@ -69,12 +119,13 @@ DEVICE void attend(const struct attention_args *a, int size) {
         bool loads = key + AHEAD < job.end;
         const h16 *page = kv_page(a, job.span, job.kv_head, loads ? key + AHEAD : job.begin);
         if (key >= job.begin) {
-            copy_wait(ATTENTION_STAGES - 2);
+            copy_wait(N_STAGES - 2);
             block_sync();
         }
         if (loads) load_keys((h16 *)shared_memory() + filled * stage_size, page, key + AHEAD, job.end, size);
         copy_commit();
-        filled = (filled + 1) % ATTENTION_STAGES;
+        if (N_STAGES == 1) block_sync();
+        filled = (filled + 1) % N_STAGES;
         if (key < job.begin) continue;
         if (key < wave_end)
             take_tile(&s, q, (const h16 *)shared_memory() + filled * stage_size, key, positions, a->scale,

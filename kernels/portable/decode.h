@@ -1,14 +1,18 @@
 /* Reading the quantized types (blocks.h), for every kernel. The values are those of src/formats/types.h.
  *
- * The unit is one quad (wave/nvidia.h) of each of the two steps in a group of 32 values. Most types keep
+ * The unit is one quad (wave/wave.h) of each of the two steps in a group of 32 values. Most types keep
  * value i in a byte whose place in its piece is i % 16, so a quad's four codes are worked on together, a byte
  * each. `type` must be a constant wherever these functions are inlined. */
 #ifndef IDEM_KERNELS_PORTABLE_DECODE_H
 #define IDEM_KERNELS_PORTABLE_DECODE_H
 
-#include "blocks.h"
 #include "formats/types_codebooks.h"
-#include "portable/values.h"
+
+#if WAVE_RDNA
+#include "portable/quads_rdna.h"
+#else
+#include "portable/quads_nvidia.h"
+#endif
 
 /* 1.5 * 2^23, where floats are one apart: adding an integer to it or to its bits comes to the same. */
 #define MAGIC 12582912.0f
@@ -22,13 +26,6 @@ DEVICE float unshift(float shifted, float scale) { return fmaf(shifted, scale, -
 struct quads {
     uint32_t codes[2];
     float scale[2], offset[2];
-};
-
-struct block_reader {
-    struct block_type type;
-    const uint8_t *tile;
-    const uint8_t *grid; /* the codebook */
-    int row, quad;
 };
 
 DEVICE_TABLE uint32_t GRID_IQ3_S[] = {CODEBOOK_IQ3_S}, GRID_IQ3_XXS[] = {CODEBOOK_IQ3_XXS};
@@ -46,75 +43,9 @@ DEVICE const void *global_grid(int type) {
     }
 }
 
-DEVICE const uint8_t *byte_at(struct block_reader b, int offset) {
-    return b.tile + block_place(b.type, b.row, offset);
-}
-DEVICE uint32_t u8_at(struct block_reader b, int offset) { return *byte_at(b, offset); }
-DEVICE uint32_t u16_at(struct block_reader b, int offset) { return *(const uint16_t *)byte_at(b, offset); }
-DEVICE uint32_t u32_at(struct block_reader b, int offset) { return *(const uint32_t *)byte_at(b, offset); }
-DEVICE float f16_at(struct block_reader b, int offset) {
-    return f16_bits_to_float((uint16_t)u16_at(b, offset));
-}
-
-/* Bits `first` to first + count - 1. */
-DEVICE uint32_t bits_of(uint32_t word, int first, int count) { return word >> first & ((1U << count) - 1); }
-/* The same of every byte. */
-DEVICE uint32_t bits_of_bytes(uint32_t word, int first, int count) {
-    return word >> first & ((1U << count) - 1) * 0x01010101;
-}
-
-/* The quad's bytes of the whole piece at `offset`. */
-DEVICE uint32_t quad_at(struct block_reader b, int offset) {
-    const uint32_t *words = (const uint32_t *)(b.tile + offset * TILE + b.row * PIECE) + b.quad / 2;
-    return select_bytes(words[0], words[2], b.quad % 2 ? 0x7632 : 0x5410);
-}
-
-/* The quad's bits of half h of a word, each as a byte of all ones or all zeros. */
-DEVICE uint32_t quad_bits(struct block_reader b, uint32_t word, int h) {
-    return select_bytes(word << (7 - 2 * b.quad), word << (6 - 2 * b.quad), h ? 0xFBEA : 0xD9C8);
-}
-
 /* The two-bit field that K-quants keep for group j in 64 bytes at `offset`. */
 DEVICE uint32_t two_bits_at(struct block_reader b, int offset, int j, int step) {
     return bits_of_bytes(quad_at(b, offset + j / 4 * 32 + 16 * step), j % 4 * 2, 2);
-}
-
-/* Looks four nibbles up in a table of 16 signed values, and biases them by 128. One half of the table has no
- * positive value and the other no negative one. Each is looked up as magnitudes, whose top bits are clear, so
- * that select_bytes gives zero for a nibble of the other half. */
-DEVICE uint32_t look_up(const int8_t table[16], uint32_t nibbles) {
-    uint32_t words[4] = {0};
-    UNROLL for (int i = 0; i < 16; i++) words[i / 4] |= (uint32_t)(table[i] < 0 ? -table[i] : table[i])
-                                                        << i % 4 * 8;
-    uint32_t low = select_bytes(words[0], words[1], nibbles),
-             high = select_bytes(words[2], words[3], nibbles ^ 0x8888);
-    return table[1] < 0 ? 0x80808080 + high - low : 0x80808080 + low - high;
-}
-
-/* Pair h of the quads of both steps, from a piece of nibbles whose low ones are the first step. */
-DEVICE uint32_t look_up_pairs(const int8_t table[16], struct block_reader b, int offset, int h) {
-    return look_up(table, ((const uint16_t *)(b.tile + offset * TILE + b.row * PIECE))[b.quad + 4 * h]);
-}
-
-/* The types that are read so: their codes[h] holds pair h of both steps, in alternate bytes. */
-DEVICE bool has_paired_codes(int type) {
-    return type == TYPE_IQ4_NL || type == TYPE_IQ4_XS || type == TYPE_MXFP4;
-}
-
-/* A group takes four pairs of this lane's from a codebook, two for each step. Each pair's entry is given by a
- * byte of `lows` and, in units of 256, by the top nibble of a byte of `highs`. */
-DEVICE uint32_t grid_quad(struct block_reader b, uint32_t entry_bytes, uint32_t lows, uint32_t highs, int h) {
-    uint32_t indices = select_bytes(lows, highs, h ? 0x7362 : 0x5140), weights = entry_bytes * 0x1001;
-    uint32_t within = 2 * (uint32_t)b.quad % entry_bytes;
-    return select_bytes(*(const uint16_t *)(b.grid + dot_bytes(indices, weights, within)),
-                        *(const uint16_t *)(b.grid + dot_bytes(indices, weights << 16, within)), 0x5410);
-}
-
-/* The same where entries have 4 values, so that a lane needs every other one of the 8 indices at `offset`.
- * Each has a bit of `ninth_bits` for 256 more. */
-DEVICE uint32_t narrow_grid_quad(struct block_reader b, int offset, uint32_t ninth_bits, int h) {
-    uint32_t lows = select_bytes(u32_at(b, offset), u32_at(b, offset + 4), b.quad / 2 ? 0x7531 : 0x6420);
-    return grid_quad(b, 4, lows, (ninth_bits >> b.quad / 2 & 0x55) * 0x410410 & 0x10101010, h);
 }
 
 /* Magnitudes, none of them zero, become codes biased by 128. The signs are half h of a word. */
@@ -138,9 +69,10 @@ DEVICE uint32_t spread_fields(uint32_t word, int width) {
 }
 
 /* 8g + 1, or 8g - 1 in the halves marked `lower`, for g of -1, 0 or 1; biased by 9. */
-DEVICE uint32_t ternary_codes(uint32_t g, uint32_t first_lower, uint32_t second_lower) {
-    return (((g & 0x03030303) + 0x01010101) & 0x03030303) * 8 + 0x02020202 - first_lower * 0x0202 -
-           second_lower * 0x02020000;
+DEVICE uint32_t ternary_codes(struct block_reader b, uint32_t g, uint32_t first_lower,
+                              uint32_t second_lower) {
+    return lower_halves(b, (((g & 0x03030303) + 0x01010101) & 0x03030303) * 8 + 0x02020202, first_lower,
+                        second_lower);
 }
 
 /* d * (byte i of a word - bias) */
@@ -194,7 +126,7 @@ DEVICE void decode_step(int type, struct block_reader b, int j, int h, struct qu
         scale = f16_at(b, 0);
         break;
     case TYPE_Q2_0:
-        codes = (u32_at(b, 2 + 4 * s) >> 4 * b.quad & 0x000F000F) * 0x41 & 0x03030303;
+        codes = quad_fields(b, u32_at(b, 2 + 4 * s));
         scale = f16_at(b, 0);
         break;
     case TYPE_Q2_K:
@@ -221,23 +153,23 @@ DEVICE void decode_step(int type, struct block_reader b, int j, int h, struct qu
         scale = byte_scale(f16_at(b, 208), u32_at(b, 192 + j / 2 * 4) ^ 0x80808080, s % 4, 128);
         break;
     case TYPE_IQ4_NL:
-        codes = look_up_pairs(iq4, b, 2, h);
+        codes = look_up_piece(iq4, b, 2, h);
         scale = f16_at(b, 0);
         break;
     case TYPE_IQ4_XS:
-        codes = look_up_pairs(iq4, b, 8 + 16 * j, h);
+        codes = look_up_piece(iq4, b, 8 + 16 * j, h);
         /* The scales of the even groups, or of the odd ones, a byte each. */
         x = u16_at(b, 2) >> j % 2 * 2;
         w = bits_of_bytes(u32_at(b, 4), j % 2 * 4, 4) | (select_bytes(x << 4, x, 0x5140) & 0x30303030);
         scale = byte_scale(f16_at(b, 0), w, j / 2, 32);
         break;
     case TYPE_MXFP4: /* the table holds twice each value */
-        codes = look_up_pairs(fp4, b, 1, h);
+        codes = look_up_piece(fp4, b, 1, h);
         w = u8_at(b, 0);
         scale = bits_to_float(w < 2 ? 0x00200000U << w : (w - 1) << 23);
         break;
     case TYPE_NVFP4:
-        codes = select_bytes(look_up(fp4, u16_at(b, 4 + 8 * s + 2 * b.quad)), 0, 0x3120);
+        codes = look_up_step(fp4, b, 4 + 8 * s);
         scale = half_e4m3(u8_at(b, s));
         break;
     case TYPE_IQ3_S:
@@ -270,14 +202,14 @@ DEVICE void decode_step(int type, struct block_reader b, int j, int h, struct qu
         break;
     case TYPE_IQ1_S:
         w = u16_at(b, 34 + 2 * j);
-        codes = ternary_codes(grid_quad(b, 8, u32_at(b, 2 + 4 * j), spread_fields(w, 3) * 16, h), w >> 15,
+        codes = ternary_codes(b, grid_quad(b, 8, u32_at(b, 2 + 4 * j), spread_fields(w, 3) * 16, h), w >> 15,
                               w >> 15);
         scale = odd_scale(f16_at(b, 0) * 0.125f, bits_of(w, 12, 3));
         break;
     default: /* TYPE_IQ1_M, whose d is spread over the top nibbles of its four scale words */
         x = spread_fields(u16_at(b, 32 + 2 * j), 4);
         codes = grid_quad(b, 8, u32_at(b, 4 * j), bits_of_bytes(x, 0, 3) * 16, h);
-        codes = ternary_codes(codes, bits_of(x, 16 * h + 3, 1), bits_of(x, 16 * h + 11, 1));
+        codes = ternary_codes(b, codes, bits_of(x, 16 * h + 3, 1), bits_of(x, 16 * h + 11, 1));
         w = 0;
         UNROLL for (int i = 0; i < 4; i++) w |= u16_at(b, 48 + 2 * i) >> 12 << 4 * i;
         scale = odd_scale(f16_bits_to_float((uint16_t)w) * 0.125f,
@@ -301,10 +233,14 @@ DEVICE struct quads decode_group(int type, const uint8_t *strip, const void *gri
     return q;
 }
 
-/* Value i of a step's quad. Its integer is added to the bits of MAGIC, which makes it a float at once. */
+/* Value i of a step's quad. Its integer is added to the bits of MAGIC, which makes it a float at once;
+ * AMD has an instruction for that. */
 DEVICE float quad_value(int type, struct quads q, int step, int i) {
     struct block_type t = block_type(type);
     int word = has_paired_codes(type) ? i / 2 : step, byte = has_paired_codes(type) ? i % 2 * 2 + step : i;
+    if (WAVE_RDNA)
+        return fmaf(q.scale[step], (float)bits_of(q.codes[word], 8 * byte, 8),
+                    t.has_offsets ? q.offset[step] : (float)-t.bias * q.scale[step]);
     float shifted = bits_to_float(dot_bytes(q.codes[word], 1U << 8 * byte, MAGIC_BITS - (uint32_t)t.bias));
     return t.has_offsets ? fmaf(q.scale[step], shifted - MAGIC, q.offset[step])
                          : unshift(shifted, q.scale[step]);
@@ -317,12 +253,25 @@ DEVICE uint32_t quad_integers(int type, struct quads q, int step) {
     return (codes + (uint32_t)(128 - block_type(type).bias) * 0x01010101) ^ 0x80808080;
 }
 
+/* Where a pair of a step's quad lies among the four runs of a group's 16-bit values. */
+struct pair_place {
+    int run, word;
+};
+
+DEVICE struct pair_place place_pair(int quad, int step, int pair) {
+    struct pair_place adjacent = {2 * step + quad / 2, quad % 2 * 2 + pair}, apart = {2 * step + pair, quad};
+    return WAVE_RDNA ? adjacent : apart;
+}
+
 /* The 16-bit values of the same quads, also for BLOCK_H16: pairs[step][first or second pair]. */
 DEVICE void decode_pairs(int type, const uint8_t *strip, const void *grid, int row, int group, int quad,
                          uint32_t pairs[2][2]) {
     if (type == BLOCK_H16) {
-        const uint32_t *words = (const uint32_t *)(strip + (4 * group * TILE + row) * PIECE) + quad;
-        UNROLL for (int i = 0; i < 4; i++) pairs[i / 2][i % 2] = words[i * TILE * PIECE / 4];
+        const uint32_t *words = (const uint32_t *)(strip + (4 * group * TILE + row) * PIECE);
+        UNROLL for (int i = 0; i < 4; i++) {
+            struct pair_place place = place_pair(quad, i / 2, i % 2);
+            pairs[i / 2][i % 2] = (words + place.word)[place.run * TILE * PIECE / 4];
+        }
         return;
     }
     struct quads q = decode_group(type, strip, grid, row, group, quad);
@@ -330,6 +279,35 @@ DEVICE void decode_pairs(int type, const uint8_t *strip, const void *grid, int r
         pairs[i / 2][i % 2] = pack_pair_saturated(quad_value(type, q, i / 2, i % 2 * 2),
                                                   quad_value(type, q, i / 2, i % 2 * 2 + 1));
     }
+}
+
+/* A group of the strip's 16 rows as the A operands of two steps, but for lean_to_a. */
+DEVICE void decode_operands(int type, const uint8_t *strip, const void *grid, int group,
+                            struct lean_a steps[2]) {
+    UNROLL for (int which = 0; which < LANE_QUADS; which++) {
+        uint32_t pairs[2][2];
+        decode_pairs(type, strip, grid, quad_row(which), group, quad_number(which), pairs);
+        UNROLL for (int h = 0; h < 2; h++) set_quad(&steps[h], which, pairs[h][0], pairs[h][1]);
+    }
+}
+
+/* The same in int8, with the scales and offsets of each step of this lane's rows. */
+struct int8_group {
+    struct lean_a codes;
+    float scale[2][ACC_SLOTS], offset[2][ACC_SLOTS];
+};
+
+DEVICE struct int8_group decode_int8(int type, const uint8_t *strip, const void *grid, int group) {
+    struct int8_group g;
+    UNROLL for (int which = 0; which < LANE_QUADS; which++) {
+        struct quads q = decode_group(type, strip, grid, quad_row(which), group, quad_number(which));
+        UNROLL for (int h = 0; h < 2; h++) {
+            set_quad_int8(&g.codes, which, h, quad_integers(type, q, h));
+            g.scale[h][which % ACC_SLOTS] = q.scale[h];
+            g.offset[h][which % ACC_SLOTS] = q.offset[h];
+        }
+    }
+    return g;
 }
 
 #endif

@@ -5,7 +5,10 @@ DEVICE void expand_typed(int type, const uint8_t *strip, int row, int group, str
     UNROLL for (int quad = 0; quad < 4; quad++) {
         uint32_t pairs[2][2];
         decode_pairs(type, strip, global_grid(type), row, group, quad, pairs);
-        UNROLL for (int i = 0; i < 4; i++) runs[i].w[quad] = pairs[i / 2][i % 2];
+        UNROLL for (int i = 0; i < 4; i++) {
+            struct pair_place place = place_pair(quad, i / 2, i % 2);
+            runs[place.run].w[place.word] = pairs[i / 2][i % 2];
+        }
     }
 }
 

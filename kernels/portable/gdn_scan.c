@@ -1,6 +1,13 @@
 /* The serial part of Gated DeltaNet (see gdn.h). Block (value head and half of its columns, span). */
 #include "portable/gdn.h"
 
+#if WAVE_RDNA
+typedef struct rdna_scan_shared scan_shared;
+#else
+typedef struct gdn_scan_shared scan_shared;
+#endif
+
+enum { N_STAGES = sizeof(scan_shared) / sizeof(struct gdn_scan_stage) };
 enum { V_STRIDE = GDN_SCAN_COLS + SHARED_PAD, MIX_STRIDE = 2 * GDN_TRIANGLE * TILE + SHARED_PAD };
 
 /* Where tile (row, col), col <= row, of T or P starts in a row of a stage's tiles. */
@@ -9,8 +16,8 @@ DEVICE int mix_tile(int matrix, int row, int col) {
 }
 
 /* Starts copying a chunk. Each wave takes a column of tiles of T and P, and its own columns of v. */
-DEVICE void load_chunk(const struct gdn_args *a, struct scan s, struct gdn_scan_shared *shared, int chunk) {
-    struct gdn_scan_stage *stage = &shared->stages[chunk & 1];
+DEVICE void load_chunk(const struct gdn_args *a, struct scan s, scan_shared *shared, int chunk) {
+    struct gdn_scan_stage *stage = &shared->stages[chunk & (N_STAGES - 1)];
     load_head(stage->q[0], gdn_head(a, chunk, s.key_head));
     load_head(stage->k[0], gdn_head(a, chunk, a->n_key_heads + s.key_head));
     const struct gdn_mix *mix = &a->mix[(size_t)chunk * a->n_value_heads + s.head];
@@ -29,6 +36,10 @@ DEVICE void load_chunk(const struct gdn_args *a, struct scan s, struct gdn_scan_
         copy_async((struct words4 *)&stage->decays + thread_index(),
                    (const struct words4 *)&mix->decays + thread_index(), true);
     copy_commit();
+}
+
+DEVICE struct acc load_v(const scan_shared *shared, int t) {
+    return load_acc_transposed(&shared->v[t * TILE][wave_index() * TILE], V_STRIDE);
 }
 
 /* Where this wave's outputs for a position go, or NULL if the position is not one of the span's rows. */
@@ -65,22 +76,22 @@ DEVICE void advance_state(const struct gdn_scan_stage *stage, const struct acc u
 }
 
 KERNEL(gdn_scan, GDN_THREADS, 2, gdn_args) {
-    struct gdn_scan_shared *shared = (struct gdn_scan_shared *)shared_memory();
+    scan_shared *shared = (scan_shared *)shared_memory();
     struct scan s = find_scan(a);
     struct acc state[DIM_TILES];
     load_chunk(a, s, shared, s.first_chunk);
     load_state(state, s);
     for (int position = s.start, chunk = s.first_chunk; position < s.end; position += GDN_CHUNK, chunk++) {
-        const struct gdn_scan_stage *stage = &shared->stages[chunk & 1];
+        const struct gdn_scan_stage *stage = &shared->stages[chunk & (N_STAGES - 1)];
         copy_wait(0);
         block_sync();
         struct acc v[CHUNK_TILES], recalled[CHUNK_TILES], o[CHUNK_TILES], u[CHUNK_TILES];
         UNROLL for (int t = 0; t < CHUNK_TILES; t++) {
-            v[t] = load_acc_transposed(&shared->v[t * TILE][wave_index() * TILE], V_STRIDE);
+            if (N_STAGES > 1) v[t] = load_v(shared, t); /* before the next chunk's replaces it */
             recalled[t] = o[t] = u[t] = acc_zero();
         }
         wave_sync();
-        if (position + GDN_CHUNK < s.end) load_chunk(a, s, shared, chunk + 1);
+        if (N_STAGES > 1 && position + GDN_CHUNK < s.end) load_chunk(a, s, shared, chunk + 1);
         UNROLL for (int d = 0; d < DIM_TILES; d++) {
             struct frag_a as_a = acc_to_a(state[d]);
             struct frag_b as_b = acc_to_b(state[d]);
@@ -90,6 +101,7 @@ KERNEL(gdn_scan, GDN_THREADS, 2, gdn_args) {
             }
         }
         UNROLL for (int j = 0; j < CHUNK_TILES; j++) {
+            if (N_STAGES == 1) v[j] = load_v(shared, j);
             struct frag_a rest = unexplained(v[j], recalled[j], &stage->decays, j);
             UNROLL for (int t = j; t < CHUNK_TILES; t++) {
                 acc_step(&u[t], rest, load_b(&stage->tiles[0][mix_tile(MATRIX_T, t, j)], MIX_STRIDE));
@@ -103,6 +115,9 @@ KERNEL(gdn_scan, GDN_THREADS, 2, gdn_args) {
             }
         }
         if (position + GDN_CHUNK <= s.end) advance_state(stage, u, state);
+        if (N_STAGES > 1 || position + GDN_CHUNK >= s.end) continue;
+        block_sync();
+        load_chunk(a, s, shared, chunk + 1);
     }
     if (s.start + GDN_CHUNK <= s.end) move_state(state, s.state, true);
 }

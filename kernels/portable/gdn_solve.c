@@ -181,6 +181,7 @@ KERNEL(gdn_solve, GDN_THREADS, 3, gdn_args) {
     }
     NO_UNROLL for (int n = first; n < first + a->heads_a_block; n++) {
         struct gdn_mix *mix = &a->mix[(size_t)block_y() * a->n_value_heads + value_head(a, key_head, n)];
+        wave = afresh(wave);
         float *sum = s->gates[wave].sum;
         block_sync(); /* the work area held q and k, or the last head's tiles */
         sum_gates(raw, chunk.span.position + chunk.span.n_rows - chunk.position, sum, s->gates[wave].beta);

@@ -24,6 +24,16 @@ DEVICE struct acc swiglu_tile(struct acc gate, struct acc up) {
     return gate;
 }
 
+DEVICE void store_output(const struct product_out *out, int row, int first_col, int col, float value) {
+    size_t place = (size_t)row * out->stride + first_col + col;
+    if (out->is_f32) {
+        ((float *)out->values)[place] = value;
+    } else {
+        ((h16 *)out->values)[place] = narrow(value);
+        note_saturation(out->saturated + row, fabsf(value));
+    }
+}
+
 /* Stores n_tiles (1 or 2) adjacent tiles of outputs. It may write the padding at the end of a row. */
 DEVICE void store_outputs(const struct product_out *out, struct acc left, struct acc right, int n_tiles,
                           int first_row, int first_col, h16 *staging) {

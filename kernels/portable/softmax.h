@@ -4,7 +4,11 @@
 
 #include "portable/attention.h"
 
-enum { MAX_HEAD_TILES = 256 / TILE };
+enum {
+    MAX_HEAD_TILES = 256 / TILE,
+    TILES_AHEAD =
+        WAVE_RDNA ? 3 : MAX_HEAD_TILES /* of a row, that there are registers to load before their use */
+};
 
 /* What a block has to do. */
 struct assignment {
@@ -101,14 +105,18 @@ DEVICE void shrink_values(struct softmax *s, struct shrink shrink, int size) {
 DEVICE void fold_earlier(struct softmax *s, int slot, const float *partial, int size) {
     float earlier_max = partial[size], earlier_sum = partial[size + 1];
     struct acc earlier[MAX_HEAD_TILES];
-    UNROLL for (int d = 0; d < size / TILE; d++) earlier[d] = load_columns(partial + d * TILE);
+    UNROLL for (int d = 0; d < min_int(size / TILE, TILES_AHEAD); d++) earlier[d] =
+        load_columns(partial + d * TILE);
     struct fold_weights weights = weigh_fold(earlier_max, s->max[slot]);
     s->max[slot] = weights.max;
     s->sum[slot] = fold(weights, earlier_sum, s->sum[slot]);
     UNROLL for (int d = 0; d < size / TILE; d++) {
+        if (d + TILES_AHEAD < size / TILE)
+            earlier[d + TILES_AHEAD] = load_columns(partial + (d + TILES_AHEAD) * TILE);
         UNROLL for (int e = 0; e < ACC_SIZE; e++) {
             if (acc_slot(e) == slot) s->values[d].v[e] = fold(weights, earlier[d].v[e], s->values[d].v[e]);
         }
+        settle(&s->values[d]);
     }
 }
 
@@ -124,8 +132,11 @@ DEVICE void store_result(const struct attention_args *a, struct softmax *s, int 
     h16 *to = query_output(a, query) + first_col;
     const h16 *gate = a->gated ? query_gate(a, query) + first_col : to;
     struct acc gates[MAX_HEAD_TILES];
-    UNROLL for (int d = 0; d < size / TILE; d++) load_slot(&gates[d], gate + d * TILE, slot);
+    UNROLL for (int d = 0; d < min_int(size / TILE, TILES_AHEAD); d++)
+        load_slot(&gates[d], gate + d * TILE, slot);
     UNROLL for (int d = 0; d < size / TILE; d++) {
+        if (d + TILES_AHEAD < size / TILE)
+            load_slot(&gates[d + TILES_AHEAD], gate + (d + TILES_AHEAD) * TILE, slot);
         UNROLL for (int e = 0; e < ACC_SIZE; e++) {
             if (acc_slot(e) == slot)
                 s->values[d].v[e] = finish_value(s->values[d].v[e], s->sum[slot], a->gated, gates[d].v[e]);

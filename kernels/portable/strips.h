@@ -13,7 +13,7 @@ struct strip {
     bool exists; /* waves without one only help to load the input */
     int type;
     const uint8_t *bytes;
-    int n_bytes;
+    int n_bytes, slab_bytes;
     int slot; /* its offset in a stage */
     const void *grid;
     int first_output, n_outputs;
@@ -39,6 +39,7 @@ DEVICE struct strip find_strip(const struct strip_args *a) {
     struct strip s;
     s.exists = uniform(wave_index() < part->n_waves && index * TILE < part->n_rows);
     s.type = uniform(part->type);
+    s.slab_bytes = part->slab_bytes;
     s.n_bytes = a->n_cols / BLOCK_GROUP * part->slab_bytes / (SLAB / BLOCK_GROUP);
     s.bytes = part->strips + (size_t)index * s.n_bytes;
     s.slot = a->in_bytes + wave_index() * part->slot_bytes;
@@ -88,6 +89,37 @@ DEVICE bool next_turn(const struct strip_args *a, struct turn *t) {
     return true;
 }
 
+/* Integer sums that start so are floats when they end, as `unshift` takes them. */
+DEVICE struct acc_int magic_sums(void) {
+    struct acc_int n;
+    UNROLL for (int e = 0; e < ACC_SIZE; e++) n.v[e] = MAGIC_BITS;
+    return n;
+}
+
+/* A group in int8 math with one tile of input. `weights` is lean_to_a_int8 of its codes. */
+DEVICE void multiply_tile(struct block_type type, struct acc *sums, struct acc_int magic,
+                          struct frag_a weights, const struct int8_group *g, const struct int8_slab *in,
+                          int group) {
+    bool two_scales = type.scale_values == TILE;
+    struct frag_b codes = load_b_int8(&in->codes[0][group * BLOCK_GROUP], sizeof in->codes[0]);
+    struct acc d = load_columns(in->scales[group]);
+    UNROLL for (int h = 0; h < (two_scales ? 2 : 1); h++) {
+        struct acc_int n = magic;
+        acc_step_int8(&n, weights, codes, two_scales ? h : -1);
+        UNROLL for (int e = 0; e < ACC_SIZE; e++) {
+            sums->v[e] =
+                fmaf(unshift(bits_to_float((uint32_t)n.v[e]), g->scale[h][acc_slot(e)]), d.v[e], sums->v[e]);
+        }
+    }
+    UNROLL for (int h = 0; h < (type.has_offsets ? 1 + two_scales : 0); h++) {
+        struct acc totals = load_columns(in->sums[group][h]);
+        UNROLL for (int e = 0; e < ACC_SIZE; e++) {
+            float first = g->offset[0][acc_slot(e)], second = g->offset[1][acc_slot(e)];
+            sums->v[e] = fmaf(h ? first - second : second, totals.v[e], sums->v[e]);
+        }
+    }
+}
+
 /* Every wave of the block must call it, once for each tile. */
 DEVICE void store_strip(const struct strip_args *a, struct strip s, struct acc sums, int first_row) {
     const struct product_out *out = &a->out;
@@ -102,13 +134,7 @@ DEVICE void store_strip(const struct strip_args *a, struct strip s, struct acc s
     UNROLL for (int e = 0; e < ACC_SIZE; e++) {
         int row = first_row + acc_col(e);
         if (!s.exists || row >= out->n_rows || acc_row(e) >= s.n_outputs) continue;
-        size_t place = (size_t)row * out->stride + s.first_output + acc_row(e);
-        if (out->is_f32) {
-            ((float *)out->values)[place] = sums.v[e];
-        } else {
-            ((h16 *)out->values)[place] = narrow(sums.v[e]);
-            note_saturation(out->saturated + row, fabsf(sums.v[e]));
-        }
+        store_output(out, row, s.first_output, acc_row(e), sums.v[e]);
     }
 }
 

@@ -1,8 +1,53 @@
 /* The product with quantized weights in 16-bit math, for few rows: weights are decoded into the registers of
  * the matrix step. Values and order are those of expand followed by gemm, and so are the bits. */
+#if WAVE_RDNA
+#include "portable/slabs_rdna.h"
+#else
 #include "portable/strips.h"
+#endif
 
 enum { SLAB_STRIDE = SLAB + SHARED_PAD };
+
+#if WAVE_RDNA
+
+/* A wave loads every n_waves-th row of the input. */
+KERNEL(strips_h16, STRIP_MAX_THREADS, 1, strip_args) {
+    enum { OWN_ROWS = DECODE_MAX_TILES * TILE / STRIP_MIN_WAVES };
+    struct strip s = find_strip(a);
+    int first_row = block_y() * a->n_tiles * TILE,
+        n_rows = min_int(a->n_tiles * TILE, a->out.n_rows - first_row);
+    int n_waves = a->n_threads / WAVE, col = lane_index() * RUN;
+    const h16 *in = (const h16 *)a->in + (size_t)first_row * a->n_cols;
+    uint8_t *stage = stage_at(a, 0);
+    struct words4 weights[HELD_H16] = {{{0}}}, input[OWN_ROWS] = {{{0}}};
+    struct acc sums[DECODE_MAX_TILES] = {acc_zero(), acc_zero()};
+    for (int slab = -1; slab * SLAB < a->n_cols; slab++) {
+        if (slab >= 0) {
+            block_sync();
+            land_strip(stage, weights, HELD_H16, s);
+            UNROLL for (int i = 0; i < OWN_ROWS; i++) {
+                int row = wave_index() + i * n_waves;
+                if (row < n_rows) *(struct words4 *)((h16 *)stage + row * SLAB_STRIDE + col) = input[i];
+            }
+            block_sync();
+        }
+        int next = (slab + 1) * SLAB;
+        if (next < a->n_cols) {
+            hold_strip(weights, HELD_H16, s, slab + 1);
+            UNROLL for (int i = 0; i < OWN_ROWS; i++) {
+                int row = wave_index() + i * n_waves;
+                if (row < n_rows)
+                    input[i] = load_or_zeros(in + row * a->n_cols + next + col, next + col < a->n_cols);
+            }
+        }
+        if (slab >= 0 && s.exists)
+            multiply_slab(s.type, stage + s.slot, s.grid, (const struct h16_slab *)stage, n_rows, sums);
+    }
+    store_strip(a, s, sums[0], first_row);
+    if (n_rows > TILE) store_strip(a, s, sums[1], first_row + TILE);
+}
+
+#else
 
 DEVICE void load_input(const struct strip_args *a, struct turn t, int first_row, int n_rows) {
     int col = t.ahead * SLAB + lane_index() * RUN, n_waves = a->n_threads / WAVE;
@@ -13,12 +58,8 @@ DEVICE void load_input(const struct strip_args *a, struct turn t, int first_row,
 
 DEVICE void multiply_slab(int type, struct strip s, const uint8_t *stage, int n_tiles, struct acc *sums) {
     UNROLL for (int group = 0; group < SLAB / BLOCK_GROUP; group++) {
-        struct frag_a weights[2];
-        UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) {
-            uint32_t pairs[2][2];
-            decode_pairs(type, stage + s.slot, s.grid, slot_row(slot), group, lane_quad(), pairs);
-            UNROLL for (int h = 0; h < 2; h++) set_quad(&weights[h], slot, pairs[h][0], pairs[h][1]);
-        }
+        struct lean_a weights[2];
+        decode_operands(type, stage + s.slot, s.grid, group, weights);
         UNROLL for (int h = 0; h < 2; h++) {
             const h16 *in = (const h16 *)stage + group * BLOCK_GROUP + h * TILE;
             acc_step(&sums[0], weights[h], load_b(in, SLAB_STRIDE));
@@ -50,7 +91,9 @@ KERNEL(strips_h16, STRIP_MAX_THREADS, 1, strip_args) {
     struct acc sums[DECODE_MAX_TILES] = {acc_zero(), acc_zero()};
     switch (s.type) {
 #define MULTIPLY(id, ...)                                                                                    \
-    case id: multiply_strip(id, a, s, first_row, n_rows, sums); break;
+    case id:                                                                                                 \
+        multiply_strip(id, a, s, first_row, n_rows, sums);                                                   \
+        break;
         EACH_BLOCK_TYPE(MULTIPLY)
 #undef MULTIPLY
     default: multiply_strip(BLOCK_H16, a, s, first_row, n_rows, sums);
@@ -58,3 +101,5 @@ KERNEL(strips_h16, STRIP_MAX_THREADS, 1, strip_args) {
     store_strip(a, s, sums[0], first_row);
     if (n_rows > TILE) store_strip(a, s, sums[1], first_row + TILE);
 }
+
+#endif

@@ -3,9 +3,13 @@
  * Input: each group of 32 values of a row becomes c = round(x * 127 / max|x|), with d = max|x| / 127 in f32.
  * Order: for each run of weights that share a scale, ascending, with n the exact integer sum of q * c:
  *        sum = fmaf(round(n * scale), d, sum). A type with offsets then adds offset * (d * sum of c). */
+#if WAVE_RDNA
+#include "portable/slabs_rdna.h"
+#else
 #include "portable/strips.h"
+#endif
 
-#if !WAVE_F16 /* around int8 products, activations are always bf16 */
+#if WAVE_F16 == (WAVE_RDNA == 2) /* around int8 products, activations are bf16 if the card has it */
 
 /* Block (slab, tile of rows); a thread takes one step of one row. */
 KERNEL(quantize_rows, SLAB, 1, quantize_args) {
@@ -29,7 +33,7 @@ KERNEL(quantize_rows, SLAB, 1, quantize_args) {
     UNROLL for (int i = 0; i < TILE; i++) {
         /* Adding MAGIC rounds to an integer, and leaves it in the low bits. */
         float shifted = fmaf(x[i / RUN].v[i % RUN], inverse, MAGIC);
-        codes.w[i % RUN / 2] |= (float_to_bits(shifted) & 0xFF) << (i / RUN * 2 + i % 2) * 8;
+        codes.w[quad_place(i) / 4] |= (float_to_bits(shifted) & 0xFF) << quad_place(i) % 4 * 8;
         sum += shifted - MAGIC;
     }
     float total = lanes_sum(sum, 2);
@@ -41,47 +45,39 @@ KERNEL(quantize_rows, SLAB, 1, quantize_args) {
     slab->sums[step / 2][1][column_place(row)] = scale * sum;
 }
 
-/* A group of a strip, ready to multiply. */
-struct int8_group {
-    struct frag_a codes;
-    float scale[2][ACC_SLOTS], offset[2][ACC_SLOTS];
-};
+#if WAVE_RDNA
 
-DEVICE struct int8_group decode_int8(int type, const uint8_t *slot, const void *grid, int group) {
-    struct int8_group g;
-    UNROLL for (int row = 0; row < ACC_SLOTS; row++) {
-        struct quads q = decode_group(type, slot, grid, slot_row(row), group, lane_quad());
-        UNROLL for (int h = 0; h < 2; h++) {
-            set_quad_int8(&g.codes, row, h, quad_integers(type, q, h));
-            g.scale[h][row] = q.scale[h];
-            g.offset[h][row] = q.offset[h];
+KERNEL(strips_int8, STRIP_MAX_THREADS, 1, strip_args) {
+    struct strip s = find_strip(a);
+    int first_tile = block_y() * a->n_tiles, all_tiles = (a->out.n_rows + TILE - 1) / TILE;
+    int n_rows = min_int(a->n_tiles * TILE, a->out.n_rows - first_tile * TILE);
+    int in_bytes = min_int(a->n_tiles, all_tiles - first_tile) * (int)sizeof(struct int8_slab);
+    const struct int8_slab *in = (const struct int8_slab *)a->in + first_tile;
+    uint8_t *stage = stage_at(a, 0);
+    struct words4 weights[HELD_INT8] = {{{0}}}, input[RDNA_HELD_INPUT] = {{{0}}};
+    struct acc sums[RDNA_INT8_TILES];
+    UNROLL for (int i = 0; i < RDNA_INT8_TILES; i++) sums[i] = acc_zero();
+    for (int slab = -1; slab * SLAB < a->n_cols; slab++) {
+        if (slab >= 0) {
+            block_sync();
+            land_strip(stage, weights, HELD_INT8, s);
+            land_bytes(stage, input, RDNA_HELD_INPUT, in_bytes, thread_index(), a->n_threads);
+            block_sync();
         }
+        if ((slab + 1) * SLAB < a->n_cols) {
+            hold_strip(weights, HELD_INT8, s, slab + 1);
+            hold_bytes(input, RDNA_HELD_INPUT, (const uint8_t *)(in + (size_t)(slab + 1) * all_tiles),
+                       in_bytes, in_bytes, thread_index(), a->n_threads);
+        }
+        if (slab >= 0 && s.exists)
+            multiply_slab_int8(s.type, stage + s.slot, s.grid, (const struct int8_slab *)stage, n_rows, sums);
     }
-    return g;
+    UNROLL for (int i = 0; i < RDNA_INT8_TILES; i++) {
+        if (i * TILE < n_rows) store_strip(a, s, finish_int8(sums[i], n_rows), (first_tile + i) * TILE);
+    }
 }
 
-DEVICE void multiply_tile(struct block_type type, struct acc *sums, const struct int8_group *g,
-                          const struct int8_slab *in, int group) {
-    bool two_scales = type.scale_values == TILE;
-    struct frag_b codes = load_b_int8(&in->codes[0][group * BLOCK_GROUP], sizeof in->codes[0]);
-    struct acc d = load_columns(in->scales[group]);
-    UNROLL for (int h = 0; h < (two_scales ? 2 : 1); h++) {
-        struct acc_int n;
-        UNROLL for (int e = 0; e < ACC_SIZE; e++) n.v[e] = MAGIC_BITS;
-        acc_step_int8(&n, g->codes, codes, two_scales ? h : -1);
-        UNROLL for (int e = 0; e < ACC_SIZE; e++) {
-            sums->v[e] =
-                fmaf(unshift(bits_to_float((uint32_t)n.v[e]), g->scale[h][acc_slot(e)]), d.v[e], sums->v[e]);
-        }
-    }
-    UNROLL for (int h = 0; h < (type.has_offsets ? 1 + two_scales : 0); h++) {
-        struct acc totals = load_columns(in->sums[group][h]);
-        UNROLL for (int e = 0; e < ACC_SIZE; e++) {
-            float first = g->offset[0][acc_slot(e)], second = g->offset[1][acc_slot(e)];
-            sums->v[e] = fmaf(h ? first - second : second, totals.v[e], sums->v[e]);
-        }
-    }
-}
+#else
 
 DEVICE void load_slabs(const struct strip_args *a, struct turn t, int first_tile, int n_tiles) {
     size_t first = (size_t)t.ahead * ((a->out.n_rows + TILE - 1) / TILE) + first_tile;
@@ -104,7 +100,8 @@ DEVICE void multiply_strip(int type, const struct strip_args *a, struct strip s,
             struct int8_group g = decode_int8(type, t.from + s.slot, s.grid, group);
             UNROLL for (int i = 0; i < INT8_MAX_TILES; i++) {
                 if (i % INT8_TILE_STEP == 0 && i >= n_tiles) break;
-                multiply_tile(block_type(type), &sums[i], &g, (const struct int8_slab *)t.from + i, group);
+                multiply_tile(block_type(type), &sums[i], magic_sums(), lean_to_a_int8(g.codes), &g,
+                              (const struct int8_slab *)t.from + i, group);
             }
         }
     }
@@ -118,7 +115,9 @@ KERNEL(strips_int8, STRIP_MAX_THREADS, 1, strip_args) {
     UNROLL for (int i = 0; i < INT8_MAX_TILES; i++) sums[i] = acc_zero();
     switch (s.type) {
 #define MULTIPLY(id, ...)                                                                                    \
-    case id: multiply_strip(id, a, s, first_tile, n_tiles, sums); break;
+    case id:                                                                                                 \
+        multiply_strip(id, a, s, first_tile, n_tiles, sums);                                                 \
+        break;
         EACH_BLOCK_TYPE(MULTIPLY)
 #undef MULTIPLY
     default: break;
@@ -128,4 +127,5 @@ KERNEL(strips_int8, STRIP_MAX_THREADS, 1, strip_args) {
     }
 }
 
+#endif
 #endif

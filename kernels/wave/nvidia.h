@@ -15,6 +15,8 @@ struct acc {
 struct frag_a {
     uint32_t r[4];
 };
+/* An A operand in as few registers as it can have. */
+#define lean_a frag_a
 struct frag_b {
     uint32_t r[4];
 };
@@ -35,6 +37,8 @@ DEVICE struct acc acc_zero(void) {
     struct acc zero = {{0}};
     return zero;
 }
+
+DEVICE void settle(struct acc *acc) { (void)acc; } /* see rdna.h */
 
 DEVICE void acc_step(struct acc *acc, struct frag_a a, struct frag_b b) { ptx_mma(acc->v, a.r, b.r); }
 
@@ -104,7 +108,7 @@ DEVICE struct frag_b acc_to_b(struct acc acc) {
     return b;
 }
 
-/* Moves this lane's elements of one row. `row` is its column 0, aligned to two values. */
+/* Moves this lane's elements of one row. `row` is its column 0, aligned to four values. */
 DEVICE void store_slot(h16 *row, struct acc acc, int slot, bool saturate) {
     UNROLL for (int e = 2 * slot; e < ACC_SIZE; e += 4) {
         *(uint32_t *)(row + acc_col(e)) =
@@ -128,6 +132,15 @@ DEVICE void load_slot(struct acc *acc, const h16 *row, int slot) {
 /* An A operand made in registers. Quad q of a step is its k = 2q, 2q + 1, 2q + 8 and 2q + 9, and a lane
  * supplies one quad of each of its accumulator's rows. */
 DEVICE int lane_quad(void) { return lane_index() % 4; }
+DEVICE int quad_row(int which) { return slot_row(which); }
+DEVICE int quad_number(int which) {
+    (void)which;
+    return lane_quad();
+}
+/* Where value k of a step comes when its quads are listed in order. */
+DEVICE int quad_place(int k) { return k % 8 / 2 * 4 + k / 8 * 2 + k % 2; }
+DEVICE struct frag_a lean_to_a(struct lean_a lean) { return lean; }
+DEVICE struct frag_a lean_to_a_int8(struct lean_a lean) { return lean; }
 
 DEVICE void set_quad(struct frag_a *a, int slot, uint32_t first_pair, uint32_t second_pair) {
     a->r[slot] = first_pair;

@@ -54,6 +54,7 @@ DEVICE uint32_t shared_address(const void *shared) { return (uint32_t)__cvta_gen
 
 DEVICE void block_sync(void) { __syncthreads(); }
 DEVICE void wave_sync(void) { __syncwarp(); }
+DEVICE int afresh(int value) { return value; }
 DEVICE uint32_t lane_read(uint32_t value, int lane) { return __shfl_sync(~0U, value, lane); }
 DEVICE bool wave_any(bool value) { return __any_sync(~0U, value); }
 DEVICE uint32_t wave_ballot(bool value) { return __ballot_sync(~0U, value); }

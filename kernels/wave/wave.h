@@ -1,5 +1,5 @@
-/* The one header through which portable kernels reach the hardware. They are written in what C11 and CUDA
- * C++ have in common. A target provides:
+/* The one header through which portable kernels reach the hardware. They are written in what C11, CUDA
+ * C++ and HIP have in common. A target provides:
  *
  *   KERNEL(name, threads, blocks, args)  a kernel of at most `threads`, `blocks` of which should fit a
  *                                        multiprocessor; its body reads `const struct args *a`
@@ -7,6 +7,8 @@
  *   thread_index, block_x, block_y       where this lane is
  *   shared_memory                        the block's bytes, aligned to 16, contents undefined
  *   block_sync, wave_sync                barriers that also order shared memory
+ *   afresh                               a value that all lanes share, in a loop: what follows from it is
+ *                                        computed there, where AMD would run out of registers to keep it
  *   lane_read, wave_any, wave_ballot     exchange between lanes
  *   count_bits, count_up                 the ones in a word; an atomic increment that returns the old count
  *   copy_async, copy_commit, copy_wait   16-byte copies from global to shared memory, in groups
@@ -20,11 +22,18 @@
 #ifndef IDEM_KERNELS_WAVE_WAVE_H
 #define IDEM_KERNELS_WAVE_WAVE_H
 
+#ifndef __AMDGCN__
 #include <math.h>
+#endif
 #include <stdbool.h>
 #include <stddef.h>
 
 #include "launch.h"
+
+/* The generation of an AMD card, 2 to 4, or 0 for NVIDIA. */
+#ifndef WAVE_RDNA
+#define WAVE_RDNA 0
+#endif
 
 #if WAVE_F16
 #define KERNEL_NAME(name) name##_f16
@@ -45,12 +54,18 @@ struct floats4 {
 
 #ifdef __CUDACC__
 #include "wave/ptx.h"
+#elif defined __AMDGCN__
+#include "wave/amdgcn.h"
 #else
 #include "wave/host.h"
 #endif
 
 DEVICE int lane_index(void) { return thread_index() & (WAVE - 1); }
+#if WAVE_RDNA
+DEVICE int wave_index(void) { return (int)((unsigned)to_scalar(thread_index()) / WAVE); }
+#else
 DEVICE int wave_index(void) { return thread_index() / WAVE; }
+#endif
 DEVICE int min_int(int a, int b) { return a < b ? a : b; }
 
 DEVICE float lane_read_float(float value, int lane) {
@@ -59,15 +74,28 @@ DEVICE float lane_read_float(float value, int lane) {
 
 /* Sums over each aligned group of n_lanes, a power of two, by halving; all its lanes get the same bits. */
 DEVICE float lanes_sum(float value, int n_lanes) {
-    UNROLL for (int step = WAVE / 2; step > 0; step /= 2) {
+    UNROLL for (int level = 4; level >= 0; level--) {
+        int step = 1 << level;
         if (step < n_lanes) value += lane_read_float(value, lane_index() ^ step);
     }
     return value;
 }
 
 /* Tells the compiler that a value is the same in all lanes, so that branches on it are cheap. */
+#if WAVE_RDNA
+DEVICE int uniform(int value) { return to_scalar(value); }
+#else
 DEVICE int uniform(int value) { return (int)lane_read((uint32_t)value, 0); }
+#endif
 
+/* An A operand can also be made in registers, of quads: four k of one row. A lane supplies LANE_QUADS of
+ * them, and asks which (quad_row, quad_number). The first ACC_SLOTS are of its accumulator's rows. */
+enum { LANE_QUADS = 2 };
+
+#if WAVE_RDNA
+#include "wave/rdna.h"
+#else
 #include "wave/nvidia.h"
+#endif
 
 #endif

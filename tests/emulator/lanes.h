@@ -41,6 +41,14 @@ void emulate_commit(void);
 void emulate_wait(int n_pending);
 
 /* instructions.c */
+/* An instruction of the whole wave: each lane leaves pointers to its operands, and `combine` works for all.
+ */
+extern struct lane_operands {
+    void *result;
+    const void *first, *second;
+} lane_operands[];
+void emulate_instruction(enum lane_exchange kind, void (*combine)(int detail), int detail, void *result,
+                         const void *first, const void *second);
 bool emulate_any(bool value);
 uint32_t emulate_shuffle(uint32_t value, int lane);
 void emulate_ldmatrix(uint32_t r[4], const void *row, bool transposed);

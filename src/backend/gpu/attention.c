@@ -123,6 +123,9 @@ void gpu_attention(struct backend *backend, const struct attention_layer *layer,
         .threads = ATTENTION_THREADS,
         .shared_bytes = ATTENTION_STAGES * 2 * ATTENTION_KEYS * (size + SHARED_PAD) * (int)sizeof(h16),
     };
+    if (gpu->card.rdna)
+        attend.shared_bytes =
+            (ATTENTION_KEYS * (size + SHARED_PAD) + size * (ATTENTION_KEYS + SHARED_PAD)) * (int)sizeof(h16);
     if (gpu->hopper && size == 256) {
         attend.kernel = "hopper_attention:hopper_attention";
         attend.threads = HOPPER_ATTENTION_THREADS;

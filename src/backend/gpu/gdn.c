@@ -3,7 +3,9 @@
 
 _Static_assert((int)GDN_DIM == (int)GDN_HEAD_SIZE && (int)GDN_TAPS == (int)GDN_CONV_TAPS,
                "one head, one conv");
-_Static_assert(sizeof(struct gdn_scan_shared) <= PORTABLE_SHARED_BYTES, "the scan must fit every card");
+_Static_assert(sizeof(struct gdn_scan_shared) <= PORTABLE_SHARED_BYTES &&
+                   sizeof(struct rdna_scan_shared) <= RDNA_SHARED_BYTES,
+               "the scan must fit every card");
 
 /* Each span has up to two partly filled chunks. The scratch has room for this many of them, and a pass of
  * more short spans than that is taken in several rounds. */
@@ -35,6 +37,7 @@ static int first_chunk(const struct pass *pass, int span) {
 static void scan(struct gpu *gpu, const struct gdn_args *args, int first, int end) {
     struct launch launch = {"gdn_scan:gdn_scan", args->n_value_heads * (GDN_DIM / GDN_SCAN_COLS), end - first,
                             GDN_THREADS, .shared_bytes = sizeof(struct gdn_scan_shared)};
+    if (gpu->card.rdna) launch.shared_bytes = sizeof(struct rdna_scan_shared);
     if (gpu->hopper) {
         launch.kernel = "hopper_gdn:hopper_gdn_scan";
         launch.shared_bytes = HOPPER_SCAN_STAGES * (int)sizeof(struct hopper_scan_stage) + HOPPER_SCAN_EXTRA;

@@ -12,6 +12,12 @@ static const struct portable_tile {
     {"gemm:gemm_wide", GEMM_WIDE},
 };
 
+static const struct portable_tile RDNA_TILES[] = {
+    {"gemm:gemm_narrow", RDNA_GEMM_NARROW},
+    {"gemm:gemm_medium", RDNA_GEMM_MEDIUM},
+    {"gemm:gemm_wide", RDNA_GEMM_WIDE},
+};
+
 static int count_tiles(const struct gemm_args *args, int rows, int cols) {
     return CEIL_DIV(args->out.n_rows, rows) * CEIL_DIV(args->n_weight_rows, cols);
 }
@@ -27,7 +33,8 @@ static void launch_portable(struct gpu *gpu, const struct gemm_args *args, const
 }
 
 static const struct portable_tile *choose_portable(const struct gpu *gpu, const struct gemm_args *args) {
-    const struct portable_tile *narrow = PORTABLE_TILES, *medium = narrow + 1, *wide = narrow + 2;
+    const struct portable_tile *narrow = gpu->card.rdna ? RDNA_TILES : PORTABLE_TILES;
+    const struct portable_tile *medium = narrow + 1, *wide = narrow + 2;
     if (args->out.n_rows <= 2 * narrow->rows) return narrow;
     bool fills_card = 2 * count_tiles(args, wide->rows, wide->cols) > gpu->card.n_processors;
     return fills_card && args->out.n_rows > medium->rows ? wide : medium;

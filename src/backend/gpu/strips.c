@@ -3,7 +3,13 @@
 
 _Static_assert((int)STRIP_MAX_PARTS == (int)MATRIX_MAX_PARTS, "a launch must be able to take every part");
 
-enum { MIN_STAGES = 2, MAX_STRIP_STAGES = 3, MIN_WAVES = 4 };
+/* What a vendor's kernels can take. */
+struct strip_limits {
+    int min_stages, max_stages, int8_tiles;
+};
+
+static const struct strip_limits NVIDIA_LIMITS = {2, 3, INT8_MAX_TILES},
+                                 RDNA_LIMITS = {1, 1, RDNA_INT8_TILES};
 
 /* Lists the parts, and returns the bytes of shared memory that their codebooks take. */
 static int list_parts(const struct matrix *matrix, unsigned parts, struct strip_args *args) {
@@ -65,22 +71,26 @@ void gpu_multiply_strips(struct gpu *gpu, const struct matrix *matrix, unsigned 
     int tile_bytes = int8 ? sizeof(struct int8_slab) : sizeof(struct h16_slab), widest = 0;
     for (int i = 0; i < args.n_parts; i++) widest = MAX(widest, args.parts[i].slot_bytes);
 
+    struct strip_limits limits = gpu->card.rdna ? RDNA_LIMITS : NVIDIA_LIMITS;
     int step = int8 ? INT8_TILE_STEP : 1;
-    args.n_tiles = MIN(ROUND_UP(CEIL_DIV(out.n_rows, TILE), step), int8 ? INT8_MAX_TILES : DECODE_MAX_TILES);
-    while (args.n_tiles > step && MIN_STAGES * (args.n_tiles * tile_bytes + MIN_WAVES * widest) > room)
+    args.n_tiles =
+        MIN(ROUND_UP(CEIL_DIV(out.n_rows, TILE), step), int8 ? limits.int8_tiles : DECODE_MAX_TILES);
+    while (args.n_tiles > step &&
+           limits.min_stages * (args.n_tiles * tile_bytes + STRIP_MIN_WAVES * widest) > room)
         args.n_tiles -= step;
     int in_bytes = args.in_bytes = args.n_tiles * tile_bytes,
         grid_y = CEIL_DIV(out.n_rows, args.n_tiles * TILE);
     /* With few rows the product waits for memory, and needs a third stage more than it needs more waves. */
-    bool deep = !int8 && (MIN_STAGES + 1) * (in_bytes + MIN_WAVES * widest) <= room;
-    int weight_bytes = room / (MIN_STAGES + deep) - in_bytes;
+    bool deep = !int8 && limits.max_stages * (in_bytes + STRIP_MIN_WAVES * widest) <= room;
+    int weight_bytes = room / (deep ? limits.max_stages : limits.min_stages) - in_bytes;
     int n_waves = choose_waves(gpu, &args, STRIP_MAX_WAVES, weight_bytes, grid_y);
     int n_blocks = deal_strips(&args, n_waves, weight_bytes);
 
     for (int i = 0; i < args.n_parts; i++)
         args.stage_bytes = MAX(args.stage_bytes, in_bytes + args.parts[i].n_waves * args.parts[i].slot_bytes);
-    args.n_stages = MIN(room / args.stage_bytes, MAX_STRIP_STAGES);
-    args.n_threads = ROUND_UP(MAX(n_waves, MIN_WAVES), 2) * WAVE;
+    args.n_stages = MIN(room / args.stage_bytes, limits.max_stages);
+    if (gpu->card.rdna && int8) n_waves = MAX(n_waves, CEIL_DIV(in_bytes, RDNA_HELD_INPUT * WAVE * PIECE));
+    args.n_threads = ROUND_UP(MAX(n_waves, STRIP_MIN_WAVES), 2) * WAVE;
     struct launch launch = {int8 ? "strips_int8:strips_int8" : "strips_h16:strips_h16", n_blocks, grid_y,
                             args.n_threads, .shared_bytes = args.n_stages * args.stage_bytes + grid_bytes};
     card_launch(&gpu->card, launch, &args);
