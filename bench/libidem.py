@@ -47,6 +47,7 @@ class EngineOptions(Structure):
         ("no_cache", c_bool),
         ("cache_memory", c_uint64),
         ("cache_host_memory", c_uint64),
+        ("kv", c_int),
     ]
 
 

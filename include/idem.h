@@ -142,6 +142,7 @@ typedef struct idem_engine idem_engine;
 
 typedef enum { IDEM_MATH_AUTO, IDEM_MATH_F32, IDEM_MATH_F16, IDEM_MATH_BF16, IDEM_MATH_INT8 } idem_math;
 typedef enum { IDEM_KERNELS_AUTO, IDEM_KERNELS_PORTABLE } idem_kernels;
+typedef enum { IDEM_KV_AUTO, IDEM_KV_INT8 } idem_kv; /* auto: f32 on the CPU, and 16 bits on a GPU */
 
 typedef struct {
     /* These three choose the bits, and so the fingerprint. */
@@ -158,6 +159,7 @@ typedef struct {
     /* Bytes for the prefix cache; the defaults are shares of what is free, and 1 takes nothing. */
     uint64_t cache_memory;      /* on the device, besides what the running jobs leave unused */
     uint64_t cache_host_memory; /* in host memory, for what a GPU has no room for */
+    idem_kv kv;                 /* chooses the bits too */
 } idem_engine_options;
 
 typedef struct {
@@ -169,6 +171,7 @@ typedef struct {
     uint64_t available_bytes;
     uint64_t cache_bytes, cache_host_bytes; /* the cache's own, on the device and on the host */
     const char *notice; /* static text that whoever uses this device should be shown, or NULL */
+    char kv[8];         /* the type of keys and values */
 } idem_plan;
 
 /* Resolves the options and plans the memory, as idem_engine_open would, without loading anything. */

@@ -3,7 +3,7 @@
 #ifndef IDEM_KERNELS_SPARSE_H
 #define IDEM_KERNELS_SPARSE_H
 
-#include "launch.h"
+#include "kv.h"
 
 enum {
     QSA_HEADS = 4,
@@ -20,8 +20,9 @@ struct index_args {
     struct batch_info batch;
     h16 *in;
     const float *q_norm, *k_norm, *rope;
-    uint8_t *keys, *states;
-    uint64_t page_bytes, slot_bytes;
+    struct page_memory keys;
+    uint8_t *states;
+    uint64_t slot_bytes;
     int32_t rope_size;
     float epsilon;
 };

@@ -1,4 +1,5 @@
 /* The index of sparse attention: its queries, and a key for each whole block. */
+#include "portable/pages.h"
 #include "portable/rope.h"
 #include "sparse.h"
 
@@ -47,7 +48,7 @@ DEVICE void make_key(const struct index_args *a, struct span_info span, int firs
         UNROLL for (int e = 0; e < RUN; e++) mean.v[e] = fmaf(key.v[e], 1.0f / QSA_BLOCK, mean.v[e]);
     }
     mean = norm_and_rotate(a, mean, a->k_norm, first);
-    h16 *keys = (h16 *)(a->keys + a->batch.pages[span.first_page + first / KV_PAGE] * a->page_bytes);
+    h16 *keys = (h16 *)page_address(&a->keys, a->batch.pages[span.first_page + first / KV_PAGE]);
     if (lane_index() < HEAD_LANES)
         store_run(keys + first % KV_PAGE / QSA_BLOCK * QSA_DIM + lane_col(), mean,
                   a->batch.saturated + span.first_row + first + QSA_BLOCK - 1 - span.position);

@@ -34,6 +34,8 @@ idem_status backend_open(const idem_engine_options *options, enum tensor_type we
     if ((unsigned)options->math > IDEM_MATH_INT8 || (unsigned)options->kernels > IDEM_KERNELS_PORTABLE)
         return FAIL(err, IDEM_ERR_ARGUMENT,
                     "the math mode or the kernel set is not one of its enum's values");
+    if ((unsigned)options->kv > IDEM_KV_INT8)
+        return FAIL(err, IDEM_ERR_ARGUMENT, "the KV type is not one of its enum's values");
     const char *device = options->device ? options->device : "auto";
     struct gpu_id id = {.index = -1};
     if (strcmp(device, "auto") == 0) {
@@ -42,8 +44,10 @@ idem_status backend_open(const idem_engine_options *options, enum tensor_type we
         return FAIL(err, IDEM_ERR_ARGUMENT, "unknown device '%s': use auto, cpu, cuda[:N] or hip[:N]",
                     device);
     }
-    return id.index < 0 ? cpu_open(options, weight_type, out, err)
-                        : gpu_open(id, options, weight_type, out, err);
+    TRY(id.index < 0 ? cpu_open(options, weight_type, out, err)
+                     : gpu_open(id, options, weight_type, out, err));
+    (*out)->int8_kv = options->kv == IDEM_KV_INT8;
+    return IDEM_OK;
 }
 
 void backend_close(struct backend *backend) {
@@ -59,6 +63,11 @@ size_t idem_devices(idem_device *devices, size_t capacity) {
 const char *math_name(idem_math math) {
     static const char *const NAMES[] = {"auto", "f32", "f16", "bf16", "int8"};
     return NAMES[math];
+}
+
+const char *kv_name(const struct backend *backend) {
+    enum tensor_type type = backend->activation_type;
+    return backend->int8_kv ? "int8" : type == TYPE_F32 ? "f32" : type == TYPE_F16 ? "f16" : "bf16";
 }
 
 void backend_charge(struct backend *backend, const char *stage, double seconds) {

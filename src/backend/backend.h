@@ -29,6 +29,19 @@ enum {
 
 enum { SPOILT_BLOCK = -1 }; /* see select_blocks */
 
+/* An int8 KV keeps each head in groups of this many values. A group's scale is its largest magnitude / 127,
+ * rounded up to bf16; 0 if that magnitude is at most 1e-30, and NaN if a value is not finite. A value x is
+ * kept as the integer nearest to x * (1 / scale), and read as that times the scale, in the activation type.
+ */
+enum { KV_INT8_GROUP = 32 };
+
+static inline size_t kv_page_values(const struct attention_shape *shape) {
+    return (size_t)shape->n_kv_heads * 2 * PAGE_TOKENS * (size_t)shape->head_size;
+}
+static inline size_t kv_int8_page_bytes(const struct attention_shape *shape) {
+    return kv_page_values(shape) / KV_INT8_GROUP * (KV_INT8_GROUP + sizeof(uint16_t));
+}
+
 static inline int row_stride(int width) { return ROUND_UP(width, WIDTH_MULTIPLE); }
 
 /* Consecutive rows of one sequence. Spans tile a batch in order, and a sequence has at most one. */
@@ -90,6 +103,8 @@ struct workload {
     int n_matrices;
     struct moe_shape moe;
     struct streams_shape streams;
+    int n_pages;        /* of KV: no span names a higher one */
+    int n_mapped_pages; /* the last of them, which are in host memory; GPUs only */
 };
 
 /* All pointers are device pointers. */
@@ -114,6 +129,7 @@ struct attention_layer {
     /* Sparse attention: what select_blocks left. A row with more than n_kept_blocks whole blocks sees only
      * those that are listed, and the tokens after its last whole block. NULL if dense. */
     const int32_t *selected;
+    void *mapped_pages; /* as `pages`, but from the first of the workload's mapped pages on */
 };
 
 struct index_layer {
@@ -128,6 +144,7 @@ struct index_layer {
      * [INDEX_HEAD_SIZE]. */
     void *states;
     size_t slot_bytes;
+    void *mapped_keys; /* as `keys`, but from the first of the workload's mapped pages on */
 };
 
 /* The hashed n-gram embedding's way into the streams. */
@@ -263,9 +280,10 @@ struct backend {
      * share it. */
     char kind[48];
     idem_math math;                   /* never auto */
-    enum tensor_type activation_type; /* F32, F16 or BF16; also the type of the KV */
-    int default_chunk;                /* rows per pass that use the device well */
-    int default_logit_rows;           /* the same for the output head */
+    enum tensor_type activation_type; /* F32, F16 or BF16; also the type of the KV, unless: */
+    bool int8_kv;
+    int default_chunk;      /* rows per pass that use the device well */
+    int default_logit_rows; /* the same for the output head */
 
     bool profiling;
     idem_stage stages[MAX_STAGES];
@@ -279,6 +297,7 @@ idem_status backend_open(const idem_engine_options *options, enum tensor_type we
 void backend_close(struct backend *backend); /* accepts NULL */
 
 const char *math_name(idem_math math);
+const char *kv_name(const struct backend *backend);
 
 static inline size_t activation_row_bytes(const struct backend *backend, int width) {
     return type_bytes(backend->activation_type, (size_t)row_stride(width));

@@ -1,4 +1,5 @@
 /* Checks of attention, dense and sparse. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -223,4 +224,86 @@ void check_sparse_attention(struct harness *harness) {
     size_t n_cases = harness->full ? COUNT_OF(FULL_SPARSE) : COUNT_OF(SMALL_SPARSE);
     for (size_t i = 0; i < n_cases; i++)
         trial_run(harness, run_case, &cases[i], "qsa/sparse/%s", cases[i].name);
+}
+
+/* ---- The int8 KV ---- */
+
+/* Some groups are zero, and some have an outlier. */
+static void shape_groups(const void *context, int row, int width, float *values) {
+    shape_input(context, row, width, values);
+    float *group = values + width - (1 + row % 4) * KV_INT8_GROUP;
+    if (row % 5 == 1) memset(group, 0, KV_INT8_GROUP * sizeof *group);
+    if (row % 5 == 2) group[row % KV_INT8_GROUP] = row % 2 ? 9 : -9;
+}
+
+static void shape_no_turn(const void *context, int row, int width, float *values) {
+    (void)context, (void)row;
+    for (int i = 0; i < width; i++) values[i] = i % 2 ? 0 : 1;
+}
+
+/* The context is a mixer, whose inputs it repeats with the keys and values that int8 keeps. */
+static void shape_as_kept(const void *context, int row, int width, float *values) {
+    const struct mixer *mixer = context;
+    rows_read(&mixer->in, row, 0, width, values);
+    for (float *x = values + attention_query_width(&mixer->workload.attention); x < values + width;
+         x += KV_INT8_GROUP) {
+        float largest = 0;
+        for (int i = 0; i < KV_INT8_GROUP; i++) largest = fmaxf(largest, fabsf(x[i]));
+        int exponent;
+        float fraction = frexpf(largest / 127, &exponent),
+              scale = ldexpf(ceilf(fraction * 256), exponent - 8);
+        for (int i = 0; scale > 0 && i < KV_INT8_GROUP; i++)
+            x[i] = (float)rint((double)x[i] * (1 / scale)) * scale;
+    }
+}
+
+static void end_int8(void *backend) { ((struct backend *)backend)->int8_kv = false; }
+
+/* Without a norm or a turn, a key is its input. The result must then be exactly that of the plain KV, given
+ * inputs that have been through int8. */
+static void run_int8_case(struct trial *trial, const void *parameters) {
+    const struct attention_case *c = parameters;
+    struct backend *backend = trial->backend;
+    int n_rows = sequences_start(&c->sequences, c->sequences.count), width = attention_input_width(&c->shape);
+    struct rows rope = rows_input(trial, TYPE_F32, sequences_longest(&c->sequences), c->shape.rope_size,
+                                  shape_no_turn, NULL);
+    struct attention_layer layer = {.rope = device_floats(&rope)};
+    struct mixer mixer = mixer_of_attention(backend, c->shape, &layer);
+    mixer.sequences = c->sequences;
+    if (c->shape.n_kept_blocks) mixer.extra = random_lists(trial, c, n_rows);
+    mixer.in = rows_input(trial, backend->activation_type, n_rows, width, shape_groups, c);
+    struct mixer plain = mixer;
+    plain.in = rows_input(trial, backend->activation_type, n_rows, width, shape_as_kept, &mixer);
+    struct rows want = mixer_run_whole(trial, &plain);
+    rows_fetch(trial, &want);
+
+    trial_hold(trial, backend, end_int8);
+    backend->int8_kv = true;
+    mixer.page_bytes = backend->ops->kv_page_bytes(backend, &c->shape);
+    struct rows whole = mixer_run_whole(trial, &mixer);
+    expect_same(trial, "against the plain KV", &whole, &want, 0);
+    mixer_expect_same(trial, &mixer, &want, c->every_chunk);
+    if (c->shape.n_kept_blocks && c->sequences.count == 1) expect_spoilt_lists(trial, &mixer, &want);
+}
+
+static const struct attention_case SMALL_INT8[] = {
+    {"head-64/batch", {3, 1, 64, 64, false, 0}, {3, {140, 1, 65}}, false, false},
+    {"head-128", {2, 2, 128, 64, true, 0}, {1, {70}}, false, false},
+    {"head-256", {2, 1, 256, 64, true, 0}, {1, {70}}, false, false},
+    {"sparse", {2, 2, 256, 64, true, 2}, {1, {135}}, false, false},
+};
+
+static const struct attention_case FULL_INT8[] = {
+    {"head-64/batch", {9, 3, 64, 64, false, 0}, {6, {4200, 1, 2049, 3, 2048, 65}}, false, false},
+    {"head-128", {8, 2, 128, 128, false, 0}, {2, {2100, 300}}, false, false},
+    {"head-256/chunks", {16, 4, 256, 64, true, 0}, {1, {2200}}, false, true},
+    {"sparse/kept-20/chunks", {24, 2, 256, 64, true, 20}, {1, {700}}, false, true},
+    {"sparse/kept-512/batch", {12, 1, 256, 64, true, 512}, {3, {9000, 2200, 70}}, false, false},
+};
+
+void check_int8_kv(struct harness *harness) {
+    const struct attention_case *cases = harness->full ? FULL_INT8 : SMALL_INT8;
+    size_t n_cases = harness->full ? COUNT_OF(FULL_INT8) : COUNT_OF(SMALL_INT8);
+    for (size_t i = 0; i < n_cases; i++)
+        trial_run(harness, run_int8_case, &cases[i], "kv-int8/%s", cases[i].name);
 }

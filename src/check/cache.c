@@ -279,7 +279,7 @@ static void not_finite(struct trial *trial, const void *parameters) {
     use_engine(script, s, 256, false);
     line_record(script, good);
     script_use(script, &(idem_engine_options){s->options.device, s->options.kernels, s->options.math, 256,
-                                              CHUNK, .n_threads = s->options.n_threads});
+                                              CHUNK, .n_threads = s->options.n_threads, .kv = s->options.kv});
     line_start(script, bad);
     expect_failure(script, bad);
     expect_empty(script, "pages and snapshots left by a failed request");

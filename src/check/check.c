@@ -10,7 +10,7 @@ static idem_status conclude(const struct harness *harness, idem_error *err) {
         return FAIL(
             err, IDEM_ERR_ARGUMENT,
             "no check has '%s' in its name: names start with embed, add_norm, summarize, matmul, gdn, "
-            "attention, moe, streams, ple, qsa, kernels, promise or cache",
+            "attention, moe, streams, ple, qsa, kv-int8, kernels, promise or cache",
             harness->options.only);
     if (harness->n_failed == 0) return IDEM_OK;
     return FAIL(err, IDEM_ERR_CHECK, "%d of %d checks failed%s; the first was %s", harness->n_failed,
@@ -31,6 +31,14 @@ static void check_operations(struct harness *harness) {
     check_index(harness);
     check_select_blocks(harness);
     check_sparse_attention(harness);
+    check_int8_kv(harness);
+}
+
+/* The operations are checked with the plain KV, and check_int8_kv compares the other with that. */
+static idem_status open_backend(struct harness *harness, idem_engine_options engine,
+                                enum tensor_type weight_type, idem_error *err) {
+    if (engine.kv == IDEM_KV_INT8) engine.kv = IDEM_KV_AUTO;
+    return backend_open(&engine, weight_type, &harness->backend, err);
 }
 
 static void close_backend(struct harness *harness) {
@@ -46,7 +54,7 @@ static idem_status sample_other_modes(struct harness *harness, idem_engine_optio
     for (engine.math = IDEM_MATH_F16; engine.math <= IDEM_MATH_INT8 && !harness->device_failed;
          engine.math++) {
         if (engine.math == checked) continue;
-        idem_status status = backend_open(&engine, TYPE_BF16, &harness->backend, err);
+        idem_status status = open_backend(harness, engine, TYPE_BF16, err);
         if (status == IDEM_ERR_UNSUPPORTED) continue; /* the card has no such mode */
         TRY(status);
         snprintf(harness->prefix, sizeof harness->prefix, "%s/", math_name(engine.math));
@@ -59,7 +67,7 @@ static idem_status sample_other_modes(struct harness *harness, idem_engine_optio
 
 static idem_status check_device(struct harness *harness, const idem_model *model, idem_engine_options engine,
                                 idem_error *err) {
-    TRY(backend_open(&engine, model ? model->weight_type : TYPE_BF16, &harness->backend, err));
+    TRY(open_backend(harness, engine, model ? model->weight_type : TYPE_BF16, err));
     bool is_gpu = harness->backend->is_gpu, real_gpu = is_gpu && !harness->backend->is_emulated;
     bool every_mode = is_gpu && !model && engine.math == IDEM_MATH_AUTO;
     idem_check_size size = harness->options.size;

@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+enum { SPARE_CELLS = 3 };
 enum { CELL_GAP = 256 }; /* bytes after each state or page, where an engine keeps other layers' */
 
 /* How sequences are cut into passes. A positive value is the rows of each sequence in a pass. */
@@ -25,6 +26,13 @@ int sequences_position(const struct sequences *sequences, int row) {
     return row;
 }
 
+static int count_cells(const struct sequences *sequences, bool paged) {
+    int n_cells = 0;
+    for (int i = 0; i < sequences->count; i++)
+        n_cells += paged ? CEIL_DIV(sequences->lengths[i], PAGE_TOKENS) : 1;
+    return n_cells;
+}
+
 struct cells cells_open(struct trial *trial, const struct sequences *sequences, size_t cell_bytes,
                         bool paged) {
     struct cells cells = {.cell_bytes = cell_bytes, .stride = cell_bytes + CELL_GAP};
@@ -32,7 +40,7 @@ struct cells cells_open(struct trial *trial, const struct sequences *sequences, 
         cells.first_of[i] = cells.n_used;
         cells.n_used += paged ? CEIL_DIV(sequences->lengths[i], PAGE_TOKENS) : 1;
     }
-    cells.n_cells = cells.n_used + 3;
+    cells.n_cells = cells.n_used + SPARE_CELLS;
     cells.order = trial_host(trial, (size_t)cells.n_cells, sizeof *cells.order);
     for (int i = 0; i < cells.n_cells; i++) {
         int other = (int)(trial_key(trial) % (uint64_t)(i + 1));
@@ -183,6 +191,7 @@ static struct rows run_cut(struct trial *trial, const struct mixer *mixer, int c
     workload.max_rows = cut > 0 ? MIN(in->n_rows, cut * mixer->sequences.count) : in->n_rows;
     workload.max_spans = mixer->sequences.count;
     workload.max_context = sequences_longest(&mixer->sequences);
+    workload.n_pages = count_cells(&mixer->sequences, true) + SPARE_CELLS;
     trial_prepare(trial, workload);
 
     struct run run = {.mixer = mixer, .cut = cut};

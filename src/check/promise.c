@@ -254,6 +254,7 @@ void check_promise(struct harness *harness, const idem_model *model, const idem_
                                        [IDEM_MATH_BF16] = 0x1p-8,
                                        [IDEM_MATH_INT8] = 0x1p-6}; /* a deviation of 0.6%, in roundoffs */
     struct subject subject = {.model = model, .options = *options, .roundoff = ROUNDOFFS[options->math]};
+    if (options->kv == IDEM_KV_INT8) subject.roundoff = ROUNDOFFS[IDEM_MATH_INT8];
     /* On a GPU the threads only load the weights, so they are varied only where that is quick. */
     if (model) check_subject(harness, &subject, "model", !is_gpu);
     for (size_t i = 0; !model && i < COUNT_OF(NAMES); i++) {

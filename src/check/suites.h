@@ -16,6 +16,7 @@ void check_ple(struct harness *harness);
 void check_index(struct harness *harness);
 void check_select_blocks(struct harness *harness);
 void check_sparse_attention(struct harness *harness);
+void check_int8_kv(struct harness *harness);
 /* Adds to the report, and checks nothing. */
 void measure_speeds(struct harness *harness);
 /* For the CPU. It opens back ends of its own, so harness->backend must be closed. */

@@ -126,6 +126,7 @@ static idem_status print_summary(struct comparison *comparison, idem_error *err)
         json_begin(&out, side == REFERENCE ? "reference" : "compared", '{');
         json_put_text(&out, "device", plan->device);
         json_put_text(&out, "math", plan->math);
+        json_put_text(&out, "kv", plan->kv);
         json_put_float(&out, "perplexity", (float)fixed_exp(-tally->logprobs[side] / count));
         if (tally->n_saturated[side])
             json_put_int(&out, "saturated_tokens", (int64_t)tally->n_saturated[side]);
@@ -187,6 +188,7 @@ static int open_engines(const struct options *options, const idem_model *referen
     if (!engine.context) engine.context = MIN(DEFAULT_CONTEXT, idem_model_describe(reference)->max_context);
     int code = open_engine(reference, &engine, &engines[REFERENCE]);
     if (options->compare != UNSET) engine.math = (idem_math)options->compare;
+    if (options->compare_kv != UNSET) engine.kv = (idem_kv)options->compare_kv;
     return code == EXIT_SUCCESS ? open_engine(other, &engine, &engines[OTHER]) : code;
 }
 

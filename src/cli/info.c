@@ -131,6 +131,7 @@ static void put_plan(struct sheet *sheet, const idem_plan *plan) {
     put_text(sheet, "device", plan->device);
     put_text(sheet, "kernels", plan->kernels);
     put_text(sheet, "math", plan->math);
+    put_text(sheet, "kv", plan->kv);
     put_count(sheet, "context", plan->context);
     put_count(sheet, "chunk", plan->chunk);
     put_count(sheet, "sequences", plan->max_sequences);

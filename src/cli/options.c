@@ -45,6 +45,7 @@ static const struct option_spec OPTIONS[] = {
     {"window", "N", IN(SCORE), INTEGER, AT(window), "score plain text in separate pieces of N tokens",
      2, MAX_TOKENS},
     {"compare", MATH_MODES, IN(SCORE), CHOICE, AT(compare), .help = "measure how far this math is from --math"},
+    {"compare-kv", "auto|int8", IN(SCORE), CHOICE, AT(compare_kv), .help = "measure how far this KV type is from --kv"},
     {"compare-model", "MODEL", IN(SCORE), TEXT, AT(compare_model),
      .help = "measure how far this model is from the first"},
 
@@ -72,6 +73,7 @@ static const struct option_spec OPTIONS[] = {
     {"device", "auto|cpu|cuda[:N]", ALL, TEXT, AT(engine.device), .help = "where to run"},
     {"kernels", "auto|portable", ALL, CHOICE, AT(engine.kernels), .help = "the kernel set"},
     {"math", MATH_MODES, ALL, CHOICE, AT(engine.math), .help = "the arithmetic of matrix products"},
+    {"kv", "auto|int8", ALL, CHOICE, AT(engine.kv), .help = "the type of cached keys and values"},
     {"context", "N", ALL, INTEGER, AT(engine.context), "tokens of KV (default: the model's, or what fits)",
      1, MAX_TOKENS},
     {"chunk", "N", ALL, INTEGER, AT(engine.chunk), "most rows in one pass", 1, 32768},
@@ -228,7 +230,6 @@ static idem_status take_operand(const struct command *command, const char *arg, 
 
 static idem_status check_combination(const struct command *command, const struct options *options,
                                      idem_error *err) {
-    bool compares = options->compare != UNSET || options->compare_model;
     const char *problem = NULL;
     if (options->model && options->shape)
         problem = "give -m or --shape, not both";
@@ -238,7 +239,7 @@ static idem_status check_combination(const struct command *command, const struct
         problem = "--lora needs the model that it adapts: give -m MODEL";
     else if (options->raw && (options->system || options->think))
         problem = "--raw skips the chat template, which --system and --think need";
-    else if (options->top && (compares || options->window || options->format == FORMAT_TEXT))
+    else if (options->top && (options_compare(options) || options->window || options->format == FORMAT_TEXT))
         problem = "--top adds to the replies to JSON Lines; plain text and comparisons have none";
     else if (options->window && options->format == FORMAT_JSONL)
         problem = "--window is for plain text";
@@ -252,6 +253,7 @@ idem_status options_parse(enum command_id id, const struct command *command, cha
                                 .temperature = UNSET,
                                 .top_p = UNSET,
                                 .compare = UNSET,
+                                .compare_kv = UNSET,
                                 .host = "127.0.0.1",
                                 .port = 8080,
                                 .timeout = 120,

@@ -35,7 +35,8 @@ struct options {
     /* score */
     enum input_format format;
     int32_t top, window;
-    int compare; /* an idem_math */
+    int compare;    /* an idem_math */
+    int compare_kv; /* an idem_kv */
     const char *compare_model;
     /* serve */
     const char *host, *api_key;
@@ -49,6 +50,10 @@ struct options {
     const char *only;
     bool report;
 };
+
+static inline bool options_compare(const struct options *options) {
+    return options->compare != UNSET || options->compare_kv != UNSET || options->compare_model;
+}
 
 struct command {
     const char *name;

@@ -156,8 +156,7 @@ int score_main(const struct options *options) {
     if (code == EXIT_SUCCESS)
         code = exit_status(documents_open(&documents, &input, model, options, &err), &err);
     if (code == EXIT_SUCCESS)
-        code = options->compare != UNSET || options->compare_model ? compare(options, &documents)
-                                                                   : score(options, &documents);
+        code = options_compare(options) ? compare(options, &documents) : score(options, &documents);
     documents_close(&documents);
     idem_model_close(model);
     input_close(&input);

@@ -246,6 +246,7 @@ idem_status plan_make(const idem_model *model, const idem_engine_options *option
     plan->notice = backend->notice;
     snprintf(plan->device, sizeof plan->device, "%s", backend->device);
     snprintf(plan->kernels, sizeof plan->kernels, "%s", backend->kernels);
+    snprintf(plan->kv, sizeof plan->kv, "%s", kv_name(backend));
     snprintf(plan->math, sizeof plan->math, "%s", math_name(backend->math));
     return IDEM_OK;
 }

@@ -92,7 +92,8 @@ static struct matrix_spec *describe_workload(const idem_model *model, const stru
                                   .matrices = matrices,
                                   .n_matrices = n_matrices,
                                   .moe = config->moe,
-                                  .streams = config->streams};
+                                  .streams = config->streams,
+                                  .n_pages = limits->n_pages};
     return matrices;
 }
 

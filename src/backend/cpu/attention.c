@@ -1,4 +1,4 @@
-/* Attention over paged f32 keys and values.
+/* Attention over paged keys and values: f32, or int8 that is widened a segment at a time.
  *
  * A head is normed, then turned: (x, y) becomes (fmaf(-y, sin, x * cos), fmaf(x, sin, y * cos)). A query is
  * then multiplied by 1 / sqrtf(head_size). Keys fall in segments on absolute multiples of SEGMENT_KEYS. A
@@ -15,6 +15,7 @@
 #include <string.h>
 
 #include "backend/cpu/context.h"
+#include "backend/cpu/kv_int8.h"
 
 enum { BLOCK_ROWS = 12, MAX_SPLIT_ROWS = 4, MAX_HEAD_SIZE = 256 };
 
@@ -41,6 +42,7 @@ struct attention {
     float *out;
     const struct block *blocks;
     int n_blocks, group;
+    size_t head_bytes; /* of a page */
     int n_segments;    /* of the longest sequence, if the segments are tasks */
     uint8_t *segments; /* their results: [block][KV head][segment] */
 };
@@ -48,7 +50,7 @@ struct attention {
 struct workspace {
     float *queries, *scores;
     struct results total, next;
-    float *gathered; /* sparse attention: the pages of a segment */
+    float *gathered; /* sparse attention and int8: the pages of a segment */
 };
 
 static size_t results_bytes(int n_queries, int head_size) {
@@ -62,7 +64,7 @@ static struct results results_at(void *memory, int n_queries, int head_size) {
 
 static size_t blocks_bytes(int n_blocks) { return ROUND_UP(n_blocks * sizeof(struct block), CACHE_LINE); }
 
-struct scratch_size cpu_attention_scratch(const struct workload *workload) {
+struct scratch_size cpu_attention_scratch(const struct backend *backend, const struct workload *workload) {
     const struct attention_shape *shape = &workload->attention;
     if (shape->n_kv_heads == 0) return (struct scratch_size){0};
     int group = shape->n_heads / shape->n_kv_heads, n_queries = BLOCK_ROWS * group;
@@ -70,10 +72,11 @@ struct scratch_size cpu_attention_scratch(const struct workload *workload) {
         (size_t)MAX_SPLIT_ROWS * shape->n_kv_heads * CEIL_DIV(workload->max_context, SEGMENT_KEYS);
     return (struct scratch_size){
         .shared = blocks_bytes(workload->max_rows) + n_splits * results_bytes(group, shape->head_size),
-        .per_thread =
-            (size_t)n_queries * (shape->head_size + SEGMENT_KEYS) * sizeof(float) +
-            2 * results_bytes(n_queries, shape->head_size) +
-            (shape->n_kept_blocks ? 2 * (size_t)SEGMENT_KEYS * shape->head_size * sizeof(float) : 0),
+        .per_thread = (size_t)n_queries * (shape->head_size + SEGMENT_KEYS) * sizeof(float) +
+                      2 * results_bytes(n_queries, shape->head_size) +
+                      (shape->n_kept_blocks || backend->int8_kv
+                           ? 2 * (size_t)SEGMENT_KEYS * shape->head_size * sizeof(float)
+                           : 0),
     };
 }
 
@@ -88,15 +91,22 @@ static struct workspace workspace_of(const struct attention *job, int thread) {
 }
 
 size_t cpu_kv_page_bytes(const struct backend *backend, const struct attention_shape *shape) {
-    (void)backend;
-    return (size_t)shape->n_kv_heads * 2 * PAGE_TOKENS * shape->head_size * sizeof(float);
+    return backend->int8_kv ? kv_int8_page_bytes(shape) : kv_page_values(shape) * sizeof(float);
 }
 
-/* In the layout of struct segment, if attention is dense. */
+/* In the layout of struct segment, if attention is dense and the KV is f32. */
 static float *page_of(const struct attention *job, const struct block *block, int position, int kv_head) {
-    void *page =
+    uint8_t *page =
         (uint8_t *)job->layer->pages + (size_t)block->pages[position / PAGE_TOKENS] * job->layer->page_bytes;
-    return (float *)page + (size_t)kv_head * 2 * PAGE_TOKENS * job->shape->head_size;
+    return (void *)(page + (size_t)kv_head * job->head_bytes);
+}
+
+static int key_run(const struct attention *job) {
+    return job->shape->n_kept_blocks ? INDEX_BLOCK : PAGE_TOKENS;
+}
+
+static struct int8_page as_int8(const struct attention *job, void *page) {
+    return (struct int8_page){page, job->shape->head_size, key_run(job)};
 }
 
 static const float *input_row(const struct attention *job, int row) {
@@ -139,7 +149,11 @@ static void append_block(void *context, int index, int thread) {
         int position = block->position + i, token = position % PAGE_TOKENS;
         float key[MAX_HEAD_SIZE], *page = page_of(job, block, position, kv_head);
         norm_and_turn(job, in, job->layer->k_norm, position, key);
-        int run = shape->n_kept_blocks ? INDEX_BLOCK : PAGE_TOKENS;
+        if (job->cpu->base.int8_kv) {
+            int8_page_put(as_int8(job, page), token, key, in + shape->n_kv_heads * head_size);
+            continue;
+        }
+        int run = key_run(job);
         float *column = page + (token - token % run) * head_size + token % run;
         for (int j = 0; j < head_size; j++) column[j * run] = key[j];
         memcpy(page + (PAGE_TOKENS + token) * head_size, in + shape->n_kv_heads * head_size,
@@ -189,6 +203,16 @@ static void gather_page(const struct attention *job, const struct block *block, 
                    INDEX_BLOCK * sizeof(float));
 }
 
+/* The same from int8. */
+static void widen_page(const struct attention *job, const struct block *block, int kv_head, int first_key,
+                       int n_keys, float *to) {
+    for (int key = 0; key < n_keys; key += key_run(job)) {
+        int position = position_of_key(job, block, first_key + key);
+        int8_page_widen(as_int8(job, page_of(job, block, position, kv_head)), position % PAGE_TOKENS, to,
+                        key);
+    }
+}
+
 static void attend_segment(const struct attention *job, const struct block *block, int kv_head, int index,
                            const struct workspace *space, struct results results) {
     int first_key = index * SEGMENT_KEYS;
@@ -205,9 +229,11 @@ static void attend_segment(const struct attention *job, const struct block *bloc
     int n_keys = MIN(block->n_keys + block->n_rows - 1 - first_key, SEGMENT_KEYS);
     for (int key = 0; key < n_keys; key += PAGE_TOKENS) {
         float *page;
-        if (job->shape->n_kept_blocks) {
+        bool is_int8 = job->cpu->base.int8_kv;
+        if (job->shape->n_kept_blocks || is_int8) {
             page = space->gathered + 2 * key * job->shape->head_size;
-            gather_page(job, block, kv_head, first_key + key, MIN(n_keys - key, PAGE_TOKENS), page);
+            (is_int8 ? widen_page : gather_page)(job, block, kv_head, first_key + key,
+                                                 MIN(n_keys - key, PAGE_TOKENS), page);
         } else {
             page = page_of(job, block, first_key + key, kv_head);
         }
@@ -309,6 +335,7 @@ void cpu_attention(struct backend *backend, const struct attention_layer *layer,
     struct block *blocks = (void *)cpu->scratch;
     bool split = cpu->batch->n_rows <= MAX_SPLIT_ROWS;
     struct attention job = {cpu, shape, layer, in, out, blocks, .group = shape->n_heads / shape->n_kv_heads};
+    job.head_bytes = cpu_kv_page_bytes(backend, shape) / (size_t)shape->n_kv_heads;
     job.n_blocks = cut_blocks(&job, split ? 1 : BLOCK_ROWS, blocks);
     int n_tasks = job.n_blocks * shape->n_kv_heads;
     pool_run(backend->pool, append_block, &job, n_tasks);

@@ -133,7 +133,7 @@ void cpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void 
 /* attention.c */
 void turn_head(const float *rope, int rope_size, int position, float *head);
 size_t cpu_kv_page_bytes(const struct backend *backend, const struct attention_shape *shape);
-struct scratch_size cpu_attention_scratch(const struct workload *workload);
+struct scratch_size cpu_attention_scratch(const struct backend *backend, const struct workload *workload);
 void cpu_attention(struct backend *backend, const struct attention_layer *layer, const void *in, void *out);
 
 #endif

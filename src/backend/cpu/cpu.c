@@ -17,7 +17,7 @@ static void close_cpu(struct backend *backend) {
 
 static struct scratch_size plan_scratch(const struct backend *backend, const struct workload *workload) {
     const struct scratch_size sizes[] = {cpu_matmul_scratch(backend, workload),
-                                         cpu_attention_scratch(workload),
+                                         cpu_attention_scratch(backend, workload),
                                          cpu_moe_scratch(backend, workload),
                                          cpu_streams_scratch(backend, workload),
                                          cpu_ple_scratch(workload),

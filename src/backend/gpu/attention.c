@@ -12,11 +12,6 @@ static int group_size(const struct attention_shape *shape) {
     return shape->n_heads ? shape->n_heads / shape->n_kv_heads : 0;
 }
 
-size_t gpu_kv_page_bytes(const struct backend *backend, const struct attention_shape *shape) {
-    (void)backend;
-    return (size_t)shape->n_kv_heads * 2 * KV_PAGE * (size_t)shape->head_size * sizeof(h16);
-}
-
 size_t gpu_plan_attention(const struct gpu *gpu, const struct workload *workload, struct capacity *c) {
     const struct attention_shape *shape = &workload->attention;
     int64_t n_queries = (int64_t)workload->max_rows * group_size(shape);
@@ -98,7 +93,7 @@ void gpu_attention(struct backend *backend, const struct attention_layer *layer,
         .rope = layer->rope,
         .pages = layer->pages,
         .page_bytes = layer->page_bytes,
-        .partials = (float *)gpu->scratch,
+        .partials = (float *)(gpu->scratch + gpu->capacity.staged_bytes),
         .n_heads = shape->n_heads,
         .n_kv_heads = shape->n_kv_heads,
         .head_size = size,
@@ -109,11 +104,13 @@ void gpu_attention(struct backend *backend, const struct attention_layer *layer,
         .epsilon = layer->epsilon,
         .scale = 1.44269504f / sqrtf((float)size),
     };
+    gpu_redirect_attention(gpu, &args);
     int n_runs = CEIL_DIV(shape->n_heads + 2 * shape->n_kv_heads, PREPARE_HEADS) * size / 8;
     card_launch(&gpu->card,
                 (struct launch){"attention_rows:attention_prepare", pass->batch.n_rows,
                                 CEIL_DIV(n_runs, PREPARE_THREADS), .threads = PREPARE_THREADS},
                 &args);
+    gpu_stage_pages(gpu, layer);
     backend_mark(backend, "attention keys");
     struct launch attend = {
         .kernel = size == 64    ? "attention:attention_64"

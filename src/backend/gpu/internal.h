@@ -4,16 +4,27 @@
 
 #include "backend/backend.h"
 #include "backend/gpu/card.h"
-#include "launch.h"
+#include "kv.h"
 
 /* Sizes that follow from a workload. */
 struct capacity {
     int n_rows, n_spans, n_chunks, n_items; /* entries of a pass's lists */
     int n_scratch_chunks;                   /* GDN chunks worked on at once */
     int n_spare_partials;                   /* attention results beyond one for each query */
+    int n_pages, n_pages_on_card;
     size_t list_bytes;
+    size_t staged_bytes; /* at the start of the scratch, during attention and the choice of its blocks */
     size_t gdn_head_bytes, gdn_bytes, score_bytes;
     size_t scratch_bytes; /* one operation at a time uses it */
+};
+
+/* The pass's pages that attention reads from the scratch: all of them, or none. */
+struct stage {
+    int32_t *numbers; /* host [n_pages]: where a page was last in `live` */
+    int n_live, n_rows;
+    bool meets_mapped;
+    const struct live_page *live; /* on the card, as stage_args has them */
+    const int32_t *pages, *rows;
 };
 
 /* The current batch as work lists: built on the host in one block, and copied whole to the card. */
@@ -25,7 +36,13 @@ struct pass {
     int n_spans, n_chunks;
     const struct attention_item *items; /* on the card; the fold items follow the others */
     int n_items, n_fold_items, max_fold_queries;
+    struct stage stage;
 };
+
+/* Where a place in the host's lists will be on the card. */
+static inline const void *pass_on_card(const struct pass *pass, const void *host) {
+    return pass->device_lists + ((const uint8_t *)host - pass->host_lists);
+}
 
 enum { N_STAGING = 2, N_MARKS = 1024, N_TILINGS = 16, STAGING_BYTES = 32 << 20 };
 
@@ -103,8 +120,21 @@ size_t gpu_gdn_state_bytes(const struct backend *backend, const struct gdn_shape
 void gpu_plan_gdn(const struct workload *workload, struct capacity *capacity);
 void gpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void *in, void *out);
 
-/* attention.c */
+/* stage.c */
+struct select_args;
 size_t gpu_kv_page_bytes(const struct backend *backend, const struct attention_shape *shape);
+/* Returns the bytes of its lists. */
+size_t gpu_plan_stage(const struct gpu *gpu, const struct workload *workload, struct capacity *capacity);
+/* Follows the listing of the spans. Returns where its lists end. */
+void *gpu_list_stage(struct gpu *gpu, const struct batch *batch, void *lists);
+struct page_memory gpu_page_memory(const struct gpu *gpu, void *pages, void *mapped, size_t page_bytes);
+/* These do nothing in a pass that stages nothing. Attention's pages become those of the scratch; then, once
+ * it has appended to them, the new tokens are stored and the old ones fetched. */
+void gpu_redirect_attention(const struct gpu *gpu, struct attention_args *args);
+void gpu_stage_pages(struct gpu *gpu, const struct attention_layer *layer);
+void gpu_stage_keys(struct gpu *gpu, const struct index_layer *layer, struct select_args *select);
+
+/* attention.c */
 /* Returns the bytes of scratch that it needs. */
 size_t gpu_plan_attention(const struct gpu *gpu, const struct workload *workload, struct capacity *capacity);
 /* Lists the pass's items, and after them those that attention_fold finishes. Sets the pass's counts. */

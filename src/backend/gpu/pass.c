@@ -14,17 +14,19 @@ static struct capacity plan(const struct gpu *gpu, const struct workload *worklo
         .n_spans = workload->max_spans,
     };
     gpu_plan_gdn(workload, &c);
-    size_t attention_bytes = gpu_plan_attention(gpu, workload, &c);
+    size_t stage_list_bytes = gpu_plan_stage(gpu, workload, &c);
+    size_t attention_bytes = c.staged_bytes + gpu_plan_attention(gpu, workload, &c);
     size_t product_bytes = gpu_plan_products(gpu, workload, c.n_rows);
     c.scratch_bytes = MAX(MAX(c.gdn_bytes, attention_bytes), product_bytes);
     c.scratch_bytes = MAX(c.scratch_bytes, gpu_summary_bytes(workload->max_logit_rows));
-    size_t sparse_bytes = gpu_plan_sparse(gpu, workload, &c);
+    size_t sparse_bytes = c.staged_bytes + gpu_plan_sparse(gpu, workload, &c);
     c.scratch_bytes = MAX(c.scratch_bytes, MAX(sparse_bytes, gpu_plan_streams(workload)));
     c.scratch_bytes = MAX(c.scratch_bytes, gpu_plan_moe(workload));
     size_t n_pages = (size_t)c.n_spans * (size_t)CEIL_DIV(workload->max_context, PAGE_TOKENS);
     c.list_bytes =
         (2 * (size_t)c.n_rows + n_pages) * sizeof(int32_t) + (size_t)c.n_spans * sizeof(struct span_info) +
         (size_t)c.n_chunks * sizeof(struct chunk_info) + (size_t)c.n_items * sizeof(struct attention_item);
+    c.list_bytes += stage_list_bytes;
     return c;
 }
 
@@ -39,6 +41,7 @@ void gpu_release_workload(struct gpu *gpu) {
     card_free(&gpu->card, gpu->expert_counts);
     card_free(&gpu->card, gpu->pass.device_lists);
     free(gpu->pass.host_lists);
+    free(gpu->pass.stage.numbers);
     gpu->scratch = gpu->saturated = NULL;
     gpu->expert_counts = NULL;
     gpu->pass = (struct pass){0};
@@ -52,7 +55,8 @@ idem_status gpu_prepare(struct backend *backend, const struct workload *workload
     gpu->attention = workload->attention;
     gpu->streams = workload->streams;
     gpu->pass.host_lists = malloc(MAX(c.list_bytes, 1));
-    if (!gpu->pass.host_lists) return FAIL_NO_MEMORY(err, "the GPU's work lists");
+    gpu->pass.stage.numbers = calloc((size_t)MAX(c.n_pages, 1), sizeof(int32_t));
+    if (!gpu->pass.host_lists || !gpu->pass.stage.numbers) return FAIL_NO_MEMORY(err, "the GPU's work lists");
     TRY(card_alloc(&gpu->card, c.list_bytes, (void **)&gpu->pass.device_lists, err));
     TRY(card_alloc(&gpu->card, (size_t)c.n_rows, (void **)&gpu->saturated, err));
     TRY(card_alloc(&gpu->card, COUNT_BYTES, (void **)&gpu->expert_counts, err));
@@ -62,11 +66,6 @@ idem_status gpu_prepare(struct backend *backend, const struct workload *workload
     card_fill(&gpu->card, gpu->saturated, 0, (size_t)c.n_rows);
     card_fill(&gpu->card, gpu->expert_counts, 0, COUNT_BYTES);
     return IDEM_OK;
-}
-
-/* Where a place in the host's lists will be on the card. */
-static const void *on_card(const struct pass *pass, const void *host) {
-    return pass->device_lists + ((const uint8_t *)host - pass->host_lists);
 }
 
 void gpu_begin_pass(struct backend *backend, const struct batch *batch) {
@@ -99,16 +98,16 @@ void gpu_begin_pass(struct backend *backend, const struct batch *batch) {
     pass->host_chunks = chunks;
     pass->n_spans = batch->n_spans;
     pass->n_chunks = n_chunks;
-    pass->items = on_card(pass, items);
+    pass->items = pass_on_card(pass, items);
     pass->batch = (struct batch_info){
-        .tokens = on_card(pass, tokens),
-        .row_spans = on_card(pass, row_spans),
-        .spans = on_card(pass, spans),
-        .pages = on_card(pass, pages),
-        .chunks = on_card(pass, chunks),
+        .tokens = pass_on_card(pass, tokens),
+        .row_spans = pass_on_card(pass, row_spans),
+        .spans = pass_on_card(pass, spans),
+        .pages = pass_on_card(pass, pages),
+        .chunks = pass_on_card(pass, chunks),
         .saturated = gpu->saturated,
         .n_rows = batch->n_rows,
     };
-    const uint8_t *end = (const uint8_t *)(items + pass->n_items + pass->n_fold_items);
+    const uint8_t *end = gpu_list_stage(gpu, batch, items + pass->n_items + pass->n_fold_items);
     card_upload(&gpu->card, pass->device_lists, pass->host_lists, (size_t)(end - pass->host_lists));
 }

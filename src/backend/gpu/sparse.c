@@ -45,11 +45,15 @@ size_t gpu_plan_sparse(const struct gpu *gpu, const struct workload *workload, s
 
 void gpu_index(struct backend *backend, const struct index_layer *layer, void *in) {
     struct gpu *gpu = gpu_of(backend);
-    struct index_args args = {gpu->pass.batch,   in,
-                              layer->q_norm,     layer->k_norm,
-                              layer->rope,       layer->keys,
-                              layer->states,     layer->page_bytes,
-                              layer->slot_bytes, gpu->attention.rope_size,
+    struct index_args args = {gpu->pass.batch,
+                              in,
+                              layer->q_norm,
+                              layer->k_norm,
+                              layer->rope,
+                              gpu_page_memory(gpu, layer->keys, layer->mapped_keys, layer->page_bytes),
+                              layer->states,
+                              layer->slot_bytes,
+                              gpu->attention.rope_size,
                               layer->epsilon};
     struct launch launch = {"index:index_rows", CEIL_DIV(args.batch.n_rows, INDEX_THREADS / WAVE),
                             .threads = INDEX_THREADS};
@@ -97,9 +101,10 @@ void gpu_select_blocks(struct backend *backend, const struct index_layer *layer,
                                .queries = queries,
                                .keys = layer->keys,
                                .page_bytes = layer->page_bytes,
-                               .scores = (float *)gpu->scratch,
+                               .scores = (float *)(gpu->scratch + gpu->capacity.staged_bytes),
                                .selected = selected,
                                .n_kept = gpu->attention.n_kept_blocks};
+    gpu_stage_keys(gpu, layer, &args);
     for (struct round round = {0}; round.end_chunk < gpu->pass.n_chunks;) {
         round = next_round(gpu, round);
         if (round.n_tokens / QSA_BLOCK <= args.n_kept) continue;

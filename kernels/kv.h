@@ -1,0 +1,38 @@
+/* The arguments of the kernels that stage KV pages: they bring a layer's keys and values from int8, or from
+ * host memory, into scratch pages of the form that attention reads. */
+#ifndef IDEM_KERNELS_KV_H
+#define IDEM_KERNELS_KV_H
+
+#include "launch.h"
+
+enum {
+    KV_GROUP = 32, /* int8 values that share a scale */
+    STAGE_THREADS = 256,
+    STAGE_BLOCKS = 8 /* selected blocks of tokens that one block of threads takes */
+};
+
+/* One layer's part of every page. Those from n_on_card on are in mapped host memory. */
+struct page_memory {
+    uint8_t *card, *mapped;
+    uint64_t page_bytes;
+    int32_t n_on_card;
+};
+
+/* A page that the pass uses. Its place in their list is its number in the scratch. */
+struct live_page {
+    int32_t page;
+    int16_t n_old, n_tokens; /* the first n_old are fetched, and the others are the pass's own */
+};
+
+/* A part of a page is the keys or the values of one head. In int8 a page is codes [part][KV_PAGE][head_size],
+ * then bf16 scales [part][KV_PAGE][head_size / KV_GROUP]. */
+struct stage_args {
+    struct batch_info batch; /* its pages are numbers in the scratch */
+    struct page_memory stored;
+    const struct live_page *live;
+    h16 *staged;
+    const int32_t *rows, *selected; /* the rows that fetch their own blocks, and every row's list */
+    int32_t n_parts, head_size, is_int8, n_kept;
+};
+
+#endif

@@ -1,0 +1,142 @@
+/* Staging KV pages (see kv.h). The pass's own tokens arrive in the scratch, and go the other way.
+ *
+ * int8: backend.h defines a group's scale and codes. The 16-bit value of a code is code * scale, which is
+ * exact in f32, rounded. The pass's own tokens take that value too, so no cut shows. */
+#include "portable/pages.h"
+#include "portable/values.h"
+#include "sparse.h"
+
+enum { TOGETHER = 4, GROUP_RUNS = KV_GROUP / RUN }; /* a thread has TOGETHER loads on their way */
+
+#define ROUNDER 12582912.0f /* adding it rounds to an integer, and leaves that in the low bits */
+
+struct codes {
+    alignas(8) uint32_t w[2];
+};
+
+/* A run of one token. */
+struct place {
+    uint8_t *stored;
+    uint16_t *scale;
+    h16 *staged;
+};
+
+DEVICE struct place find_place(const struct stage_args *a, int number, int part, int token, int col) {
+    uint8_t *page = page_address(&a->stored, a->live[number].page);
+    int part_size = KV_PAGE * a->head_size, page_size = a->n_parts * part_size;
+    int in_panels = part * part_size + panel_place(token, col);
+    int in_rows = part * part_size + token * a->head_size + col;
+    struct place place = {page + (a->is_int8 ? in_rows : in_panels * (int)sizeof(h16)),
+                          (uint16_t *)(page + page_size) + in_rows / KV_GROUP,
+                          a->staged + (size_t)number * page_size + in_panels};
+    return place;
+}
+
+DEVICE struct words4 widen_codes(struct codes codes, uint32_t scale_bits) {
+    float scale = bits_to_float(scale_bits << 16);
+    struct words4 words;
+    UNROLL for (int i = 0; i < RUN / 2; i++) {
+        uint32_t pair = codes.w[i / 2] >> i % 2 * 16;
+        words.w[i] = pack_pair_saturated((float)(int8_t)pair * scale, (float)(int8_t)(pair >> 8) * scale);
+    }
+    return words;
+}
+
+/* A place may come twice. */
+DEVICE void fetch_runs(const struct stage_args *a, const struct place places[TOGETHER]) {
+    if (!a->is_int8) {
+        struct words4 words[TOGETHER];
+        UNROLL for (int i = 0; i < TOGETHER; i++) words[i] = *(const struct words4 *)places[i].stored;
+        UNROLL for (int i = 0; i < TOGETHER; i++) * (struct words4 *)places[i].staged = words[i];
+        return;
+    }
+    struct codes codes[TOGETHER];
+    uint32_t scales[TOGETHER];
+    UNROLL for (int i = 0; i < TOGETHER; i++) {
+        codes[i] = *(const struct codes *)places[i].stored;
+        scales[i] = *places[i].scale;
+    }
+    UNROLL for (int i = 0; i < TOGETHER; i++) {
+        *(struct words4 *)places[i].staged = widen_codes(codes[i], scales[i]);
+    }
+}
+
+DEVICE void quantize_group(const struct place places[GROUP_RUNS]) {
+    struct run x[GROUP_RUNS];
+    float largest = 0, poison = 0; /* NaN if any value is not finite */
+    UNROLL for (int r = 0; r < GROUP_RUNS; r++) {
+        x[r] = load_run(places[r].staged);
+        UNROLL for (int i = 0; i < RUN; i++) {
+            largest = fmaxf(largest, fabsf(x[r].v[i]));
+            poison = fmaf(x[r].v[i], 0, poison);
+        }
+    }
+    uint32_t scale = largest > 1e-30f ? (float_to_bits(largest / 127) + 0xFFFF) >> 16 : 0;
+    float inverse = scale ? 1 / bits_to_float(scale << 16) : 0;
+    if (poison != 0) scale = 0x7FC0;
+    *places[0].scale = (uint16_t)scale;
+    UNROLL for (int r = 0; r < GROUP_RUNS; r++) {
+        struct codes codes = {{0}};
+        UNROLL for (int i = 0; i < RUN; i++) {
+            codes.w[i / 4] |= (float_to_bits(fmaf(x[r].v[i], inverse, ROUNDER)) & 0xFF) << i % 4 * 8;
+        }
+        *(struct codes *)places[r].stored = codes;
+        *(struct words4 *)places[r].staged = widen_codes(codes, scale);
+    }
+}
+
+DEVICE void store_group(const struct stage_args *a, int number, int part, int token, int col) {
+    struct place places[GROUP_RUNS];
+    UNROLL for (int r = 0; r < GROUP_RUNS; r++) places[r] = find_place(a, number, part, token, col + r * RUN);
+    if (a->is_int8) {
+        quantize_group(places);
+        return;
+    }
+    UNROLL for (int r = 0; r < GROUP_RUNS; r++) {
+        *(struct words4 *)places[r].stored = *(const struct words4 *)places[r].staged;
+    }
+}
+
+/* Block (live page, part). */
+KERNEL(stage_pages, STAGE_THREADS, 4, stage_args) {
+    struct live_page live = a->live[block_x()];
+    int size = a->head_size, shift = count_bits((uint32_t)size - 1), n_old = live.n_old * size;
+    NO_UNROLL for (int first = thread_index() * RUN; first < n_old; first += TOGETHER * STAGE_THREADS * RUN) {
+        struct place places[TOGETHER];
+        UNROLL for (int i = 0; i < TOGETHER; i++) {
+            int at = first + i * STAGE_THREADS * RUN < n_old ? first + i * STAGE_THREADS * RUN : first;
+            places[i] = find_place(a, block_x(), block_y(), at >> shift, at & (size - 1));
+        }
+        fetch_runs(a, places);
+    }
+    NO_UNROLL for (int at = n_old + thread_index() * KV_GROUP; at < live.n_tokens * size;
+                   at += STAGE_THREADS * KV_GROUP) {
+        store_group(a, block_x(), block_y(), at >> shift, at & (size - 1));
+    }
+}
+
+/* Fetches the blocks that some rows have selected. Rows that share one write the same bytes.
+ * Block (entry of `rows`, then STAGE_BLOCKS of its list and part). */
+KERNEL(stage_blocks, STAGE_THREADS, 4, stage_args) {
+    enum { BLOCK_SIZE = QSA_BLOCK * SPARSE_HEAD };
+    int row = a->rows[block_x()], first = block_y() / a->n_parts * STAGE_BLOCKS;
+    const int32_t *selected = a->selected + (size_t)row * a->n_kept;
+    if (selected[0] == QSA_SPOILT) return;
+    const int32_t *numbers = a->batch.pages + a->batch.spans[a->batch.row_spans[row]].first_page;
+    struct place places[TOGETHER];
+    UNROLL for (int i = 0; i < TOGETHER; i++) {
+        int at = (i * STAGE_THREADS + thread_index()) * RUN;
+        int block = selected[min_int(first + at / BLOCK_SIZE, a->n_kept - 1)];
+        int position = block * QSA_BLOCK + at % BLOCK_SIZE / SPARSE_HEAD;
+        places[i] = find_place(a, numbers[position / KV_PAGE], block_y() % a->n_parts, position % KV_PAGE,
+                               at % SPARSE_HEAD);
+    }
+    fetch_runs(a, places);
+}
+
+/* Copies the index's keys, which are never quantized. Block (live page). */
+KERNEL(stage_keys, STAGE_THREADS, 4, stage_args) {
+    const struct words4 *from = (const struct words4 *)page_address(&a->stored, a->live[block_x()].page);
+    struct words4 *to = (struct words4 *)a->staged + (size_t)block_x() * STAGE_THREADS;
+    to[thread_index()] = from[thread_index()];
+}

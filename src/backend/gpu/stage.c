@@ -1,0 +1,138 @@
+/* Staging KV pages (kernels/kv.h). Attention reads 16-bit pages on the card. If a pass's are int8, or some
+ * are in host memory, it gets copies in the scratch, one layer at a time. */
+#include "backend/gpu/internal.h"
+#include "sparse.h"
+
+enum { KEY_PAGE_BYTES = QSA_PAGE_BLOCKS * QSA_DIM * sizeof(h16) };
+
+_Static_assert((int)KV_GROUP == (int)KV_INT8_GROUP, "the kernels and the contract must agree on a group");
+_Static_assert(KEY_PAGE_BYTES == STAGE_THREADS * 16, "stage_keys gives a thread 16 bytes");
+_Static_assert(STAGE_BLOCKS *QSA_BLOCK *SPARSE_HEAD == STAGE_THREADS * 32, "stage_blocks gives it four runs");
+
+static size_t staged_page_bytes(const struct attention_shape *shape) {
+    return kv_page_values(shape) * sizeof(h16);
+}
+
+size_t gpu_kv_page_bytes(const struct backend *backend, const struct attention_shape *shape) {
+    return backend->int8_kv ? kv_int8_page_bytes(shape) : staged_page_bytes(shape);
+}
+
+size_t gpu_plan_stage(const struct gpu *gpu, const struct workload *workload, struct capacity *c) {
+    c->n_pages = workload->n_pages;
+    c->n_pages_on_card = workload->n_pages - workload->n_mapped_pages;
+    if (!gpu->base.int8_kv && !workload->n_mapped_pages) return 0;
+    size_t n_listed = (size_t)workload->max_spans * (size_t)CEIL_DIV(workload->max_context, PAGE_TOKENS);
+    size_t n_live = MIN(n_listed, (size_t)workload->n_pages);
+    c->staged_bytes = n_live * staged_page_bytes(&workload->attention);
+    return (n_listed + (size_t)workload->max_rows) * sizeof(int32_t) + n_live * sizeof(struct live_page);
+}
+
+static int count_pages(const struct span *span) {
+    return CEIL_DIV(span->position + span->n_rows, PAGE_TOKENS);
+}
+
+static bool meets_mapped_page(const struct gpu *gpu, const struct batch *batch) {
+    if (gpu->capacity.n_pages_on_card == gpu->capacity.n_pages) return false;
+    for (const struct span *span = batch->spans; span < batch->spans + batch->n_spans; span++)
+        for (int i = 0; i < count_pages(span); i++)
+            if (span->pages[i] >= gpu->capacity.n_pages_on_card) return true;
+    return false;
+}
+
+/* Do its rows select fewer blocks between them than its old pages hold? */
+static bool fetches_by_row(const struct gpu *gpu, const struct span *span) {
+    return gpu_dense_rows(gpu, span) == 0 &&
+           span->n_rows * gpu->attention.n_kept_blocks < span->position / QSA_BLOCK;
+}
+
+/* A page that spans share is listed once. An entry of stage->numbers counts only if the list confirms it, so
+ * they are never cleared. */
+static void list_pages(struct gpu *gpu, const struct span *span, struct live_page *live, int32_t *numbers) {
+    struct stage *stage = &gpu->pass.stage;
+    bool by_row = fetches_by_row(gpu, span);
+    for (int i = 0; i < count_pages(span); i++) {
+        int32_t page = span->pages[i], *number = &stage->numbers[page];
+        if (*number >= stage->n_live || live[*number].page != page)
+            live[ *number = stage->n_live++] = (struct live_page){.page = page};
+        numbers[i] = *number;
+        int n_old = span->position - i * PAGE_TOKENS;
+        if (by_row && n_old >= PAGE_TOKENS) continue;
+        live[*number].n_old = (int16_t)MIN(MAX(n_old, 0), PAGE_TOKENS);
+        live[*number].n_tokens = (int16_t)MIN(n_old + span->n_rows, PAGE_TOKENS);
+    }
+}
+
+void *gpu_list_stage(struct gpu *gpu, const struct batch *batch, void *lists) {
+    struct stage *stage = &gpu->pass.stage;
+    stage->n_live = stage->n_rows = 0;
+    if (!gpu->capacity.staged_bytes) return lists;
+    stage->meets_mapped = meets_mapped_page(gpu, batch);
+    if (!gpu->base.int8_kv && !stage->meets_mapped) return lists;
+    int32_t *rows = lists;
+    int n_listed = 0;
+    for (const struct span *span = batch->spans; span < batch->spans + batch->n_spans; span++) {
+        n_listed += count_pages(span);
+        for (int i = 0; i < span->n_rows && fetches_by_row(gpu, span); i++)
+            rows[stage->n_rows++] = span->first_row + i;
+    }
+    int32_t *numbers = rows + stage->n_rows;
+    struct live_page *live = (struct live_page *)(numbers + n_listed);
+    for (int i = 0; i < batch->n_spans; i++)
+        list_pages(gpu, &batch->spans[i], live, numbers + gpu->pass.host_spans[i].first_page);
+    stage->rows = pass_on_card(&gpu->pass, rows);
+    stage->pages = pass_on_card(&gpu->pass, numbers);
+    stage->live = pass_on_card(&gpu->pass, live);
+    return live + stage->n_live;
+}
+
+void gpu_redirect_attention(const struct gpu *gpu, struct attention_args *args) {
+    if (!gpu->pass.stage.n_live) return;
+    args->batch.pages = gpu->pass.stage.pages;
+    args->pages = gpu->scratch;
+    args->page_bytes = staged_page_bytes(&gpu->attention);
+}
+
+static struct stage_args arguments(const struct gpu *gpu, void *pages, void *mapped, size_t page_bytes) {
+    struct stage_args args = {
+        .batch = gpu->pass.batch,
+        .stored = gpu_page_memory(gpu, pages, mapped, page_bytes),
+        .live = gpu->pass.stage.live,
+        .staged = (h16 *)gpu->scratch,
+        .rows = gpu->pass.stage.rows,
+        .n_parts = 2 * gpu->attention.n_kv_heads,
+        .head_size = gpu->attention.head_size,
+        .is_int8 = gpu->base.int8_kv,
+        .n_kept = gpu->attention.n_kept_blocks,
+    };
+    args.batch.pages = gpu->pass.stage.pages;
+    return args;
+}
+
+void gpu_stage_pages(struct gpu *gpu, const struct attention_layer *layer) {
+    const struct stage *stage = &gpu->pass.stage;
+    if (!stage->n_live) return;
+    struct stage_args args = arguments(gpu, layer->pages, layer->mapped_pages, layer->page_bytes);
+    args.selected = layer->selected;
+    backend_mark(&gpu->base, "kv staging");
+    struct launch pages = {"stage:stage_pages", stage->n_live, args.n_parts, .threads = STAGE_THREADS};
+    card_launch(&gpu->card, pages, &args);
+    struct launch blocks = {"stage:stage_blocks", stage->n_rows,
+                            CEIL_DIV(args.n_kept, STAGE_BLOCKS) * args.n_parts, .threads = STAGE_THREADS};
+    card_launch(&gpu->card, blocks, &args);
+}
+
+void gpu_stage_keys(struct gpu *gpu, const struct index_layer *layer, struct select_args *select) {
+    if (!gpu->pass.stage.meets_mapped) return;
+    struct stage_args args = arguments(gpu, layer->keys, layer->mapped_keys, layer->page_bytes);
+    backend_mark(&gpu->base, "kv staging");
+    struct launch launch = {"stage:stage_keys", gpu->pass.stage.n_live, .threads = STAGE_THREADS};
+    card_launch(&gpu->card, launch, &args);
+    select->batch = args.batch;
+    select->keys = gpu->scratch;
+    select->page_bytes = KEY_PAGE_BYTES;
+}
+
+struct page_memory gpu_page_memory(const struct gpu *gpu, void *pages, void *mapped, size_t page_bytes) {
+    return (struct page_memory){pages, mapped, page_bytes,
+                                mapped ? gpu->capacity.n_pages_on_card : INT32_MAX};
+}
