@@ -119,7 +119,8 @@ static const struct gdn_case FULL[] = {
 void check_gdn(struct harness *harness) {
     static const int LENGTHS[] = {0, 1, 2, 3, 4, 63, 64, 65, 129, 1024, 4097, 16385};
     for (size_t i = 0; i < COUNT_OF(LENGTHS) && (harness->full || LENGTHS[i] < 1024); i++) {
-        struct gdn_case c = {.shape = {1, harness->full ? 3 : 1, false}, .sequences = {1, {LENGTHS[i]}}};
+        struct gdn_case c = {.shape = {1, harness->full ? 3 : 1, false, false},
+                             .sequences = {1, {LENGTHS[i]}}};
         trial_run(harness, run_case, &c, "gdn/length-%d", LENGTHS[i]);
     }
     const struct gdn_case *cases = harness->full ? FULL : SMALL;

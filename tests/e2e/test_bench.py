@@ -123,6 +123,14 @@ def test_long_prompt_targets(render):
     assert "| Stage `moe`, ms | 1,024.0 | 12,000.0 | 150.0 |" in page
 
 
+def test_follow_ups_come_from_the_cache():
+    command = [BUILD / "bench_long", "cpu", "tiny-next"]
+    steps = map(json.loads, subprocess.check_output([*command, "40", "150", "70+9", "150+9"]).splitlines())
+    assert [(s["cached_tokens"], s["tokens"]) for s in steps] == [(0, 40), (0, 150), (70, 9), (150, 9)]
+    refused = subprocess.run([*command, "70+"], capture_output=True, text=True)
+    assert refused.returncode == 1 and "a step is N or C+N" in refused.stderr
+
+
 def test_lost_marker(render, tmp_path):
     page = tmp_path / "performance.md"
     broken = page.read_text().replace("<!-- end -->", "", 1)
