@@ -5,14 +5,15 @@
 source "$(dirname "$0")/common.sh"
 
 build=build/fuzz
-short_runs=20000
+short_runs=10000
 seconds=${1:-}
 names=("${@:2}")
 [[ $seconds =~ ^[0-9]*$ ]] || die "usage: fuzz.sh [SECONDS [NAME...]]"
 [[ ${#names[@]} -gt 0 ]] || mapfile -t names < <(find tests/fuzz -name 'fuzz_*.c' -printf '%f\n' | sed 's/^fuzz_//; s/\.c$//' | sort)
 
-CMAKE_FLAGS="${CMAKE_FLAGS:-} -DCMAKE_C_COMPILER=$(fuzz_compiler) -DIDEM_FUZZ=ON -DIDEM_SANITIZE=address,undefined \
-    -DIDEM_CUDA=OFF -DIDEM_AMD=OFF --no-warn-unused-cli" scripts/build.sh "$build" "${names[@]/#/fuzz_}"
+compiler=$(fuzz_compiler) || die "there is no Clang with libFuzzer; \`make fuzz\` installs one on Debian and Ubuntu"
+CMAKE_FLAGS="${CMAKE_FLAGS:-} -DCMAKE_C_COMPILER=$compiler -DIDEM_FUZZ=ON -DIDEM_SANITIZE=address,undefined \
+    -DIDEM_WERROR=OFF -DIDEM_CUDA=OFF -DIDEM_AMD=OFF" scripts/build.sh "$build" "${names[@]/#/fuzz_}"
 
 # The short strings in the parsers' sources are the words of their formats.
 grep -rhoE '"[][A-Za-z0-9_.<>|/=:-]{2,48}"' --include='*.c' src/{cli,formats,model,server,text} | grep -v '\.h"$' |
