@@ -40,7 +40,9 @@ enum {
     INDEX_HEAD_SIZE = 128,
     INDEX_INPUT_WIDTH = (INDEX_HEADS + 1) * INDEX_HEAD_SIZE,
     INDEX_BLOCK = 4, /* tokens that share a key */
-    MAX_KEPT_BLOCKS = 512
+    MAX_KEPT_BLOCKS = 512,
+    SPARSE_HEAD_SIZE = 256, /* of the attention itself */
+    MAX_SPARSE_GROUP = 16   /* its query heads for each KV head */
 };
 
 /* An input row is q (with its gates), k, v. */

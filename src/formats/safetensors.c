@@ -52,6 +52,8 @@ static idem_status add_tensor(const struct stored_file *file, uint64_t data_star
     uint64_t n_stored = (uint64_t)(end - begin), n_bytes;
     TRY(stored_tensor_place(tensor, file, data_start, (uint64_t)begin, n_stored, err));
     if (!find_float_type(dtype, &tensor->type)) {
+        tensor->raw = tensor->data;
+        tensor->n_raw_bytes = n_stored;
         tensor->data = NULL;
         snprintf(tensor->type_name, sizeof tensor->type_name, "%.31s", excerpt_text(dtype).text);
         return IDEM_OK;
@@ -188,7 +190,8 @@ static idem_status refuse_other_checkpoints(const char *directory, const struct 
         bool draft = !strncmp(name, "mtp.", 4), vision = strstr(name, "visual.");
         n_draft += draft;
         n_vision += vision;
-        for (size_t j = 0; suffix && !draft && !vision && j < COUNT_OF(QUANTIZED); j++)
+        bool is_exempt = draft || vision || strstr(name, ".ngram_embedding."); /* that table may be FP8 */
+        for (size_t j = 0; suffix && !is_exempt && j < COUNT_OF(QUANTIZED); j++)
             if (!strcmp(suffix, QUANTIZED[j].suffix))
                 return FAIL(err, IDEM_ERR_UNSUPPORTED,
                             "%s: a checkpoint quantized with %s (it has '%s') is not supported; use the BF16 "

@@ -14,6 +14,9 @@ struct stored_tensor {
     const uint8_t *data;
     enum tensor_type type; /* only with data */
     char type_name[32];    /* only without: "F8_E4M3", "TQ1_0 (id 34)" */
+    /* Only without data, and only in safetensors: its bytes, whose number has not been checked. */
+    const uint8_t *raw;
+    uint64_t n_raw_bytes;
     int n_dims;
     uint64_t dims[STORED_MAX_DIMS]; /* outermost first */
     bool taken;                     /* the model has asked for it */

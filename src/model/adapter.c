@@ -154,7 +154,7 @@ static void name_module(const char *prefix, struct weight weight, char module[MO
     const char *name = role_name(weight.role);
     int length = (int)(strlen(name) - strlen(".weight"));
     if (weight.layer < 0)
-        snprintf(module, MODULE_BYTES, "%.*s", length, name);
+        snprintf(module, MODULE_BYTES, "%s%.*s", weight.role == ROLE_HEAD ? "" : prefix, length, name);
     else
         snprintf(module, MODULE_BYTES, "%slayers.%d.%.*s", prefix, weight.layer, length, name);
 }

@@ -75,10 +75,28 @@ static idem_status settle_experts(struct model_config *config, const char *sourc
 
 static idem_status settle_streams(struct model_config *config, const char *source, idem_error *err) {
     config->streams.width = config->hidden_size;
-    TRY(check_width(source, "rank of the hyper-connections", config->streams.rank, WIDTH_MULTIPLE, err));
-    if (config->attention.rope_size <= INDEX_HEAD_SIZE) return IDEM_OK;
-    return FAIL(err, IDEM_ERR_FORMAT, "%s: rope turns %d values, but a head of the indexer has only %d",
-                source, config->attention.rope_size, INDEX_HEAD_SIZE);
+    return check_width(source, "rank of the hyper-connections", config->streams.rank, WIDTH_MULTIPLE, err);
+}
+
+idem_status model_set_budget(idem_model *model, const char *source, int n_tokens, idem_error *err) {
+    model->config.attention.n_kept_blocks = n_tokens / INDEX_BLOCK;
+    if (n_tokens % INDEX_BLOCK == 0 && n_tokens <= MAX_KEPT_BLOCKS * INDEX_BLOCK) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_UNSUPPORTED,
+                "%s: the indexer's budget is %d tokens; idem needs a multiple of %d, up to %d", source,
+                n_tokens, INDEX_BLOCK, MAX_KEPT_BLOCKS * INDEX_BLOCK);
+}
+
+static idem_status check_sparse_attention(const struct attention_shape *shape, const char *source,
+                                          idem_error *err) {
+    if (shape->rope_size > INDEX_HEAD_SIZE)
+        return FAIL(err, IDEM_ERR_FORMAT, "%s: rope turns %d values, but a head of the indexer has only %d",
+                    source, shape->rope_size, INDEX_HEAD_SIZE);
+    int group = shape->n_heads / shape->n_kv_heads;
+    if (shape->head_size == SPARSE_HEAD_SIZE && group <= MAX_SPARSE_GROUP) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_UNSUPPORTED,
+                "%s: sparse attention has heads of %d, %d for each key-value head; idem runs heads of %d, up "
+                "to %d for each",
+                source, shape->head_size, group, SPARSE_HEAD_SIZE, MAX_SPARSE_GROUP);
 }
 
 static idem_status settle_ngrams(idem_model *model, const char *source, idem_error *err) {
@@ -151,20 +169,18 @@ idem_status model_settle_config(idem_model *model, const char *source, double ya
     if (has_experts(model->architecture)) TRY(settle_experts(config, source, err));
     if (model->architecture == ARCHITECTURE_FLASH_NEXT) {
         TRY(settle_streams(config, source, err));
+        TRY(check_sparse_attention(&config->attention, source, err));
         TRY(settle_ngrams(model, source, err));
     }
     return settle_context(config, source, yarn_factor, err);
 }
 
 idem_status refuse_architecture(const char *source, const char *name, idem_error *err) {
-    const char *family = strstr(name, "qwen4") == name ? "Qwen3.8-Flash-Next is"
-                         : strstr(name, "moe")         ? "mixture-of-experts models are"
-                                                       : "it is";
-    return FAIL(
-        err, IDEM_ERR_UNSUPPORTED,
-        "%s: the architecture is '%s', and %s not supported in this version; idem runs dense Qwen3.5, "
-        "3.6 and 3.8, Qwen3 and Llama models",
-        source, name, family);
+    return FAIL(err, IDEM_ERR_UNSUPPORTED,
+                "%s: the architecture is '%s', and it is not supported in this version; idem runs Qwen3.5, "
+                "3.6 and 3.8 "
+                "(dense and mixtures of experts), Qwen3.8-Flash-Next, and dense Qwen3 and Llama models",
+                source, name);
 }
 
 idem_status model_set_sampling(idem_model *model, const char *source, double temperature, double top_p,

@@ -20,6 +20,10 @@ static const struct family {
 } FAMILIES[] = {
     {"qwen3_5", ARCHITECTURE_QWEN35, 256, 4, 32768, 0.25},
     {"qwen3_5_text", ARCHITECTURE_QWEN35, 256, 4, 32768, 0.25},
+    {"qwen3_5_moe", ARCHITECTURE_QWEN35_MOE, 256, 2, 32768, 0.25},
+    {"qwen3_5_moe_text", ARCHITECTURE_QWEN35_MOE, 256, 2, 32768, 0.25},
+    {"qwen4_exp", ARCHITECTURE_FLASH_NEXT, 256, 2, 32768, 1},
+    {"qwen4_exp_text", ARCHITECTURE_FLASH_NEXT, 256, 2, 32768, 1},
     {"qwen3", ARCHITECTURE_QWEN3, 128, 0, 32768, 1},
     {"llama", ARCHITECTURE_LLAMA, 0, 0, 2048, 1},
 };
@@ -38,6 +42,14 @@ static const struct fixed_field FIXED_FIELDS[] = {
     {"linear_conv_kernel_dim", GDN_CONV_TAPS, "a convolution of other than 4 taps"},
     {"linear_key_head_dim", GDN_HEAD_SIZE, "a linear-attention head size other than 128"},
     {"linear_value_head_dim", GDN_HEAD_SIZE, "a linear-attention head size other than 128"},
+};
+
+static const struct fixed_field FIXED_NEXT_FIELDS[] = {
+    {"hc_count", N_STREAMS, "other than 4 residual streams"},
+    {"indexer_n_heads", INDEX_HEADS, "an indexer of other than 4 heads"},
+    {"indexer_kv_heads", 1, "an indexer with several keys"},
+    {"indexer_head_dim", INDEX_HEAD_SIZE, "an indexer head size other than 128"},
+    {"indexer_compress_ratio", INDEX_BLOCK, "indexer blocks of other than 4 tokens"},
 };
 
 static const struct fixed_field FIXED_YARN_FIELDS[] = {
@@ -114,10 +126,12 @@ static idem_status check_fixed(const struct fields *fields, const struct fixed_f
     return IDEM_OK;
 }
 
-static idem_status check_features(const struct fields *fields) {
+static idem_status check_features(const struct fields *fields, enum architecture architecture) {
     const json_t *quantization = get(fields, "quantization_config");
-    if (quantization || get(fields, "quantization")) {
-        const char *method = json_string_value(json_object_get(quantization, "quant_method"));
+    const char *method = json_string_value(json_object_get(quantization, "quant_method"));
+    /* An n-gram table may be FP8. Any other tensor of that type is refused when it is reached. */
+    bool may_be_sound = architecture == ARCHITECTURE_FLASH_NEXT && method && !strcmp(method, "fp8");
+    if ((quantization && !may_be_sound) || get(fields, "quantization")) {
         return FAIL(
             fields->err, IDEM_ERR_UNSUPPORTED,
             "%s: a checkpoint quantized with %s is not supported; use the BF16 original or a GGUF file",
@@ -128,7 +142,7 @@ static idem_status check_features(const struct fields *fields) {
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         return refuse_field(fields, "hidden_act", "an activation other than silu");
     if (json_array_size(get(fields, "mlp_only_layers")))
-        return refuse_field(fields, "mlp_only_layers", "a mixture of experts");
+        return refuse_field(fields, "mlp_only_layers", "dense layers among those with experts");
     return check_fixed(fields, FIXED_FIELDS, COUNT_OF(FIXED_FIELDS));
 }
 
@@ -143,12 +157,29 @@ static idem_status read_family(const struct fields *root, const struct family **
     return refuse_architecture(root->path, excerpt_text(model_type).text, root->err);
 }
 
+static idem_status read_experts(const struct fields *text, enum architecture architecture,
+                                struct model_config *config) {
+    bool is_next = architecture == ARCHITECTURE_FLASH_NEXT;
+    TRY(get_size(text, "num_experts", is_next ? 512 : 256, MAX_WIDTH, &config->moe.n_experts));
+    TRY(get_size(text, "num_experts_per_tok", is_next ? 10 : 8, MAX_WIDTH, &config->moe.n_chosen));
+    TRY(get_size(text, "moe_intermediate_size", 512, MAX_WIDTH, &config->moe.ffn_size));
+    TRY(get_size(text, "shared_expert_intermediate_size", 512, MAX_WIDTH, &config->ffn_size));
+    const json_t *renormalizes = is_next ? get(text, "norm_topk_prob") : NULL;
+    if (renormalizes && !json_is_boolean(renormalizes))
+        return wrong_kind(text, "norm_topk_prob", "true or false");
+    config->moe.softmax_over_all = json_is_false(renormalizes);
+    return IDEM_OK;
+}
+
 static idem_status read_sizes(const struct fields *text, const struct family *family,
                               struct model_config *config) {
     struct attention_shape *attention = &config->attention;
     TRY(get_size(text, "num_hidden_layers", REQUIRED, MAX_LAYERS, &config->n_layers));
     TRY(get_size(text, "hidden_size", REQUIRED, MAX_WIDTH, &config->hidden_size));
-    TRY(get_size(text, "intermediate_size", REQUIRED, MAX_WIDTH, &config->ffn_size));
+    if (has_experts(family->architecture))
+        TRY(read_experts(text, family->architecture, config));
+    else
+        TRY(get_size(text, "intermediate_size", REQUIRED, MAX_WIDTH, &config->ffn_size));
     TRY(get_size(text, "vocab_size", REQUIRED, MAX_VOCAB, &config->n_vocab));
     TRY(get_size(text, "max_position_embeddings", family->context, MAX_CONTEXT, &config->max_context));
     TRY(get_size(text, "num_attention_heads", REQUIRED, MAX_HEADS, &attention->n_heads));
@@ -205,7 +236,7 @@ static idem_status read_rope(const struct fields *text, const struct family *fam
 }
 
 static idem_status read_layers(const struct fields *text, idem_model *model) {
-    bool hybrid = model->architecture == ARCHITECTURE_QWEN35;
+    bool hybrid = is_hybrid(model->architecture);
     int interval = 1;
     if (hybrid) TRY(get_size(text, "full_attention_interval", 4, MAX_LAYERS, &interval));
     TRY(model_add_layers(model, interval, text->err));
@@ -217,11 +248,57 @@ static idem_status read_layers(const struct fields *text, idem_model *model) {
         const char *kind = json_string_value(json_array_get(kinds, (size_t)i));
         if (!kind) return wrong_kind(text, "layer_types", "a list of strings");
         bool is_gdn = hybrid && !strcmp(kind, "linear_attention");
-        if (!is_gdn && strcmp(kind, "full_attention") != 0)
+        bool is_sparse = model->architecture == ARCHITECTURE_FLASH_NEXT &&
+                         (!strcmp(kind, "indexed_attention") || !strcmp(kind, "qwen_sparse_attention"));
+        if (!is_gdn && !is_sparse && strcmp(kind, "full_attention") != 0)
             return refuse_field(text, "layer_types", excerpt_text(kind).text);
         model->layers[i].kind = is_gdn ? MIXER_GDN : MIXER_ATTENTION;
     }
     return IDEM_OK;
+}
+
+static idem_status read_ngram_sizes(const struct fields *text, struct model_config *config) {
+    struct ngram_config *ngrams = &config->ngrams;
+    int width;
+    TRY(get_size(text, "ngram_size", 3, MAX_HEADS, &ngrams->size));
+    TRY(get_size(text, "heads_per_ngram", 8, MAX_HEADS, &ngrams->heads_per_size));
+    TRY(get_size(text, "ple_conv_kernel_size", 4, MAX_WIDTH, &config->streams.ple_taps));
+    TRY(get_size(text, "ple_embed_dim", config->hidden_size, MAX_WIDTH, &width));
+    int n_heads = MAX(ngram_heads(ngrams), 1);
+    if (width % n_heads) return wrong_kind(text, "ple_embed_dim", "a multiple of the number of n-gram heads");
+    ngrams->row_width = width / n_heads;
+    const json_t *eos = get(text, "eos_token_id");
+    int64_t id;
+    if (!json_whole_number(json_is_array(eos) ? json_array_get(eos, 0) : eos, 0, INT32_MAX, &id))
+        return wrong_kind(text, "eos_token_id", "an id, or a list that starts with one: the n-grams need it");
+    ngrams->eos = (int32_t)id;
+    return IDEM_OK;
+}
+
+static idem_status read_ngrams(const struct fields *text, idem_model *model) {
+    const json_t *layers = get(text, "ple_layer_ids");
+    if (layers && !json_is_array(layers)) return wrong_kind(text, "ple_layer_ids", "a list");
+    for (size_t i = 0; i < json_array_size(layers); i++) {
+        int64_t number;
+        if (!json_whole_number(json_array_get(layers, i), 1, INT32_MAX, &number))
+            return wrong_kind(text, "ple_layer_ids", "a list of layers, which count from 1");
+        TRY(model_add_ngrams(model, text->path, number - 1, text->err));
+    }
+    return json_array_size(layers) ? read_ngram_sizes(text, &model->config) : IDEM_OK;
+}
+
+static idem_status read_flash_next(const struct fields *text, idem_model *model) {
+    const char *gate = "silu";
+    int budget;
+    TRY(check_fixed(text, FIXED_NEXT_FIELDS, COUNT_OF(FIXED_NEXT_FIELDS)));
+    TRY(get_size(text, "hc_lowrank", 320, MAX_WIDTH, &model->config.streams.rank));
+    TRY(get_text(text, "output_gate_type", &gate));
+    model->config.gdn.sigmoid_gate = !strcmp(gate, "sigmoid");
+    if (!model->config.gdn.sigmoid_gate && strcmp(gate, "silu") != 0 && strcmp(gate, "swish") != 0)
+        return refuse_field(text, "output_gate_type", "a gate other than sigmoid or silu");
+    TRY(get_size(text, "indexer_budget", REQUIRED, MAX_CONTEXT, &budget));
+    TRY(model_set_budget(model, text->path, budget, text->err));
+    return read_ngrams(text, model);
 }
 
 static idem_status read_model(const struct fields *root, const char *directory, double yarn_factor,
@@ -231,11 +308,12 @@ static idem_status read_model(const struct fields *root, const char *directory, 
     TRY(read_family(root, &family));
     model->architecture = family->architecture;
     TRY(get_object(root, "text_config", &text));
-    TRY(check_features(root));
-    TRY(check_features(&text));
+    TRY(check_features(root, model->architecture));
+    TRY(check_features(&text, model->architecture));
     TRY(read_sizes(&text, family, &model->config));
     TRY(read_rope(&text, family, &model->config));
     TRY(read_layers(&text, model));
+    if (model->architecture == ARCHITECTURE_FLASH_NEXT) TRY(read_flash_next(&text, model));
     TRY(model_settle_config(model, root->path, yarn_factor, root->err));
 
     bool may_tie =

@@ -10,16 +10,35 @@
 
 enum { KEY_BYTES = 96, REQUIRED = -1 };
 
-static const char *const PREFIXES[] = {
-    [ARCHITECTURE_QWEN35] = "qwen35", [ARCHITECTURE_QWEN3] = "qwen3", [ARCHITECTURE_LLAMA] = "llama"};
+static const char *const PREFIXES[] = {[ARCHITECTURE_QWEN35] = "qwen35",
+                                       [ARCHITECTURE_QWEN3] = "qwen3",
+                                       [ARCHITECTURE_LLAMA] = "llama",
+                                       [ARCHITECTURE_QWEN35_MOE] = "qwen35moe",
+                                       [ARCHITECTURE_FLASH_NEXT] = "qwen4exp"};
 
 /* Keys that change the computation unless they have the value that idem assumes. */
-static const struct {
+struct fixed_key {
     const char *key;
     double value;
     const char *feature;
-} FIXED_KEYS[] = {
-    {"expert_count", 0, "a mixture of experts"},
+};
+
+static const struct fixed_key FIXED_DENSE_KEYS[] = {
+    {"expert_count", 0, "a mixture of experts in this architecture"}};
+
+static const struct fixed_key FIXED_EXPERT_KEYS[] = {
+    {"expert_gating_func", 1, "routing by other than a softmax"},
+    {"expert_weights_scale", 1, "a scale on the experts' weights"},
+    {"leading_dense_block_count", 0, "a dense layer among those with experts"},
+};
+
+static const struct fixed_key FIXED_NEXT_KEYS[] = {
+    {"hyper_connection.count", N_STREAMS, "other than 4 residual streams"},
+    {"attention.indexer.head_count", INDEX_HEADS, "an indexer of other than 4 heads"},
+    {"attention.indexer.key_length", INDEX_HEAD_SIZE, "an indexer head size other than 128"},
+};
+
+static const struct fixed_key FIXED_KEYS[] = {
     {"attention.sliding_window", 0, "sliding-window attention"},
     {"attention.causal", 1, "bidirectional attention"},
     {"attention.scale", 0, "a custom attention scale"},
@@ -91,20 +110,21 @@ static idem_status read_architecture(struct keys *keys, idem_model *model) {
     return refuse_architecture(keys->path, excerpt(name.data, name.size).text, keys->err);
 }
 
-static idem_status check_fixed_keys(const struct keys *keys) {
-    for (size_t i = 0; i < COUNT_OF(FIXED_KEYS); i++) {
-        double value = FIXED_KEYS[i].value;
-        TRY(get_number(keys, FIXED_KEYS[i].key, &value));
-        if (value != FIXED_KEYS[i].value)
+static idem_status check_fixed_keys(const struct keys *keys, const struct fixed_key *fixed, size_t n_fixed) {
+    for (size_t i = 0; i < n_fixed; i++) {
+        double value = fixed[i].value;
+        TRY(get_number(keys, fixed[i].key, &value));
+        if (value != fixed[i].value)
             return FAIL(keys->err, IDEM_ERR_UNSUPPORTED,
                         "%s: key '%s.%s' is %g: %s is not supported in this version", keys->path,
-                        keys->prefix, FIXED_KEYS[i].key, value, FIXED_KEYS[i].feature);
+                        keys->prefix, fixed[i].key, value, fixed[i].feature);
     }
     return IDEM_OK;
 }
 
 static idem_status read_vocab_size(const struct keys *keys, idem_model *model, int n_draft_layers) {
-    if (n_draft_layers && !tensor_set_find(&model->stored, "blk.0.attn_norm.weight"))
+    if (n_draft_layers && !tensor_set_find(&model->stored, "blk.0.attn_norm.weight") &&
+        !tensor_set_find(&model->stored, "blk.0.hc_attn_norm.weight"))
         return FAIL(keys->err, IDEM_ERR_FORMAT,
                     "%s: only a draft layer (mtp side file), not a model; give the main GGUF file",
                     keys->path);
@@ -127,7 +147,6 @@ static idem_status read_sizes(const struct keys *keys, struct model_config *conf
     TRY(get_size(keys, "nextn_predict_layers", 0, n_blocks - 1, n_draft_layers));
     config->n_layers = n_blocks - *n_draft_layers;
     TRY(get_size(keys, "embedding_length", REQUIRED, MAX_WIDTH, &config->hidden_size));
-    TRY(get_size(keys, "feed_forward_length", REQUIRED, MAX_WIDTH, &config->ffn_size));
     TRY(get_size(keys, "context_length", REQUIRED, MAX_CONTEXT, &config->max_context));
     TRY(get_size(keys, "attention.head_count", REQUIRED, MAX_HEADS, &attention->n_heads));
     TRY(get_size(keys, "attention.key_length", config->hidden_size / attention->n_heads, MAX_WIDTH,
@@ -138,6 +157,23 @@ static idem_status read_sizes(const struct keys *keys, struct model_config *conf
     TRY(get_number(keys, "attention.layer_norm_rms_epsilon", &epsilon));
     config->epsilon = (float)epsilon;
     return IDEM_OK;
+}
+
+static idem_status read_feed_forward(const struct keys *keys, idem_model *model) {
+    struct model_config *config = &model->config;
+    if (!has_experts(model->architecture)) {
+        TRY(check_fixed_keys(keys, FIXED_DENSE_KEYS, COUNT_OF(FIXED_DENSE_KEYS)));
+        return get_size(keys, "feed_forward_length", REQUIRED, MAX_WIDTH, &config->ffn_size);
+    }
+    int64_t renormalizes = true;
+    TRY(check_fixed_keys(keys, FIXED_EXPERT_KEYS, COUNT_OF(FIXED_EXPERT_KEYS)));
+    TRY(get_size(keys, "expert_count", REQUIRED, MAX_WIDTH, &config->moe.n_experts));
+    TRY(get_size(keys, "expert_used_count", REQUIRED, MAX_WIDTH, &config->moe.n_chosen));
+    TRY(get_size(keys, "expert_feed_forward_length", REQUIRED, MAX_WIDTH, &config->moe.ffn_size));
+    TRY(gguf_get_int(keys->gguf, full_name(keys, "expert_weights_norm").text, &renormalizes, keys->err));
+    config->moe.softmax_over_all = !renormalizes;
+    return get_size(keys, "expert_shared_feed_forward_length", config->moe.ffn_size, MAX_WIDTH,
+                    &config->ffn_size);
 }
 
 static idem_status read_rope(const struct keys *keys, struct rope_config *rope) {
@@ -194,7 +230,7 @@ static idem_status read_kv_heads(const struct keys *keys, idem_model *model) {
     TRY(get_per_layer(keys, KEY, model->config.n_layers, counts, &is_list));
     for (int i = 0; i < (is_list ? model->config.n_layers : 1); i++) {
         if (!n_heads) n_heads = counts[i];
-        if (!counts[i] && model->architecture == ARCHITECTURE_QWEN35) continue;
+        if (!counts[i] && is_hybrid(model->architecture)) continue;
         if (counts[i] != n_heads || !n_heads)
             return FAIL(keys->err, IDEM_ERR_UNSUPPORTED,
                         "%s: key '%s.%s' must give every attention layer the same count, above 0", keys->path,
@@ -210,7 +246,7 @@ static idem_status read_kv_heads(const struct keys *keys, idem_model *model) {
 }
 
 static idem_status read_layers(const struct keys *keys, idem_model *model) {
-    if (model->architecture != ARCHITECTURE_QWEN35) return model_add_layers(model, 1, keys->err);
+    if (!is_hybrid(model->architecture)) return model_add_layers(model, 1, keys->err);
     int interval;
     int64_t recurrent[MAX_LAYERS];
     bool is_list;
@@ -220,6 +256,85 @@ static idem_status read_layers(const struct keys *keys, idem_model *model) {
     for (int i = 0; is_list && i < model->config.n_layers; i++)
         model->layers[i].kind = recurrent[i] ? MIXER_GDN : MIXER_ATTENTION;
     return read_gdn(keys, &model->config.gdn);
+}
+
+static idem_status read_indexer(const struct keys *keys, idem_model *model) {
+    static const char RATIOS[] = "attention.compress_ratios";
+    int64_t ratios[MAX_LAYERS] = {INDEX_BLOCK};
+    bool is_list;
+    int budget;
+    TRY(get_per_layer(keys, RATIOS, model->config.n_layers, ratios, &is_list));
+    for (int i = 0; i < model->config.n_layers; i++) {
+        int64_t ratio = ratios[is_list ? i : 0];
+        if (model->layers[i].kind == MIXER_ATTENTION && ratio != INDEX_BLOCK)
+            return FAIL(keys->err, IDEM_ERR_UNSUPPORTED,
+                        "%s: key '%s.%s' is %" PRId64
+                        " for layer %d; idem runs indexer blocks of %d tokens only",
+                        keys->path, keys->prefix, RATIOS, ratio, i, INDEX_BLOCK);
+    }
+    TRY(get_size(keys, "attention.indexer.top_k", REQUIRED, MAX_CONTEXT, &budget));
+    return model_set_budget(model, keys->path, budget, keys->err);
+}
+
+/* Counts the integers of a list, and copies as many as there is room for. */
+static idem_status get_list(const struct keys *keys, const char *key, int64_t *values, size_t capacity,
+                            size_t *n_values) {
+    int64_t *list;
+    TRY(gguf_get_ints(keys->gguf, full_name(keys, key).text, &list, n_values, keys->err));
+    if (*n_values) memcpy(values, list, MIN(*n_values, capacity) * sizeof *list);
+    free(list);
+    return IDEM_OK;
+}
+
+static idem_status get_constants(const struct keys *keys, const char *key, int n_wanted, int64_t *values,
+                                 size_t capacity) {
+    size_t n_values;
+    TRY(get_list(keys, key, values, capacity, &n_values));
+    if (n_values == (size_t)n_wanted) return IDEM_OK;
+    return FAIL(keys->err, IDEM_ERR_FORMAT,
+                "%s: key '%s.%s' has %zu values, but the configuration calls for %d", keys->path,
+                keys->prefix, key, n_values, n_wanted);
+}
+
+static idem_status read_ngram_table(const struct keys *keys, struct model_config *config,
+                                    struct ngram_table *table) {
+    struct ngram_config *ngrams = &config->ngrams;
+    TRY(get_size(keys, "ple.ngram_size", REQUIRED, MAX_HEADS, &ngrams->size));
+    TRY(get_size(keys, "ple.heads_per_ngram", REQUIRED, MAX_HEADS, &ngrams->heads_per_size));
+    TRY(get_size(keys, "embedding_length_per_layer_input", REQUIRED, MAX_WIDTH, &ngrams->row_width));
+    TRY(get_size(keys, "ple.conv_kernel", REQUIRED, MAX_WIDTH, &config->streams.ple_taps));
+    TRY(gguf_require(keys->gguf, full_name(keys, "ple.eos_token_id").text, keys->err));
+    TRY(get_size(keys, "ple.eos_token_id", 0, MAX_VOCAB, &ngrams->eos));
+    TRY(get_constants(keys, "ple.layer_multipliers", ngrams->size, table->multipliers, MAX_NGRAM_SIZE));
+    TRY(get_constants(keys, "ple.head_vocab_sizes", ngram_heads(ngrams), table->head_rows, MAX_NGRAM_HEADS));
+    return get_constants(keys, "ple.head_offsets", ngram_heads(ngrams), table->head_starts, MAX_NGRAM_HEADS);
+}
+
+static idem_status read_ngrams(const struct keys *keys, idem_model *model) {
+    for (size_t i = 0; i < model->stored.n_tensors; i++)
+        if (strstr(model->stored.tensors[i].name, "ple_ngram_embd"))
+            return FAIL(keys->err, IDEM_ERR_UNSUPPORTED,
+                        "%s: tensor '%s' shows that a fork of llama.cpp made this file, with an n-gram table "
+                        "for each head; use one from llama.cpp's own converter",
+                        keys->path, model->stored.tensors[i].name);
+    int64_t layer = 0;
+    size_t n_layers;
+    TRY(get_list(keys, "ple.layers", &layer, 1, &n_layers));
+    if (!n_layers) return IDEM_OK;
+    if (n_layers > 1)
+        return FAIL(keys->err, IDEM_ERR_FORMAT,
+                    "%s: key '%s.ple.layers' lists %zu layers, but GGUF has room for one n-gram table",
+                    keys->path, keys->prefix, n_layers);
+    TRY(model_add_ngrams(model, keys->path, layer, keys->err));
+    return read_ngram_table(keys, &model->config, model->layers[layer].ngrams);
+}
+
+static idem_status read_flash_next(const struct keys *keys, idem_model *model) {
+    model->config.gdn.sigmoid_gate = true;
+    TRY(check_fixed_keys(keys, FIXED_NEXT_KEYS, COUNT_OF(FIXED_NEXT_KEYS)));
+    TRY(get_size(keys, "hyper_connection.low_rank", REQUIRED, MAX_WIDTH, &model->config.streams.rank));
+    TRY(read_indexer(keys, model));
+    return read_ngrams(keys, model);
 }
 
 static idem_status read_sampling(const struct keys *keys, idem_model *model) {
@@ -235,12 +350,14 @@ static idem_status read_model(const struct gguf *gguf, double yarn_factor, idem_
     struct keys keys = {.gguf = gguf, .path = gguf_path(gguf), .err = err};
     int n_draft_layers;
     TRY(read_architecture(&keys, model));
-    TRY(check_fixed_keys(&keys));
+    TRY(check_fixed_keys(&keys, FIXED_KEYS, COUNT_OF(FIXED_KEYS)));
     TRY(read_sizes(&keys, &model->config, &n_draft_layers));
+    TRY(read_feed_forward(&keys, model));
     TRY(read_vocab_size(&keys, model, n_draft_layers));
     TRY(read_rope(&keys, &model->config.rope));
     TRY(read_layers(&keys, model));
     TRY(read_kv_heads(&keys, model));
+    if (model->architecture == ARCHITECTURE_FLASH_NEXT) TRY(read_flash_next(&keys, model));
     TRY(model_settle_config(model, keys.path, yarn_factor, err));
     TRY(weights_from_gguf(model, keys.path, n_draft_layers, err));
     struct tokenizer *tokenizer;

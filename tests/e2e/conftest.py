@@ -34,5 +34,18 @@ def idem():
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """models("qwen3_5"), "qwen3" or "llama": a small random Model, made once. Leave its files alone."""
+    """models("qwen3_5"), or of another family: a small random Model, made once. Leave its files alone."""
     return functools.cache(lambda family: Model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture
+def refused(idem):
+    """Asserts that a model does not open, and that the message has each phrase."""
+
+    def check(path, *phrases, env=None):
+        done = idem("info", "-m", path, "--device", "cpu", status=1, env=env)
+        assert done.stdout == ""
+        for phrase in phrases:
+            assert phrase in done.stderr
+
+    return check

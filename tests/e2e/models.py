@@ -1,7 +1,7 @@
 """Small random models: written by transformers, converted to GGUF, and scored by transformers in f32.
 
-The `models` fixture of conftest.py gives one shared Model for each name in FAMILIES. Importing this module
-does not import torch.
+The `models` fixture of conftest.py gives one shared Model for each name in FAMILIES and SPARSE_FAMILIES.
+Importing this module does not import torch.
 """
 
 import copy
@@ -9,6 +9,7 @@ import dataclasses
 import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -43,7 +44,35 @@ FAMILIES = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e5},
     },
 }
-PRE_TOKENIZERS = {"qwen3_5": "qwen35", "qwen3": "qwen2", "llama": "smollm"}
+NGRAM_EOS = 1
+_MOE = FAMILIES["qwen3_5"] | {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+}
+SPARSE_FAMILIES = {
+    "qwen3_5_moe": _MOE,
+    "qwen4_exp": _MOE
+    | {
+        "hc_lowrank": 32,
+        "output_gate_type": "sigmoid",
+        "ple_layer_ids": [2],
+        "ple_embed_dim": 128,
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 100,
+        "split_ngram_parts": 12,  # so that shard_10 sorts before shard_2
+        "make_ngram_vocab_size_divisible_by": 12,
+        "eos_token_id": NGRAM_EOS,
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 128,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+    },
+}
+HYBRIDS = ["qwen3_5", *SPARSE_FAMILIES]
+PRE_TOKENIZERS = dict.fromkeys(HYBRIDS, "qwen35") | {"qwen3": "qwen2", "llama": "smollm"}
 GGUF_NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
@@ -68,6 +97,36 @@ GGUF_NAMES = {
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
+    "mlp.experts.down_proj": "ffn_down_exps",
+    "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
+    "mlp.shared_expert.up_proj": "ffn_up_shexp",
+    "mlp.shared_expert.down_proj": "ffn_down_shexp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    "self_attn.indexer.index_qk_proj": "indexer.qk_proj",
+    "self_attn.indexer.q_layernorm": "indexer.q_norm",
+    "self_attn.indexer.k_layernorm": "indexer.k_norm",
+    "ple.key_proj": "ple_key",
+    "ple.value_proj": "ple_value",
+    "ple.norm_key": "ple_norm_key",
+    "ple.norm_query": "ple_norm_query",
+    "ple.norm_conv": "ple_norm_conv",
+    "ple.conv1d": "ple_conv1d",
+    "ple.ple_embedding.ngram_embedding": "per_layer_token_embd",
+} | {
+    f"{module}.{weight}": f"{new_module}_{new_weight}"
+    for module, new_module in [
+        ("attn_hyper_connection", "hc_attn"),
+        ("mlp_hyper_connection", "hc_ffn"),
+        ("hyper_connection_mixer", "output_hc"),
+    ]
+    for weight, new_weight in [
+        ("hc_norm", "norm"),
+        ("input_mix_weight_down", "down"),
+        ("input_mix_weight_up", "up"),
+        ("block_inject_weight", "inject"),
+    ]
 }
 
 
@@ -76,10 +135,14 @@ def random_ids(n_tokens, seed=0):
 
 
 def network_logprobs(network, ids):
-    """[len(ids)][n_vocab]: row i predicts token i + 1."""
+    """[len(ids)][n_vocab]: row i predicts token i + 1. The indexer's ties go to the lower block."""
     import torch
 
-    with torch.no_grad():
+    def stable_topk(scores, k, dim=-1):
+        ranked = scores.sort(dim=dim, descending=True, stable=True)
+        return torch.return_types.topk([part.narrow(dim, 0, k) for part in ranked])
+
+    with torch.no_grad(), mock.patch.object(torch.Tensor, "topk", stable_topk):
         return network(torch.tensor([ids]), use_cache=False).logits[0].log_softmax(-1).numpy()
 
 
@@ -98,10 +161,15 @@ def _random_weight(rng, family, name, shape):
         return rng.uniform(-4, 0.5, shape)  # the default forgets at once, which hides mistakes
     if name.endswith(("dt_bias", "conv1d.weight")):
         return 0.5 * normal
-    if name.endswith("norm.weight"):
-        zero_centred = family == "qwen3_5" and "linear_attn" not in name
-        return 0.2 * normal + (2 if name == "model.norm.weight" else 1) - zero_centred
+    if "norm" in name:
+        zero_centred = family in HYBRIDS and "linear_attn" not in name
+        gain = {"model.norm.weight": 2, "model.hyper_connection_mixer.hc_norm.weight": 4}.get(name, 1)
+        return 0.2 * normal + gain - zero_centred
     return normal / np.sqrt(shape[-1])
+
+
+def _takes_the_type(name, values):
+    return values.ndim >= 2 and len(values) > 1 and "conv" not in name
 
 
 def _round_trip(values, type_name):
@@ -114,7 +182,7 @@ class Gguf:
     """The contents of a GGUF file, to edit and then write. Tensors are f32, outermost dimension first."""
 
     architecture: str
-    keys: dict  # "{arch}" in a name stands for the architecture
+    keys: dict  # "{arch}" in a name stands for the architecture; a tuple is an array of u64
     tensors: dict
     tokenizer: object = None
     pre: str = ""
@@ -125,11 +193,15 @@ class Gguf:
         writer = gguf.GGUFWriter(path, self.architecture, **split)
         adders = {bool: "bool", int: "uint32", float: "float32", str: "string", list: "array"}
         for key, value in self.keys.items():
-            getattr(writer, f"add_{adders[type(value)]}")(key.format(arch=self.architecture), value)
+            name, types = key.format(arch=self.architecture), gguf.GGUFValueType
+            if isinstance(value, tuple):
+                writer.add_key_value(name, list(value), types.ARRAY, types.UINT64)
+            else:
+                getattr(writer, f"add_{adders[type(value)]}")(name, value)
         if self.tokenizer:
             vocabulary.write_gguf(writer, self.tokenizer, N_VOCAB, self.pre)
         for name, values in self.tensors.items():
-            kind = gguf.GGMLQuantizationType[type_name if values.ndim == 2 and "conv" not in name else "F32"]
+            kind = gguf.GGMLQuantizationType[type_name if _takes_the_type(name, values) else "F32"]
             writer.add_tensor(name, gguf.quants.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -145,14 +217,15 @@ class Model:
         self.family = family
         self.settings = {
             **COMMON,
-            **FAMILIES[family],
             "bos_token_id": None,
             "eos_token_id": None,
+            **(FAMILIES | SPARSE_FAMILIES)[family],
             **overrides,
         }
         self.tokenizer = vocabulary.train(PRE_TOKENIZERS[family])
         network = self._new_network()
         self.config = network.config
+        self.buffers = {name.split(".")[-1]: values for name, values in network.named_buffers()}
         rng = np.random.default_rng(1)
         self.weights = {
             name: _random_weight(rng, family, name, tuple(parameter.shape)).astype(np.float32)
@@ -166,7 +239,7 @@ class Model:
 
         torch.set_num_threads(1)  # on products this small, more threads only wait for each other
         transformers.logging.disable_progress_bar()
-        model_type = "qwen3_5_text" if self.family == "qwen3_5" else self.family
+        model_type = f"{self.family}_text" if self.family in HYBRIDS else self.family
         config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(self.settings))
         return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
@@ -177,23 +250,35 @@ class Model:
         network = self._new_network()
         for name, parameter in network.named_parameters():
             values = self.weights[name]
-            parameter.data = torch.tensor(_round_trip(values, type_name) if values.ndim == 2 else values)
+            parameter.data = torch.tensor(
+                _round_trip(values, type_name) if _takes_the_type(name, values) else values
+            )
         return network
 
     def logprobs(self, ids, type_name="F32"):
         return network_logprobs(self.network(type_name), ids)
 
-    def write_directory(self, directory, dtype="float32", shard_bytes=10**9, multimodal=False):
+    def write_directory(self, directory, dtype="float32", shard_bytes=10**9, multimodal=False, fused=False):
+        """`fused` keeps the experts and the n-gram table in one tensor each, as they are in memory."""
         import torch
 
         network = _with_vision_tower(self.network()) if multimodal else self.network()
-        network.to(getattr(torch, dtype)).save_pretrained(directory, max_shard_size=shard_bytes)
+        network.to(getattr(torch, dtype)).save_pretrained(
+            directory, max_shard_size=shard_bytes, save_original_format=not fused
+        )
         vocabulary.write_directory(directory, self.tokenizer)
         return Path(directory)
 
     def to_gguf(self):
         """Converts as llama.cpp's converter does."""
         tensors = dict(self._convert(name, values) for name, values in self.weights.items())
+        for name in list(tensors):
+            if "ffn_gate_up_exps" in name:
+                parts = np.split(tensors.pop(name), 2, axis=1)
+                tensors[name.replace("gate_up", "gate")], tensors[name.replace("gate_up", "up")] = parts
+            if "indexer.qk_proj" in name:
+                parts = np.split(tensors.pop(name), [512])
+                tensors[name.replace("qk_", "q_")], tensors[name.replace("qk_", "k_")] = parts
         architecture = self.family.replace("_", "")
         return Gguf(architecture, self._gguf_keys(), tensors, self.tokenizer, PRE_TOKENIZERS[self.family])
 
@@ -203,7 +288,6 @@ class Model:
             "block_count": config.num_hidden_layers,
             "context_length": config.max_position_embeddings,
             "embedding_length": config.hidden_size,
-            "feed_forward_length": config.intermediate_size,
             "attention.head_count": config.num_attention_heads,
             "attention.head_count_kv": config.num_key_value_heads,
             "attention.key_length": config.head_dim,
@@ -216,8 +300,17 @@ class Model:
             keys["rope.scaling.type"] = "yarn"
             keys["rope.scaling.factor"] = float(rope["factor"])
             keys["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
-        if self.family == "qwen3_5":
-            keys["full_attention_interval"] = config.layer_types.index("full_attention") + 1
+        if self.family in SPARSE_FAMILIES:
+            keys["expert_count"] = config.num_experts
+            keys["expert_used_count"] = config.num_experts_per_tok
+            keys["expert_feed_forward_length"] = config.moe_intermediate_size
+            keys["expert_shared_feed_forward_length"] = config.shared_expert_intermediate_size
+        else:
+            keys["feed_forward_length"] = config.intermediate_size
+        if self.family == "qwen4_exp":
+            keys |= self._flash_next_keys()
+        if self.family in HYBRIDS:
+            keys["full_attention_interval"] = self._attends().index(True) + 1
             keys["rope.dimension_sections"] = [11, 11, 10, 0]
             keys["ssm.conv_kernel"] = config.linear_conv_kernel_dim
             keys["ssm.state_size"] = config.linear_key_head_dim
@@ -225,6 +318,30 @@ class Model:
             keys["ssm.time_step_rank"] = config.linear_num_value_heads
             keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
         return {"{arch}." + key: value for key, value in keys.items()}
+
+    def _attends(self):
+        return [kind != "linear_attention" for kind in self.config.layer_types]
+
+    def _flash_next_keys(self):
+        config = self.config
+        return {
+            "hyper_connection.count": config.hc_count,
+            "hyper_connection.low_rank": config.hc_lowrank,
+            "attention.indexer.head_count": config.indexer_n_heads,
+            "attention.indexer.key_length": config.indexer_head_dim,
+            "attention.indexer.top_k": config.indexer_budget,
+            "attention.compress_ratios": [config.indexer_compress_ratio * flag for flag in self._attends()],
+            "ple.layers": [number - 1 for number in config.ple_layer_ids],
+            "ple.ngram_size": config.ngram_size,
+            "ple.heads_per_ngram": config.heads_per_ngram,
+            "ple.conv_kernel": config.ple_conv_kernel_size,
+            "ple.eos_token_id": config.eos_token_id,
+            "ple.layer_multipliers": tuple(self.buffers["layer_multipliers"].tolist()),
+            "ple.head_vocab_sizes": tuple(self.buffers["ngram_heads_vocab_sizes"].tolist()),
+            "ple.head_offsets": tuple(self.buffers["ngram_heads_offsets"].tolist()),
+            "embedding_length_per_layer_input": config.ple_embed_dim
+            // len(self.buffers["ngram_heads_offsets"]),
+        }
 
     def _convert(self, name, values):
         layer, stem, suffix = re.fullmatch(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+?)(\.weight)?", name).groups(
@@ -234,9 +351,11 @@ class Model:
         if self.family == "llama" and new_stem in ("attn_q", "attn_k"):
             halves = values.reshape(-1, 2, self.config.head_dim // 2, values.shape[1])
             values = halves.swapaxes(1, 2).reshape(values.shape)
-        if self.family == "qwen3_5":
+        if self.family in HYBRIDS:
             values = self._convert_hybrid(new_stem, values)
-            new_stem = new_stem.replace("ffn_norm", "post_attention_norm")
+            new_stem = "post_attention_norm" if new_stem == "ffn_norm" else new_stem
+        suffix = ".weight" if new_stem.endswith("_exps") else suffix
+        layer = "" if new_stem == "per_layer_token_embd" else layer
         return (f"blk.{layer}." if layer else "") + new_stem + suffix, values
 
     def _convert_hybrid(self, stem, values):
@@ -255,7 +374,9 @@ class Model:
             return tile(-np.exp(values))
         if stem == "ssm_out":
             return tile(values.T).T
-        return values + 1 if stem.endswith("norm") and stem != "ssm_norm" else values
+        if stem in ("ple_conv1d", "ffn_gate_inp_shexp"):
+            return values.squeeze()
+        return values + 1 if "norm" in stem and stem != "ssm_norm" else values
 
 
 def _with_vision_tower(text):
@@ -263,12 +384,13 @@ def _with_vision_tower(text):
 
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
     vision |= {"out_hidden_size": text.config.hidden_size, "num_position_embeddings": 4}
-    config = transformers.Qwen3_5Config(
+    config = transformers.AutoConfig.for_model(
+        text.config.model_type.removesuffix("_text"),
         text_config=text.config.to_dict(),
         vision_config=vision,
         tie_word_embeddings=text.config.tie_word_embeddings,
     )
-    whole = transformers.Qwen3_5ForConditionalGeneration(config)
+    whole = transformers.AutoModelForImageTextToText.from_config(config)
     whole.model.language_model.load_state_dict(text.model.state_dict())
     whole.lm_head.load_state_dict(text.lm_head.state_dict())
     return whole
@@ -278,3 +400,13 @@ def edit_json(path, **fields):
     """Sets top-level fields of a JSON file, which need not exist."""
     old = json.loads(path.read_text()) if path.exists() else {}
     path.write_text(json.dumps(old | fields))
+
+
+def edit_header(path, change, n_bytes=0):
+    """Applies `change` to the JSON header of a safetensors file."""
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    change(header)
+    text = json.dumps(header).encode().ljust(n_bytes)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])

@@ -10,7 +10,7 @@ import struct
 import numpy as np
 import pytest
 import vocabulary
-from models import edit_json
+from models import edit_header, edit_json
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
 HTML_PAGE = b"\n<!DOCTYPE html>\n<html><body>Sign in</body></html>"
@@ -18,29 +18,8 @@ YARN = {"rope_type": "yarn", "factor": 2}
 
 
 @pytest.fixture
-def refused(idem):
-    def check(path, *phrases, env=None):
-        done = idem("info", "-m", path, "--device", "cpu", status=1, env=env)
-        assert done.stdout == ""
-        for phrase in phrases:
-            assert phrase in done.stderr
-
-    return check
-
-
-@pytest.fixture
 def directory(models, tmp_path):
     return shutil.copytree(models("qwen3_5").directory, tmp_path / "model")
-
-
-def edit_header(path, change, n_bytes=0):
-    """Applies `change` to the JSON header of a safetensors file."""
-    data = path.read_bytes()
-    end = 8 + int.from_bytes(data[:8], "little")
-    header = json.loads(data[8:end])
-    change(header)
-    text = json.dumps(header).encode().ljust(n_bytes)
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
 
 
 def test_paths_that_are_no_model(refused, directory, tmp_path):
@@ -143,8 +122,7 @@ def test_checkpoints_that_only_their_tensors_give_away(refused, directory, renam
 @pytest.mark.parametrize(
     ("fields", "phrase"),
     [
-        ({"model_type": "qwen3_5_moe"}, "mixture-of-experts models are not supported in this version"),
-        ({"model_type": "qwen4_exp"}, "Flash-Next is not supported in this version"),
+        ({"model_type": "qwen3_moe"}, "'qwen3_moe', and it is not supported in this version"),
         ({"model_type": "gemma3\x1b"}, "'gemma3\\x1b'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
@@ -212,8 +190,7 @@ def test_shards(refused, directory):
 @pytest.mark.parametrize(
     ("architecture", "keys", "phrase"),
     [
-        ("qwen35moe", {}, "mixture-of-experts models are not supported in this version"),
-        ("qwen4exp", {}, "Flash-Next is not supported in this version"),
+        ("qwen3moe", {}, "'qwen3moe', and it is not supported in this version"),
         ("clip", {}, "mmproj"),
         ("llama", {"general.type": "adapter"}, "an adapter file"),
         ("llama", {"{arch}.expert_count": 8}, "mixture of experts"),

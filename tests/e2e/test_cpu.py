@@ -13,6 +13,9 @@ import pytest
         ("tiny:q5_k", "bf16", 14),
         ("tiny:q4_k_m", "int8", 270),
         ("tiny-plain:q8_0", "int8", 530),
+        ("tiny-moe:q4_k_m", "int8", 40),
+        ("tiny-next:iq3_s", "int8", 70),
+        ("tiny-next:f16", "f16", 30),
     ],
 )
 def test_plain_c_gives_the_same_bits(idem, shape, math, n_tokens):

@@ -52,6 +52,14 @@ PATTERNS = {
     [
         ("qwen3_5", {}),
         ("qwen3_5", {"use_rslora": True, **PATTERNS}),
+        (
+            "qwen3_5_moe",
+            {"target_modules": r".*(_attn\.\w+_proj|shared_expert\.\w+_proj|shared_expert_gate)"},
+        ),
+        (
+            "qwen4_exp",
+            {"target_modules": r".*(ple\.\w+_proj|input_mix_weight_\w+|block_inject_weight|o_proj)"},
+        ),
         ("qwen3", {"target_modules": ["q_proj", "lm_head"]}),
         ("llama", PATTERNS),
     ],

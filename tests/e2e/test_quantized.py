@@ -1,4 +1,7 @@
-"""Files that llama.cpp's own quantizer made, on the CPU. Skipped unless llama.cpp's programs are on PATH."""
+"""Files that llama.cpp's own quantizer made, and its logprobs, on the CPU.
+
+Skipped unless llama.cpp's programs are on PATH.
+"""
 
 import json
 import random
@@ -24,6 +27,10 @@ def llama(program, *args):
     assert done.returncode == 0, done.stderr[-2000:]
 
 
+def write_text(directory):
+    (directory / "text").write_text(vocabulary.random_text(random.Random(0), 2000).replace("\0", ""), "utf-8")
+
+
 @pytest.fixture(scope="module")
 def directory(tmp_path_factory):
     """Holds a model whose rows are wide enough for blocks of 256, and a text."""
@@ -32,7 +39,7 @@ def directory(tmp_path_factory):
         path / "source", "qwen3_5", hidden_size=256, intermediate_size=512, linear_num_value_heads=2
     )
     model.to_gguf().write(path / "source.gguf")
-    (path / "text").write_text(vocabulary.random_text(random.Random(0), 2000).replace("\0", ""), "utf-8")
+    write_text(path)
     return path
 
 
@@ -87,3 +94,20 @@ def test_f32_matches_the_expansion_and_int8_errs_no_more_than_llama_cpp(idem, di
     assert f32_error <= 2e-3
     assert known.mean() > 0.9 and their_error < 0.1 * exact.std(), "llama.cpp's logprobs were misread"
     assert 0 < our_error <= 1.2 * their_error
+
+
+def test_mixture_of_experts_agrees_with_llama_cpp(idem, tmp_path):
+    """In f32, since a rounding that changes an expert would hide everything else."""
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256}
+    source = Model(tmp_path / "source", "qwen3_5_moe", **sizes).to_gguf().write(tmp_path / "source.gguf")
+    quantized, expanded = tmp_path / "quantized.gguf", tmp_path / "expanded.gguf"
+    llama("llama-quantize", source, quantized, "Q4_K_M")
+    llama("llama-quantize", "--allow-requantize", quantized, expanded, "F32")
+    write_text(tmp_path)
+    ids, theirs = llama_logprobs(expanded, tmp_path)
+    known = np.isfinite(theirs)
+    errors = [
+        np.abs(idem_logprobs(idem, path, "f32", ids) - theirs)[known].max() for path in (expanded, quantized)
+    ]
+    print(f"within {errors[0]:.2g} from the F32 file and {errors[1]:.2g} from the Q4_K_M one")
+    assert known.mean() > 0.9 and max(errors) <= 2e-3
