@@ -37,7 +37,8 @@ enum {
     GROUPED_COLS = GROUPED_WAVES * GROUPED_STRIPS * TILE,
     GROUPED_ROW_STEP = 2 * TILE, /* rows that are multiplied together */
     GROUPED_MAX_ROWS = 128,
-    GROUPED_DEPTH = 64 /* of a stage */
+    RDNA_GROUPED_ROWS = 96, /* what AMD cards have registers for */
+    GROUPED_DEPTH = 64      /* of a stage */
 };
 
 enum grouped_form {
@@ -69,7 +70,7 @@ struct grouped_args {
     uint8_t *saturated;
     struct grouped_part parts[GROUPED_STRIPS];
     int32_t form, n_cols, n_outputs;
-    int32_t n_stages; /* 2 or 3 */
+    int32_t n_stages; /* 2 or 3; on AMD 1, of RDNA_GROUPED_ROWS whatever the tile */
 };
 
 #endif

@@ -78,4 +78,15 @@ struct sparse_shared {
     int32_t places[QSA_MAX_KEPT + TILE / QSA_BLOCK]; /* page * QSA_PAGE_BLOCKS + the block within it */
 };
 
+/* On AMD there is one stage, whose values are transposed. */
+struct rdna_sparse_shared {
+    alignas(16) h16 keys[SPARSE_WAVES][TILE][SPARSE_PART + SHARED_PAD];
+    struct {
+        h16 rows[TILE][TILE + SHARED_PAD];
+        h16 padding[2 * TILE]; /* so that stores to neighbouring tiles meet different banks */
+    } values[SPARSE_WAVES][SPARSE_PART / TILE];
+    alignas(16) float scores[2][SPARSE_WAVES][TILE * TILE];
+    int32_t places[QSA_MAX_KEPT + TILE / QSA_BLOCK];
+};
+
 #endif

@@ -39,18 +39,24 @@ DEVICE struct words4 operand_run(struct frag_a a, int run) {
     return words;
 }
 
-/* n_steps of a strip's weights with the first n_rows of a tile of input. */
-DEVICE void dot_steps(struct acc *sums, const struct frag_a *weights, int n_steps, const h16 *in, int stride,
-                      int n_rows) {
+/* n_steps of each of n_strips with the first n_rows of a tile of input. That starts at `in`, or, unless
+ * panel_k is negative, at that column of the swizzled panel there. */
+DEVICE void dot_steps(struct acc *sums, int n_strips, const struct frag_a *weights, int n_steps,
+                      const h16 *in, int stride, int panel_k, int n_rows) {
     UNROLL for (int lot = 0; lot < DOT_LOTS; lot++) {
         if (!lot_is_needed(lot, n_rows)) break;
         UNROLL for (int run = 0; run < 2 * n_steps; run++) {
             UNROLL for (int e = lot_start(lot); e < lot_start(lot + 1); e++) {
-                sums->v[e] = dot_run(operand_run(weights[run / 2], run % 2),
-                                     run_at(in + acc_col(e) * stride + run * RUN), sums->v[e]);
+                struct words4 values =
+                    run_at(in + (panel_k < 0 ? acc_col(e) * stride + run * RUN
+                                             : swizzled_place(acc_col(e), panel_k + run * RUN)));
+                UNROLL for (int i = 0; i < n_strips; i++) {
+                    sums[i].v[e] =
+                        dot_run(operand_run(weights[i * n_steps + run / 2], run % 2), values, sums[i].v[e]);
+                }
             }
         }
-        settle(sums);
+        UNROLL for (int i = 0; i < n_strips; i++) settle(&sums[i]);
     }
 }
 

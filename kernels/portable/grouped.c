@@ -8,12 +8,21 @@
 #include "portable/decode.h"
 #include "portable/product.h"
 
+#if WAVE_RDNA
+#include "portable/held.h"
+#include "portable/operands_rdna.h"
+#endif
+#if WAVE_RDNA == 2
+#include "portable/dots.h"
+#endif
+
 enum {
-    ROW_TILES = GROUPED_MAX_ROWS / TILE,
+    MAX_ROWS = WAVE_RDNA ? RDNA_GROUPED_ROWS : GROUPED_MAX_ROWS,
+    ROW_TILES = MAX_ROWS / TILE,
     STEPS = GROUPED_DEPTH / TILE,
     ROW_LANES = GROUPED_DEPTH / RUN,
     PASS_ROWS = GROUPED_THREADS / ROW_LANES, /* that the block loads with one instruction */
-    PASSES = GROUPED_MAX_ROWS / PASS_ROWS,
+    PASSES = MAX_ROWS / PASS_ROWS,
     SUM_STRIDE = GROUPED_COLS + SHARED_PAD
 };
 
@@ -23,18 +32,8 @@ DEVICE h16 *input_stage(const struct grouped_args *a, int stage) {
     return after_pairs() + stage * a->routing.tile_rows * GROUPED_DEPTH;
 }
 
-/* One of a wave's strips on its way through its ring. */
-struct ring {
-    const uint8_t *strip;
-    int filled, read; /* offsets of the next slot to load, and of the one in use */
-};
-
 DEVICE uint8_t *ring_slot(const struct grouped_part *part, int offset) {
     return (uint8_t *)shared_memory() + part->ring_offset + wave_index() * part->ring_bytes + offset;
-}
-
-DEVICE int next_slot(const struct grouped_part *part, int offset) {
-    return offset + part->slot_bytes == part->ring_bytes ? 0 : offset + part->slot_bytes;
 }
 
 /* A wave past the last output repeats the last strip. */
@@ -42,6 +41,108 @@ DEVICE int strip_index(const struct grouped_args *a, int i) {
     int n_strips = a->n_outputs / TILE, wave = block_x() * GROUPED_WAVES + wave_index();
     if (a->form == GROUPED_MIX) return wave_index() * n_strips + block_x() * GROUPED_STRIPS + i;
     return min_int(a->form == GROUPED_SWIGLU ? wave : wave * GROUPED_STRIPS + i, n_strips - 1);
+}
+
+/* This thread's rows of the input, as offsets in runs. */
+DEVICE void find_sources(const struct grouped_args *a, uint32_t sources[PASSES]) {
+    uint32_t pairs_a_row = a->form == GROUPED_SWIGLU ? (uint32_t)a->routing.n_chosen : 1;
+    UNROLL for (int pass = 0; pass < PASSES; pass++) {
+        uint32_t pair = (uint32_t)tile_pairs()[pass * PASS_ROWS + thread_index() / ROW_LANES];
+        sources[pass] = pair / pairs_a_row * (uint32_t)(a->n_cols / RUN);
+    }
+}
+
+#if WAVE_RDNA
+
+/* The next panel waits in registers (held.h), and so does the next slot of each ring, which has only one. */
+enum { HELD_SLOT = 7 /* pieces of a lane in the largest slot: Q6_K's */ };
+
+struct held_panel {
+    struct words4 input[PASSES], weights[GROUPED_STRIPS][HELD_SLOT];
+};
+
+/* The bytes of weights that arrive with a panel. */
+DEVICE int new_bytes(const struct grouped_part *part, int panel) {
+    return panel & ((1 << part->slot_shift) - 1) ? 0 : part->slot_bytes;
+}
+
+DEVICE void hold_panel(const struct grouped_args *a, struct held_panel *held, const uint8_t *group,
+                       const uint32_t sources[PASSES], int n_rows, int panel) {
+    int col = panel * GROUPED_DEPTH + thread_index() % ROW_LANES * RUN;
+    UNROLL for (int pass = 0; pass < PASSES; pass++) {
+        if (pass * PASS_ROWS < n_rows)
+            held->input[pass] = load_or_zeros(a->in + col + (size_t)sources[pass] * RUN, col < a->n_cols);
+    }
+    UNROLL for (int i = 0; i < GROUPED_STRIPS; i++) {
+        const struct grouped_part *part = &a->parts[i];
+        if (new_bytes(part, panel) == 0) continue;
+        int first = (panel >> part->slot_shift) * part->slot_bytes;
+        hold_bytes(held->weights[i], HELD_SLOT,
+                   group + part->offset + (size_t)strip_index(a, i) * part->strip_bytes + first,
+                   part->slot_bytes, part->strip_bytes - first, lane_index(), WAVE);
+    }
+}
+
+DEVICE void land_panel(const struct grouped_args *a, const struct held_panel *held, int panel) {
+    land_rows(after_pairs(), held->input, MAX_ROWS, GROUPED_DEPTH, GROUPED_THREADS);
+    UNROLL for (int i = 0; i < GROUPED_STRIPS; i++) {
+        const struct grouped_part *part = &a->parts[i];
+        if (new_bytes(part, panel))
+            land_bytes(ring_slot(part, 0), held->weights[i], HELD_SLOT, part->slot_bytes, lane_index(), WAVE);
+    }
+}
+
+/* One of a panel's two groups. */
+DEVICE void multiply_group(const struct grouped_args *a, struct acc sums[ROW_TILES][GROUPED_STRIPS],
+                           int panel, int half, int n_rows) {
+    struct frag_a weights[GROUPED_STRIPS * 2];
+    UNROLL for (int i = 0; i < GROUPED_STRIPS; i++) {
+        const struct grouped_part *part = &a->parts[i];
+        decode_steps(part->type, ring_slot(part, 0), (uint8_t *)shared_memory() + part->grid_offset,
+                     (panel & ((1 << part->slot_shift) - 1)) * 2 + half, 1, weights + 2 * i);
+    }
+    UNROLL for (int t = 0; t < ROW_TILES; t++) {
+        if (t > 0 && t * TILE >= n_rows) continue;
+        const h16 *tile = after_pairs() + t * TILE * GROUPED_DEPTH;
+#if WAVE_RDNA == 2
+        dot_steps(sums[t], GROUPED_STRIPS, weights, 2, tile, GROUPED_DEPTH, half * BLOCK_GROUP,
+                  t ? TILE : n_rows);
+#else
+        UNROLL for (int h = 0; h < 2; h++) {
+            struct frag_b in = load_b_swizzled(tile, half * BLOCK_GROUP + h * TILE);
+            UNROLL for (int i = 0; i < GROUPED_STRIPS; i++) acc_step(&sums[t][i], weights[2 * i + h], in);
+        }
+#endif
+    }
+}
+
+DEVICE void multiply(const struct grouped_args *a, const uint8_t *group, int n_rows,
+                     struct acc sums[ROW_TILES][GROUPED_STRIPS]) {
+    struct held_panel held = {{{{0}}}, {{{{0}}}}};
+    uint32_t sources[PASSES];
+    find_sources(a, sources);
+    NO_UNROLL for (int panel = -1; panel * GROUPED_DEPTH < a->n_cols; panel++) {
+        if (panel >= 0) {
+            block_sync();
+            land_panel(a, &held, panel);
+            block_sync();
+        }
+        if ((panel + 1) * GROUPED_DEPTH < a->n_cols) hold_panel(a, &held, group, sources, n_rows, panel + 1);
+        NO_UNROLL for (int half = 0; panel >= 0 && half < 2; half++)
+            multiply_group(a, sums, panel, half, n_rows);
+    }
+}
+
+#else
+
+/* One of a wave's strips on its way through its ring. */
+struct ring {
+    const uint8_t *strip;
+    int filled, read; /* offsets of the next slot to load, and of the one in use */
+};
+
+DEVICE int next_slot(const struct grouped_part *part, int offset) {
+    return offset + part->slot_bytes == part->ring_bytes ? 0 : offset + part->slot_bytes;
 }
 
 /* Past the end of the strip come zeros, which every type reads as weights of zero. */
@@ -54,7 +155,6 @@ DEVICE void load_weights(const struct grouped_part *part, struct ring *ring, int
     ring->filled = next_slot(part, ring->filled);
 }
 
-/* `sources` are this thread's rows as offsets in runs. */
 DEVICE void load_input(const struct grouped_args *a, h16 *stage, const uint32_t sources[PASSES], int n_rows,
                        int panel) {
     int row = thread_index() / ROW_LANES, col = thread_index() % ROW_LANES * RUN;
@@ -70,14 +170,8 @@ DEVICE void load_input(const struct grouped_args *a, h16 *stage, const uint32_t 
 DEVICE void decode_typed(int type, const uint8_t *slot, const void *grid, int panel,
                          struct frag_a weights[STEPS]) {
     int first_group = block_type(type).values > GROUPED_DEPTH ? (panel & 3) * 2 : 0;
-    UNROLL for (int group = 0; group < 2; group++) {
-        UNROLL for (int row = 0; row < ACC_SLOTS; row++) {
-            uint32_t pairs[2][2];
-            decode_pairs(type, slot, grid, slot_row(row), first_group + group, lane_quad(), pairs);
-            UNROLL for (int h = 0; h < 2; h++)
-                set_quad(&weights[2 * group + h], row, pairs[h][0], pairs[h][1]);
-        }
-    }
+    UNROLL for (int group = 0; group < 2; group++)
+        decode_operands(type, slot, grid, first_group + group, weights + 2 * group);
 }
 
 DEVICE void decode_panel(const struct grouped_part *part, struct ring *ring, int panel,
@@ -85,7 +179,9 @@ DEVICE void decode_panel(const struct grouped_part *part, struct ring *ring, int
     const uint8_t *slot = ring_slot(part, ring->read), *grid = (uint8_t *)shared_memory() + part->grid_offset;
     switch (part->type) {
 #define DECODE(id, ...)                                                                                      \
-    case id: decode_typed(id, slot, grid, panel, weights); break;
+    case id:                                                                                                 \
+        decode_typed(id, slot, grid, panel, weights);                                                        \
+        break;
         EACH_BLOCK_TYPE(DECODE)
 #undef DECODE
     default: decode_typed(BLOCK_H16, slot, grid, panel, weights);
@@ -114,11 +210,8 @@ DEVICE void multiply(const struct grouped_args *a, const uint8_t *group, int n_r
         struct ring ring = {group + part->offset + (size_t)strip_index(a, i) * part->strip_bytes, 0, 0};
         rings[i] = ring;
     }
-    uint32_t sources[PASSES], pairs_a_row = a->form == GROUPED_SWIGLU ? (uint32_t)a->routing.n_chosen : 1;
-    UNROLL for (int pass = 0; pass < PASSES; pass++) {
-        uint32_t pair = (uint32_t)tile_pairs()[pass * PASS_ROWS + thread_index() / ROW_LANES];
-        sources[pass] = pair / pairs_a_row * (uint32_t)(a->n_cols / RUN);
-    }
+    uint32_t sources[PASSES];
+    find_sources(a, sources);
     int n_panels = (a->n_cols + GROUPED_DEPTH - 1) / GROUPED_DEPTH, stage = 0;
     NO_UNROLL for (int panel = 1 - a->n_stages, ahead = 0; panel < n_panels; panel++, ahead++) {
         if (panel >= 0) {
@@ -142,6 +235,8 @@ DEVICE void multiply(const struct grouped_args *a, const uint8_t *group, int n_r
     }
 }
 
+#endif
+
 /* Rounds without saturating, which store_run does, and reports, later. */
 DEVICE void stage_tile(struct acc sums, int first_row, int first_col) {
     UNROLL for (int e = 0; e < ACC_SIZE; e++) {
@@ -164,7 +259,7 @@ DEVICE void store_pairs(const struct grouped_args *a, int n_rows, int n_cols) {
 /* Order: from zero, one fmaf for each stream, ascending; then the division by their number. */
 DEVICE void store_mix(const struct grouped_args *a, int first_row, int n_rows) {
     enum { COLS = GROUPED_STRIPS * TILE, LANES = COLS / RUN, ROWS = GROUPED_THREADS / LANES };
-    enum { TURNS = GROUPED_MAX_ROWS / ROWS };
+    enum { TURNS = MAX_ROWS / ROWS };
     int col = thread_index() % LANES * RUN, output = block_x() * COLS + col;
     struct words4 streams[TURNS][GROUPED_WAVES];
     UNROLL for (int turn = 0; turn < TURNS; turn++) {

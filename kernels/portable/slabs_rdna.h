@@ -1,10 +1,9 @@
-/* The products of strips.h on AMD cards. The next slab waits in registers, as in held.h.
- *
- * The type is a variable here, and chosen again for each few groups. That costs some scalar instructions, and
- * leaves one copy of the pipeline and of the multiplication instead of one for each type. */
+/* The products of strips.h on AMD cards. The next slab waits in registers, as in held.h. */
 #ifndef IDEM_KERNELS_PORTABLE_SLABS_RDNA_H
 #define IDEM_KERNELS_PORTABLE_SLABS_RDNA_H
 
+#include "portable/held.h"
+#include "portable/operands_rdna.h"
 #include "portable/strips.h"
 
 #if WAVE_RDNA == 2
@@ -17,25 +16,6 @@ enum {
     GROUPS_AT_ONCE = 2                           /* decoded together, so that their reads overlap */
 };
 
-/* Past the end of the strip come zeros, as in load_strip. */
-DEVICE void hold_bytes(struct words4 *held, int n_held, const uint8_t *from, int n_bytes, int n_valid,
-                       int lane, int n_lanes) {
-    UNROLL for (int i = 0; i < n_held; i++) {
-        int first = i * n_lanes * PIECE;
-        if (first < n_bytes)
-            held[i] =
-                load_or_zeros(from + first + lane * PIECE, lane * PIECE < min_int(n_bytes, n_valid) - first);
-    }
-}
-
-DEVICE void land_bytes(uint8_t *to, const struct words4 *held, int n_held, int n_bytes, int lane,
-                       int n_lanes) {
-    UNROLL for (int i = 0; i < n_held; i++) {
-        int place = (i * n_lanes + lane) * PIECE;
-        if (place < n_bytes) *(struct words4 *)(to + place) = held[i];
-    }
-}
-
 DEVICE void hold_strip(struct words4 *held, int n_held, struct strip s, int slab) {
     int first = slab * s.slab_bytes;
     hold_bytes(held, n_held, s.bytes + first, s.exists ? s.slab_bytes : 0, s.n_bytes - first, lane_index(),
@@ -46,49 +26,18 @@ DEVICE void land_strip(uint8_t *stage, const struct words4 *held, int n_held, st
     land_bytes(stage + s.slot, held, n_held, s.exists ? s.slab_bytes : 0, lane_index(), WAVE);
 }
 
-/* decode_operands without its saturation, which is seldom needed and would be a third of the work. */
-DEVICE void decode_groups(int type, const uint8_t *slot, const void *grid, int first, struct lean_a *steps) {
-    UNROLL for (int i = 0; i < GROUPS_AT_ONCE * LANE_QUADS; i++) {
-        int group = i / LANE_QUADS, which = i % LANE_QUADS;
-        struct quads q = decode_group(type, slot, grid, quad_row(which), first + group, quad_number(which));
-        UNROLL for (int h = 0; h < 2; h++) {
-            set_quad(&steps[2 * group + h], which,
-                     pack_pair(quad_value(type, q, h, 0), quad_value(type, q, h, 1)),
-                     pack_pair(quad_value(type, q, h, 2), quad_value(type, q, h, 3)));
-        }
-    }
-}
-
-DEVICE void saturate_steps(struct lean_a *steps, int n_steps) {
-    uint32_t seen = 0;
-    UNROLL for (int i = 0; i < 4 * n_steps; i++) seen = note_not_finite(steps[i / 4].r[i % 4], seen);
-    if (seen == 0) return;
-    UNROLL for (int i = 0; i < 4 * n_steps; i++) steps[i / 4].r[i % 4] = saturate_pair(steps[i / 4].r[i % 4]);
-}
-
 /* A slab of a strip with the first n_rows, at most DECODE_MAX_TILES tiles, of h16_slabs. */
 DEVICE void multiply_slab(int type, const uint8_t *slot, const void *grid, const struct h16_slab *in,
                           int n_rows, struct acc *sums) {
     enum { STEPS = 2 * GROUPS_AT_ONCE, STRIDE = SLAB + SHARED_PAD };
     NO_UNROLL for (int group = 0; group < SLAB / BLOCK_GROUP; group += GROUPS_AT_ONCE) {
-        struct lean_a steps[STEPS];
-        switch (type) {
-#define DECODE(id, ...)                                                                                      \
-    case id: decode_groups(id, slot, grid, group, steps); break;
-            EACH_BLOCK_TYPE(DECODE)
-#undef DECODE
-        default:
-            UNROLL for (int i = 0; i < GROUPS_AT_ONCE; i++)
-                decode_operands(BLOCK_H16, slot, grid, group + i, steps + 2 * i);
-        }
-        if (WAVE_F16 && type != BLOCK_H16) saturate_steps(steps, STEPS);
         struct frag_a weights[STEPS];
-        UNROLL for (int h = 0; h < STEPS; h++) weights[h] = lean_to_a(steps[h]);
+        decode_steps(type, slot, grid, group, GROUPS_AT_ONCE, weights);
         UNROLL for (int t = 0; t < DECODE_MAX_TILES; t++) {
             if (t > 0 && t * TILE >= n_rows) continue;
             const h16 *values = &in[t].values[0][group * BLOCK_GROUP];
 #if WAVE_RDNA == 2
-            dot_steps(&sums[t], weights, STEPS, values, STRIDE, n_rows - t * TILE);
+            dot_steps(&sums[t], 1, weights, STEPS, values, STRIDE, -1, n_rows - t * TILE);
 #else
             UNROLL for (int h = 0; h < STEPS; h++)
                 acc_step(&sums[t], weights[h], load_b(values + h * TILE, STRIDE));

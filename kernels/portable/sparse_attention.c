@@ -68,6 +68,67 @@ DEVICE void find_places(const struct sparse_args *a, struct sparse_row r, int be
     }
 }
 
+#if WAVE_RDNA
+
+typedef struct rdna_sparse_shared block_memory;
+
+/* The next tile waits in registers (held.h). A lane takes one run of each panel of a block's four lines. */
+struct held_tile {
+    struct words4 runs[2][SPARSE_PART / PANEL][QSA_BLOCK]; /* keys, values */
+};
+
+DEVICE void hold_tile(const struct sparse_args *a, struct sparse_row r, const int32_t *places, int key,
+                      struct held_tile *held) {
+    int block = lane_index() % TILE_BLOCKS,
+        col = wave_index() * SPARSE_PART + lane_index() / TILE_BLOCKS * RUN;
+    uint32_t place = (uint32_t)places[key / QSA_BLOCK + block];
+    const h16 *page = (const h16 *)(a->attention.pages + place / QSA_PAGE_BLOCKS * a->attention.page_bytes);
+    UNROLL for (int line = 0; line < QSA_BLOCK; line++) {
+        const h16 *from = page + r.kv_head * 2 * KV_PAGE * SPARSE_HEAD +
+                          panel_place((int)(place % QSA_PAGE_BLOCKS) * QSA_BLOCK + line, col);
+        UNROLL for (int kind = 0; kind < 2; kind++) {
+            UNROLL for (int panel = 0; panel < SPARSE_PART / PANEL; panel++) {
+                held->runs[kind][panel][line] =
+                    load_or_zeros(from + (kind * SPARSE_HEAD + panel * PANEL) * KV_PAGE,
+                                  key + block * QSA_BLOCK + line < r.n_keys);
+            }
+        }
+    }
+}
+
+DEVICE void land_tile(block_memory *shared, const struct held_tile *held) {
+    UNROLL for (int panel = 0; panel < SPARSE_PART / PANEL; panel++) {
+        int key = lane_index() % TILE_BLOCKS * QSA_BLOCK,
+            col = panel * PANEL + lane_index() / TILE_BLOCKS * RUN;
+        UNROLL for (int line = 0; line < QSA_BLOCK; line++) {
+            *(struct words4 *)&shared->keys[wave_index()][key + line][col] = held->runs[0][panel][line];
+        }
+        store_transposed(&shared->values[wave_index()][col / TILE].rows[col % TILE][key], TILE + SHARED_PAD,
+                         held->runs[1][panel]);
+    }
+}
+
+/* Rows past the last query repeat it, and are never stored. */
+DEVICE void load_queries(const struct sparse_args *a, struct sparse_row r, struct lean_a *q) {
+    const h16 *query = query_output(&a->attention, nth_query(r, min_int(slot_row(0), r.n_queries - 1)));
+    UNROLL for (int d = 0; d < PART_TILES; d++) q[d] =
+        load_lean_a(query + wave_index() * SPARSE_PART + d * TILE);
+}
+
+DEVICE const h16 *tile_keys(const block_memory *shared, int stage) {
+    (void)stage;
+    return shared->keys[wave_index()][0];
+}
+
+DEVICE struct frag_b load_values(const block_memory *shared, int stage, int d) {
+    (void)stage;
+    return load_b(shared->values[wave_index()][d].rows[0], TILE + SHARED_PAD);
+}
+
+#else
+
+typedef struct sparse_shared block_memory;
+
 /* One instruction copies a block's four lines of a panel. Zeros take the place of keys past the last. */
 DEVICE void load_tile(const struct sparse_args *a, struct sparse_row r, const int32_t *places, int key,
                       h16 *tiles) {
@@ -104,12 +165,22 @@ DEVICE void load_queries(const struct sparse_args *a, struct sparse_row r, h16 *
     UNROLL for (int d = 0; d < PART_TILES; d++) q[d] = load_a(tile + d * TILE, PART_STRIDE);
 }
 
+DEVICE const h16 *tile_keys(const block_memory *shared, int stage) {
+    return shared->tiles[wave_index()][stage][0][0];
+}
+
+DEVICE struct frag_b load_values(const block_memory *shared, int stage, int d) {
+    return load_b_transposed(shared->tiles[wave_index()][stage][1][0] + d * TILE, PART_STRIDE);
+}
+
+#endif
+
 /* Two chains of steps, the even and the odd, halve the wait for the sum. */
-DEVICE struct acc score_tile(const struct frag_a *q, const h16 *keys,
+DEVICE struct acc score_tile(const struct lean_a *q, const h16 *keys,
                              float exchange[SPARSE_WAVES][TILE * TILE]) {
     struct acc chains[2] = {acc_zero(), acc_zero()};
     UNROLL for (int d = 0; d < PART_TILES; d++)
-        acc_step(&chains[d % 2], q[d], load_b(keys + d * TILE, PART_STRIDE));
+        acc_step(&chains[d % 2], lean_to_a(q[d]), load_b(keys + d * TILE, PART_STRIDE));
     struct floats4 *own = (struct floats4 *)exchange[wave_index()] + lane_index();
     const struct floats4 *other = (const struct floats4 *)exchange[1 - wave_index()] + lane_index();
     UNROLL for (int e = 0; e < ACC_SIZE; e++) own[e / 4 * WAVE].v[e % 4] = chains[0].v[e] += chains[1].v[e];
@@ -137,7 +208,7 @@ DEVICE void finish_segment(const struct sparse_args *a, struct sparse_row r, str
 /* Block (row, then KV head and segment if split). Neighbouring rows select much the same blocks, so they run
  * together. */
 KERNEL(sparse_attention, SPARSE_THREADS, 5, sparse_args) {
-    struct sparse_shared *shared = (struct sparse_shared *)shared_memory();
+    block_memory *shared = (block_memory *)shared_memory();
     struct sparse_row r = find_row(a, block_x(), block_y() % a->attention.n_kv_heads);
     if (r.n_keys == 0) return;
     int segment = block_y() / a->attention.n_kv_heads, segment_keys = a->attention.segment_keys;
@@ -146,26 +217,36 @@ KERNEL(sparse_attention, SPARSE_THREADS, 5, sparse_args) {
     UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) last_keys[slot] = r.n_keys - 1;
     float scale = r.is_spoilt ? INFINITY * 0 : a->attention.scale;
     find_places(a, r, begin, end, shared->places);
-    struct frag_a q[PART_TILES];
-    load_queries(a, r, shared->tiles[wave_index()][1][0][0], q);
-    block_sync();
-
+    struct lean_a q[PART_TILES];
     struct softmax s;
     start_segment(&s, SPARSE_PART);
+#if WAVE_RDNA
+    struct held_tile held;
+    load_queries(a, r, q);
+    block_sync();
+    hold_tile(a, r, shared->places, begin, &held);
+#else
+    load_queries(a, r, shared->tiles[wave_index()][1][0][0], q);
+    block_sync();
     load_tile(a, r, shared->places, begin, shared->tiles[wave_index()][0][0][0]);
     copy_commit();
+#endif
     NO_UNROLL for (int key = begin, stage = 0; key < end; key += TILE, stage ^= 1) {
+#if WAVE_RDNA
+        land_tile(shared, &held);
+        if (key + TILE < end) hold_tile(a, r, shared->places, key + TILE, &held);
+#else
         if (key + TILE < end)
             load_tile(a, r, shared->places, key + TILE, shared->tiles[wave_index()][stage ^ 1][0][0]);
         copy_commit();
         copy_wait(1);
+#endif
         wave_sync();
-        struct acc scores = score_tile(q, shared->tiles[wave_index()][stage][0][0], shared->scores[stage]);
+        struct acc scores = score_tile(q, tile_keys(shared, stage), shared->scores[stage]);
         shrink_values(&s, weigh_scores(&s, &scores, 1, key, last_keys, scale), SPARSE_PART);
         struct frag_a weights = acc_to_a(scores);
-        const h16 *values = shared->tiles[wave_index()][stage][1][0];
         UNROLL for (int d = 0; d < PART_TILES; d++)
-            acc_step(&s.values[d], weights, load_b_transposed(values + d * TILE, PART_STRIDE));
+            acc_step(&s.values[d], weights, load_values(shared, stage, d));
         wave_sync();
         if (key + TILE < end && (segment == last_segment || key + TILE < (segment + 1) * segment_keys))
             continue;

@@ -131,11 +131,10 @@ DEVICE void load_slot(struct acc *acc, const h16 *row, int slot) {
 
 /* An A operand made in registers. Quad q of a step is its k = 2q, 2q + 1, 2q + 8 and 2q + 9, and a lane
  * supplies one quad of each of its accumulator's rows. */
-DEVICE int lane_quad(void) { return lane_index() % 4; }
 DEVICE int quad_row(int which) { return slot_row(which); }
 DEVICE int quad_number(int which) {
     (void)which;
-    return lane_quad();
+    return lane_index() % 4;
 }
 /* Where value k of a step comes when its quads are listed in order. */
 DEVICE int quad_place(int k) { return k % 8 / 2 * 4 + k / 8 * 2 + k % 2; }

@@ -7,7 +7,9 @@ enum { MIN_STAGES = 2, MAX_GROUPED_STAGES = 3, PAIR_BYTES = GROUPED_MAX_ROWS * s
 static int lay_out(struct grouped_args *args, const struct packed_part *first,
                    const struct packed_part *second) {
     int n_rows = args->routing.tile_rows;
-    int end = PAIR_BYTES + args->n_stages * n_rows * GROUPED_DEPTH * (int)sizeof(h16);
+    bool is_held = args->n_stages == 1; /* AMD keeps the next stage in registers */
+    int end = PAIR_BYTES +
+              (is_held ? RDNA_GROUPED_ROWS : args->n_stages * n_rows) * GROUPED_DEPTH * (int)sizeof(h16);
     for (int i = 0; i < GROUPED_STRIPS; i++) {
         const struct packed_part *from = i == 0 ? first : second;
         struct block_type type = block_type(from->type);
@@ -22,7 +24,7 @@ static int lay_out(struct grouped_args *args, const struct packed_part *first,
             .ring_offset = end,
             .grid_offset = args->parts[0].grid_offset,
         };
-        part->ring_bytes = part->slot_bytes * (is_deep ? 2 : args->n_stages);
+        part->ring_bytes = part->slot_bytes * (is_deep && !is_held ? 2 : args->n_stages);
         end += GROUPED_WAVES * part->ring_bytes;
         if (i > 0 && from->type == first->type) continue; /* they share a codebook */
         part->grid_offset = end;
@@ -34,6 +36,8 @@ static int lay_out(struct grouped_args *args, const struct packed_part *first,
 
 int gpu_grouped_rows(const struct gpu *gpu, const struct packed_part *first, const struct packed_part *second,
                      int n_rows) {
+    if (gpu->card.rdna)
+        return MIN(ROUND_UP(n_rows, GROUPED_ROW_STEP), RDNA_GROUPED_ROWS); /* it always fits */
     struct grouped_args args = {.n_stages = MIN_STAGES};
     int32_t *tile_rows = &args.routing.tile_rows;
     *tile_rows = MIN(ROUND_UP(n_rows, GROUPED_ROW_STEP), GROUPED_MAX_ROWS);
@@ -47,6 +51,7 @@ void gpu_multiply_grouped(struct gpu *gpu, struct grouped_args args, const struc
     args.saturated = gpu->saturated;
     args.n_stages = MAX_GROUPED_STAGES;
     if (lay_out(&args, first, second) > gpu->card.shared_bytes) args.n_stages = MIN_STAGES;
+    if (gpu->card.rdna) args.n_stages = 1;
     int together = args.form == GROUPED_MIX      ? GROUPED_WAVES
                    : args.form == GROUPED_SWIGLU ? GROUPED_STRIPS
                                                  : 1;

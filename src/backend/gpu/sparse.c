@@ -137,7 +137,8 @@ void gpu_attend_sparsely(struct gpu *gpu, const struct attention_args *dense, co
     args.attention.segment_keys = segment_keys(gpu);
     struct launch attend = {"sparse_attention:sparse_attention", n_rows,
                             shape->n_kv_heads * (args.split ? n_segments : 1), SPARSE_THREADS,
-                            .shared_bytes = sizeof(struct sparse_shared)};
+                            .shared_bytes = gpu->card.rdna ? sizeof(struct rdna_sparse_shared)
+                                                           : sizeof(struct sparse_shared)};
     card_launch(&gpu->card, attend, &args);
     struct launch fold = {"sparse_attention:sparse_fold", n_rows, shape->n_heads, .threads = SPARSE_HEAD};
     if (args.split) card_launch(&gpu->card, fold, &args);
