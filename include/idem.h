@@ -24,6 +24,7 @@ extern "C" {
 #define IDEM_VERSION "0.1.0"
 #define IDEM_MAX_TOP 64     /* most alternatives reported for one position */
 #define IDEM_MAX_LAST_IDS 8 /* most logits read at the end of a prompt */
+#define IDEM_MAX_NAME 256   /* most bytes in the name of a tool or of its argument */
 
 typedef enum {
     IDEM_OK,
@@ -135,6 +136,60 @@ typedef struct {
 idem_status idem_chat_render(const idem_model *model, const idem_message *messages, size_t n_messages,
                              const idem_chat_options *options, char **text, bool *in_reasoning,
                              idem_error *err);
+
+typedef struct {
+    size_t message;        /* the index of the assistant message that made the call */
+    const char *name;      /* of the tool */
+    const char *arguments; /* a JSON object; NULL and "" are empty ones */
+} idem_tool_call;
+
+typedef struct {
+    /* In JSON, each as {"type": "function", "function": {"name": ..., "description": ..., "parameters":
+     * SCHEMA}}, or just the inner object. */
+    const char *const *definitions;
+    size_t n_definitions;
+    /* In the order of their messages. Their results are "tool" messages in the same order. */
+    const idem_tool_call *calls;
+    size_t n_calls;
+    /* Unless NULL, the reply skips its reasoning and starts inside a call to this tool; "" is any tool. */
+    const char *must_call;
+} idem_tools;
+
+/* As idem_chat_render, with the tools that the model may call and the calls that it has made. */
+idem_status idem_chat_render_with_tools(const idem_model *model, const idem_message *messages,
+                                        size_t n_messages, const idem_tools *tools,
+                                        const idem_chat_options *options, char **text, bool *in_reasoning,
+                                        idem_error *err);
+
+/* Splits the text of a reply into parts as it comes. They never depend on how the text was cut. */
+typedef struct idem_reply idem_reply;
+
+typedef struct {
+    const idem_tools *tools; /* as they were rendered; copied. Without definitions no call is looked for. */
+    bool in_reasoning;       /* as rendering told */
+    bool plain;              /* all of the text is the answer, as after a raw prompt */
+} idem_reply_options;
+
+typedef enum { IDEM_PART_REASONING, IDEM_PART_ANSWER, IDEM_PART_CALL } idem_part_kind;
+
+typedef struct {
+    idem_part_kind kind;
+    const char *name; /* of a call's tool, which need not be one that was defined; otherwise "" */
+    const char *text; /* so far, with a NUL after it; for a call, its arguments as a JSON object */
+    size_t n_bytes;
+    bool complete;        /* it stays false for reasoning or a call that is cut off */
+    size_t n_whole_bytes; /* of a call: this much of the text and a "}" are the arguments that are complete */
+} idem_part;
+
+idem_status idem_reply_open(const idem_model *model, const idem_reply_options *options, idem_reply **out,
+                            idem_error *err);
+/* Takes more UTF-8, as from an idem_decoder. What may be the start of a tag is held back. */
+idem_status idem_reply_push(idem_reply *reply, const char *text, size_t n_bytes, idem_error *err);
+idem_status idem_reply_end(idem_reply *reply, idem_error *err); /* gives up what is held back */
+/* NULL past the last part. Only the last part changes, and its text only grows. Valid until the next push or
+ * the end. */
+const idem_part *idem_reply_part(const idem_reply *reply, size_t index);
+void idem_reply_close(idem_reply *reply);
 
 /* ---- Engines: one thread at a time may use an engine and its jobs ---- */
 

@@ -11,51 +11,53 @@ struct stream {
     const struct speaker *speaker;
     struct reply *reply;
     idem_decoder *decoder;
-    bool splits; /* reasoning is told from the answer */
-    bool in_reasoning;
-    bool after_tag; /* the newlines that follow a think tag are not part of the text */
+    idem_reply_options rules;
+    idem_reply *parser;
+    size_t n_parts_shown; /* wholly */
     double start_seconds, prefill_seconds;
 };
 
-static void show(struct stream *stream, const char *text, size_t n_bytes) {
-    for (; stream->after_tag && n_bytes && *text == '\n'; n_bytes--) text++;
-    if (n_bytes == 0) return;
-    stream->after_tag = false;
-    buffer_append(stream->in_reasoning ? &stream->reply->reasoning : &stream->reply->answer, text, n_bytes);
+/* Shows what is new in a part, and ends its last line if it is over. */
+static void show_part(const struct stream *stream, const idem_part *part, bool is_over) {
+    bool is_reasoning = part->kind == IDEM_PART_REASONING;
+    struct buffer *shown = is_reasoning ? &stream->reply->reasoning : &stream->reply->answer;
+    const char *text = part->text + shown->size;
+    size_t n_bytes = part->n_bytes - shown->size;
+    if (n_bytes) buffer_append(shown, text, n_bytes);
     if (stream->speaker->options->json) return;
-    bool dim = stream->in_reasoning && isatty(STDERR_FILENO);
+    FILE *file = is_reasoning ? stderr : stdout;
+    bool dim = is_reasoning && n_bytes && isatty(STDERR_FILENO);
     if (dim) fputs("\033[2m", stderr);
-    fwrite(text, 1, n_bytes, stream->in_reasoning ? stderr : stdout);
+    fwrite(text, 1, n_bytes, file);
     if (dim) fputs("\033[0m", stderr);
+    if (is_over && part->n_bytes && part->text[part->n_bytes - 1] != '\n') fputc('\n', file);
 }
 
-/* Ends the reasoning or the answer, and its last line. */
-static void end_part(struct stream *stream) {
-    size_t n_bytes;
-    const char *rest = idem_decoder_flush(stream->decoder, &n_bytes);
-    show(stream, rest, n_bytes);
-    const struct buffer *part = stream->in_reasoning ? &stream->reply->reasoning : &stream->reply->answer;
-    if (!stream->speaker->options->json && part->size && part->data[part->size - 1] != '\n')
-        fputc('\n', stream->in_reasoning ? stderr : stdout);
-}
-
-static bool is_tag(const struct stream *stream, int32_t id, const char *tag) {
-    size_t n_bytes;
-    const char *bytes = idem_token_bytes(stream->speaker->model, id, &n_bytes);
-    return stream->splits && n_bytes == strlen(tag) && memcmp(bytes, tag, n_bytes) == 0;
-}
-
-/* Some templates open the reasoning in the prompt; with others the model opens it, in its first token. */
-static void show_token(struct stream *stream, int32_t id, bool first) {
-    if (stream->in_reasoning ? is_tag(stream, id, "</think>") : first && is_tag(stream, id, "<think>")) {
-        end_part(stream);
-        stream->in_reasoning = !stream->in_reasoning;
-        stream->after_tag = true;
-        return;
+/* Without tools, a reply has at most one part of each kind. */
+static void show(struct stream *stream, bool ended) {
+    for (const idem_part *part; (part = idem_reply_part(stream->parser, stream->n_parts_shown));
+         stream->n_parts_shown++) {
+        show_part(stream, part, part->complete || ended);
+        if (!part->complete) break;
     }
+}
+
+static idem_status show_token(struct stream *stream, int32_t id, idem_error *err) {
     size_t n_bytes;
     const char *text = idem_decoder_push(stream->decoder, id, &n_bytes);
-    show(stream, text, n_bytes);
+    TRY(idem_reply_push(stream->parser, text, n_bytes, err));
+    show(stream, false);
+    return IDEM_OK;
+}
+
+static idem_status show_rest(struct stream *stream, idem_error *err) {
+    size_t n_bytes;
+    const char *text = idem_decoder_flush(stream->decoder, &n_bytes);
+    TRY(idem_reply_push(stream->parser, text, n_bytes, err));
+    TRY(idem_reply_end(stream->parser, err));
+    show(stream, true);
+    bool failed = stream->reply->answer.failed || stream->reply->reasoning.failed;
+    return failed ? FAIL_NO_MEMORY(err, "the reply") : IDEM_OK;
 }
 
 static idem_status stream_job(struct stream *stream, idem_job *job, idem_error *err) {
@@ -66,7 +68,7 @@ static idem_status stream_job(struct stream *stream, idem_job *job, idem_error *
         TRY(idem_engine_step(speaker->engine, err));
         if (n_shown == result->n_prompt) stream->prefill_seconds = clock_seconds() - stream->start_seconds;
         for (; n_shown < result->n_tokens - (result->finish == IDEM_FINISH_STOP); n_shown++)
-            show_token(stream, result->ids[n_shown], n_shown == result->n_prompt);
+            TRY(show_token(stream, result->ids[n_shown], err));
         TRY(flush_output(err));
     }
     return result->finish ? idem_job_wait(job, err) : IDEM_OK;
@@ -94,7 +96,8 @@ static void report(const struct stream *stream, const idem_result *result) {
     double decode_seconds = clock_seconds() - stream->start_seconds - stream->prefill_seconds;
     if (result->finish == IDEM_FINISH_LENGTH && n_generated < (size_t)stream->speaker->request.max_tokens)
         notice("the reply stops here: the context of %zu tokens is full", result->n_tokens);
-    if (stream->in_reasoning && result->finish)
+    const idem_part *first = idem_reply_part(stream->parser, 0);
+    if (first && !first->complete && result->finish)
         notice("the reply ended inside its reasoning; allow more tokens, or give --think off");
     notice_saturation(result->n_saturated);
     if (n_read == 0) return;
@@ -114,20 +117,21 @@ static idem_status generate(struct stream *stream, const char *text, size_t n_by
     idem_status status = idem_tokenize(speaker->model, text, n_bytes, &ids, &request.n_prompt, err);
     request.prompt = ids;
     if (status == IDEM_OK) status = idem_decoder_open(speaker->model, &stream->decoder, err);
+    if (status == IDEM_OK) status = idem_reply_open(speaker->model, &stream->rules, &stream->parser, err);
     if (status == IDEM_OK) status = idem_job_open(speaker->engine, &request, &job, err);
     if (status != IDEM_OK) goto done;
 
     stream->start_seconds = clock_seconds();
     status = stream_job(stream, job, err);
-    end_part(stream);
-    if (status == IDEM_OK && (stream->reply->answer.failed || stream->reply->reasoning.failed))
-        status = FAIL_NO_MEMORY(err, "the reply");
+    idem_status shown = show_rest(stream, status == IDEM_OK ? err : NULL);
+    if (status == IDEM_OK) status = shown;
     if (status != IDEM_OK) goto done;
     status = speaker->options->json ? print_json(idem_job_result(job), &stream->reply->answer, err)
                                     : flush_output(err);
     if (status == IDEM_OK) report(stream, idem_job_result(job));
 done:
     idem_job_close(job);
+    idem_reply_close(stream->parser);
     idem_decoder_close(stream->decoder);
     idem_free(ids);
     return status;
@@ -135,7 +139,7 @@ done:
 
 idem_status reply_to_text(const struct speaker *speaker, const char *text, size_t n_bytes,
                           struct reply *reply, idem_error *err) {
-    struct stream stream = {.speaker = speaker, .reply = reply};
+    struct stream stream = {.speaker = speaker, .reply = reply, .rules.plain = true};
     return generate(&stream, text, n_bytes, err);
 }
 
@@ -145,9 +149,9 @@ idem_status reply_to_messages(const struct speaker *speaker, const idem_message 
     char *text;
     bool in_reasoning;
     TRY(idem_chat_render(speaker->model, messages, n_messages, &options, &text, &in_reasoning, err));
-    bool splits = !speaker->options->json;
-    struct stream stream = {
-        .speaker = speaker, .reply = reply, .splits = splits, .in_reasoning = splits && in_reasoning};
+    struct stream stream = {.speaker = speaker,
+                            .reply = reply,
+                            .rules = {.in_reasoning = in_reasoning, .plain = speaker->options->json}};
     idem_status status = generate(&stream, text, strlen(text), err);
     idem_free(text);
     return status;

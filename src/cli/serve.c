@@ -17,7 +17,8 @@ static idem_status serve(struct server *server, bool has_key, idem_error *err) {
         notice("anyone who can reach this address can use the model; give --api-key");
     printf("%s\n", server_url(server));
     TRY(flush_output(err));
-    notice("serving; the base URL for OpenAI clients is %s/v1", server_url(server));
+    notice("serving; the base URL for OpenAI clients is %s/v1, and for Anthropic's %s", server_url(server),
+           server_url(server));
     return server_run(server, err);
 }
 

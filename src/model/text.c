@@ -2,6 +2,7 @@
 #include "model/model.h"
 #include "text/chat.h"
 #include "text/decoder.h"
+#include "text/reply.h"
 
 static idem_status need_tokenizer(const idem_model *model, idem_error *err) {
     if (model->tokenizer) return IDEM_OK;
@@ -33,6 +34,13 @@ idem_status idem_decoder_open(const idem_model *model, idem_decoder **out, idem_
 idem_status idem_chat_render(const idem_model *model, const idem_message *messages, size_t n_messages,
                              const idem_chat_options *options, char **text, bool *in_reasoning,
                              idem_error *err) {
+    return idem_chat_render_with_tools(model, messages, n_messages, NULL, options, text, in_reasoning, err);
+}
+
+idem_status idem_chat_render_with_tools(const idem_model *model, const idem_message *messages,
+                                        size_t n_messages, const idem_tools *tools,
+                                        const idem_chat_options *options, char **text, bool *in_reasoning,
+                                        idem_error *err) {
     *text = NULL;
     if (in_reasoning) *in_reasoning = false;
     TRY(need_tokenizer(model, err));
@@ -44,5 +52,14 @@ idem_status idem_chat_render(const idem_model *model, const idem_message *messag
                         ? "the model has no chat template"
                         : "the chat template is not that of Qwen3, Qwen3.5, Qwen3.6, Qwen3.8 or SmolLM2");
     const idem_chat_options defaults = {0};
-    return chat_render(style, messages, n_messages, options ? options : &defaults, text, in_reasoning, err);
+    const idem_tools none = {0};
+    return chat_render(style, messages, n_messages, tools ? tools : &none, options ? options : &defaults,
+                       text, in_reasoning, err);
+}
+
+idem_status idem_reply_open(const idem_model *model, const idem_reply_options *options, idem_reply **out,
+                            idem_error *err) {
+    const idem_reply_options defaults = {0};
+    return reply_open(model->tokenizer ? tokenizer_chat_style(model->tokenizer) : CHAT_STYLE_NONE,
+                      options ? options : &defaults, out, err);
 }

@@ -2,12 +2,14 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "server/limits.h"
 
-idem_status body_measure(const char *text, size_t n_bytes, size_t *cost, idem_error *err) {
+idem_status body_measure(const char *source, const char *text, size_t n_bytes, size_t *cost,
+                         idem_error *err) {
     size_t n_values = 1;
     int depth = 0;
     bool in_string = false;
@@ -19,8 +21,8 @@ idem_status body_measure(const char *text, size_t n_bytes, size_t *cost, idem_er
         } else if (c == '[' || c == '{') {
             n_values += 4;
             if (++depth > MAX_NESTING)
-                return FAIL(err, IDEM_ERR_ARGUMENT, "the body is nested more than %d levels deep",
-                            MAX_NESTING);
+                return FAIL(err, IDEM_ERR_ARGUMENT, "there are more than %d levels of nesting in %s",
+                            MAX_NESTING, source);
         } else {
             depth -= c == ']' || c == '}';
             n_values += c == ',' || c == ':';
@@ -28,8 +30,8 @@ idem_status body_measure(const char *text, size_t n_bytes, size_t *cost, idem_er
         }
     }
     if (n_values > MAX_JSON_VALUES)
-        return FAIL(err, IDEM_ERR_ARGUMENT, "the body has more than %d JSON values; split the request",
-                    MAX_JSON_VALUES);
+        return FAIL(err, IDEM_ERR_ARGUMENT, "there are more than %d JSON values in %s; split the request",
+                    MAX_JSON_VALUES, source);
     *cost = n_bytes * COST_OF_BODY_BYTE + n_values * COST_OF_JSON_VALUE;
     return IDEM_OK;
 }
@@ -112,6 +114,36 @@ idem_status field_object(const struct fields *fields, const char *key, json_t **
     if (value && !json_is_object(value)) return field_refuse(fields, key, "an object");
     if (value) *out = value;
     return IDEM_OK;
+}
+
+idem_status field_needed_text(const struct fields *fields, const char *key, const char **out) {
+    *out = "";
+    return field_get(fields, key) ? field_text(fields, key, out) : field_refuse(fields, key, "a string");
+}
+
+bool field_is(const struct fields *fields, const char *key, const char *text) {
+    const json_t *value = field_get(fields, key);
+    return json_is_string(value) && json_string_length(value) == strlen(text) &&
+           strcmp(json_string_value(value), text) == 0;
+}
+
+idem_status field_inner(const struct fields *fields, const char *key, struct inner_fields *out) {
+    snprintf(out->prefix, sizeof out->prefix, "%s%s.", fields->prefix, key);
+    out->fields = (struct fields){NULL, out->prefix, fields->err};
+    return field_object(fields, key, &out->fields.object);
+}
+
+idem_status field_list(const struct fields *fields, const char *key, size_t *n_items) {
+    const json_t *value = field_get(fields, key);
+    *n_items = json_array_size(value);
+    return !value || json_is_array(value) ? IDEM_OK : field_refuse(fields, key, "a list");
+}
+
+idem_status field_item(const struct fields *fields, const char *key, size_t index, struct inner_fields *out) {
+    snprintf(out->prefix, sizeof out->prefix, "%s%s[%zu].", fields->prefix, key, index);
+    out->fields = (struct fields){json_array_get(field_get(fields, key), index), out->prefix, fields->err};
+    if (json_is_object(out->fields.object)) return IDEM_OK;
+    return FAIL(fields->err, IDEM_ERR_ARGUMENT, "'%s%s[%zu]' must be an object", fields->prefix, key, index);
 }
 
 idem_status read_token_ids(const json_t *list, const char *name, int32_t n_vocab, int32_t **ids,

@@ -7,7 +7,7 @@
 #include "base/error.h"
 
 /* Checks the limits on nesting and values, and estimates the memory for the text, without parsing it. */
-idem_status body_measure(const char *text, size_t n_bytes, size_t *cost, idem_error *err);
+idem_status body_measure(const char *source, const char *text, size_t n_bytes, size_t *cost, idem_error *err);
 /* `source` starts the messages. Strings may hold NUL. Release *out with json_decref. */
 idem_status body_parse(const char *source, const char *text, size_t n_bytes, json_t **out, idem_error *err);
 
@@ -29,6 +29,27 @@ idem_status field_int(const struct fields *fields, const char *key, int64_t low,
 idem_status field_float(const struct fields *fields, const char *key, double low, double high, float *out);
 idem_status field_text(const struct fields *fields, const char *key, const char **out); /* refuses NUL */
 idem_status field_object(const struct fields *fields, const char *key, json_t **out);
+idem_status field_needed_text(const struct fields *fields, const char *key, const char **out);
+bool field_is(const struct fields *fields, const char *key, const char *text);
+/* Fails with "'type' is 'X', which is not supported: INSTEAD". */
+static inline idem_status field_refuse_type(const struct fields *fields, const char *instead) {
+    const char *type;
+    TRY(field_needed_text(fields, "type", &type));
+    return FAIL(fields->err, IDEM_ERR_UNSUPPORTED, "'%stype' is '%.40s', which is not supported: %s",
+                fields->prefix, type, instead);
+}
+
+/* The fields of an object inside another. It points into itself, so do not copy it. */
+struct inner_fields {
+    struct fields fields;
+    char prefix[120];
+};
+
+idem_status field_inner(const struct fields *fields, const char *key,
+                        struct inner_fields *out);                                     /* may be absent */
+idem_status field_list(const struct fields *fields, const char *key, size_t *n_items); /* 0 if it is absent */
+idem_status field_item(const struct fields *fields, const char *key, size_t index, struct inner_fields *out);
+
 /* Reads a list of token ids, named `name` in messages. Free *ids, after a failure too. */
 idem_status read_token_ids(const json_t *list, const char *name, int32_t n_vocab, int32_t **ids,
                            idem_error *err);

@@ -1,13 +1,11 @@
 /* POST /v1/chat/completions */
-#include <string.h>
-
-#include "server/dialogue.h"
+#include "server/inputs.h"
 #include "server/openai.h"
 #include "server/routes.h"
+#include "server/settings.h"
 
 /* clang-format off */
 static const struct unsupported_field UNSUPPORTED[] = {
-    {"tools", NULL}, {"tool_choice", "[\"none\", \"auto\"]"},
     {"functions", NULL}, {"function_call", "[\"none\", \"auto\"]"},
     {"audio", NULL}, {"modalities", "[[\"text\"]]"}, {"web_search_options", NULL},
     /* vLLM's */
@@ -15,63 +13,16 @@ static const struct unsupported_field UNSUPPORTED[] = {
 };
 /* clang-format on */
 
-/* OpenAI's names for an effort, and the nearest of Qwen3.8's; NULL is no thinking. */
-static const struct {
-    const char *name, *effort;
-} EFFORTS[] = {{"none", NULL},    {"minimal", "low"}, {"low", "low"},  {"medium", "medium"},
-               {"high", "xhigh"}, {"xhigh", "xhigh"}, {"max", "xhigh"}};
-
-static idem_status read_effort(const struct fields *fields, idem_chat_options *options) {
-    const char *name = NULL;
-    TRY(field_text(fields, "reasoning_effort", &name));
-    if (!name) return IDEM_OK;
-    for (size_t i = 0; i < COUNT_OF(EFFORTS); i++) {
-        if (strcmp(name, EFFORTS[i].name) != 0) continue;
-        options->reasoning_effort = EFFORTS[i].effort;
-        options->thinking = EFFORTS[i].effort ? IDEM_ON : IDEM_OFF;
-        return IDEM_OK;
-    }
-    return field_refuse(fields, "reasoning_effort", "none, minimal, low, medium, high, xhigh or max");
-}
-
-static idem_status read_switch(const struct fields *fields, const char *key, idem_switch *setting) {
-    bool on = false;
-    TRY(field_bool(fields, key, &on));
-    if (field_get(fields, key)) *setting = on ? IDEM_ON : IDEM_OFF;
-    return IDEM_OK;
-}
-
-static idem_status read_chat_options(const struct fields *body, idem_chat_options *options) {
-    struct fields template = {NULL, "chat_template_kwargs.", body->err};
-    bool opens_reply = true;
-    TRY(field_bool(body, "add_generation_prompt", &opens_reply));
-    *options = (idem_chat_options){.no_generation_prompt = !opens_reply, .late_system_messages = true};
-    TRY(field_object(body, "chat_template_kwargs", &template.object));
-    TRY(read_effort(body, options));
-    TRY(read_effort(&template, options));
-    TRY(read_switch(body, "enable_thinking", &options->thinking));
-    TRY(read_switch(&template, "enable_thinking", &options->thinking));
-    return read_switch(&template, "preserve_thinking", &options->preserve_thinking);
-}
-
 static idem_status read_chat(struct openai_call *call, const struct fields *body) {
-    idem_chat_options options;
     TRY(fields_refuse_unsupported(body, UNSUPPORTED, COUNT_OF(UNSUPPORTED)));
-    TRY(read_chat_options(body, &options));
-    call->generation.request.max_tokens = INT32_MAX;
-    TRY(openai_read_max_tokens(call, body, "max_tokens"));
-    TRY(openai_read_max_tokens(call, body, "max_completion_tokens"));
+    TRY(settings_read_max_tokens(&call->generation, body, "max_tokens"));
+    TRY(settings_read_max_tokens(&call->generation, body, "max_completion_tokens"));
     TRY(field_bool(body, "logprobs", &call->logprobs));
     TRY(openai_read_n_top(call, body, "top_logprobs"));
     if (call->generation.request.n_top && !call->logprobs)
         return field_refuse(body, "logprobs", "true for 'top_logprobs'");
-    struct dialogue dialogue = {0};
-    idem_status status = dialogue_read(&dialogue, body);
-    if (status == IDEM_OK)
-        status = generation_add_chat(&call->generation, dialogue.messages, dialogue.n_messages, &options,
-                                     body->err);
-    dialogue_free(&dialogue);
-    return status;
+    TRY(chat_input_read(&call->generation.dialogue, body));
+    return generation_add_chat(&call->generation, body->err);
 }
 
 /* Leaves the object open. */
@@ -112,13 +63,38 @@ static void write_logprobs(struct exchange *exchange, const struct piece *piece,
     json_end(out, '}');
 }
 
+static void write_call(const struct openai_call *call, size_t choice, const struct stretch *stretch,
+                       struct buffer *out) {
+    bool opens = stretch->start.offset == 0;
+    json_begin(out, NULL, '{');
+    if (call->stream) json_put_int(out, "index", (int64_t)stretch->start.n_calls);
+    if (opens) generation_put_call_id(&call->generation, "id", "call", choice, stretch->start.n_calls);
+    if (opens) json_put_text(out, "type", "function");
+    json_begin(out, "function", '{');
+    if (opens) json_put_text(out, "name", stretch->part->name);
+    json_put_bytes(out, "arguments", stretch->text.bytes, stretch->text.n_bytes);
+    json_end(out, '}');
+    json_end(out, '}');
+}
+
+static void write_calls(const struct openai_call *call, const struct piece *piece, struct buffer *out) {
+    struct stretch stretch;
+    size_t n_written = 0;
+    for (struct place at = piece->from; piece_next(piece, &at, &stretch);) {
+        if (stretch.part->kind != IDEM_PART_CALL) continue;
+        if (n_written++ == 0) json_begin(out, "tool_calls", '[');
+        write_call(call, piece->index, &stretch, out);
+        exchange_spill(call->generation.exchange);
+    }
+    if (n_written) json_end(out, ']');
+}
+
 static void write_chat(const struct openai_call *call, const struct piece *piece, struct buffer *out) {
     json_begin(out, call->stream ? "delta" : "message", '{');
     if (piece->opens) json_put_text(out, "role", "assistant");
-    if (piece->reasoning.n_bytes)
-        json_put_bytes(out, "reasoning_content", piece->reasoning.bytes, piece->reasoning.n_bytes);
-    if (piece->answer.n_bytes || piece->opens)
-        json_put_bytes(out, "content", piece->answer.bytes, piece->answer.n_bytes);
+    openai_put_text(piece, IDEM_PART_REASONING, "reasoning_content", false, out);
+    openai_put_text(piece, IDEM_PART_ANSWER, "content", piece->opens, out);
+    write_calls(call, piece, out);
     json_end(out, '}');
     if (call->logprobs)
         write_logprobs(call->generation.exchange, piece, out);
@@ -127,7 +103,8 @@ static void write_chat(const struct openai_call *call, const struct piece *piece
 }
 
 idem_status route_chat_completions(struct exchange *exchange, idem_error *err) {
-    static const struct openai_dialect DIALECT = {"chatcmpl", "chat.completion", "chat.completion.chunk",
-                                                  read_chat,  write_chat,        .uses_model_sampling = true};
+    static const struct openai_dialect DIALECT = {
+        "chatcmpl-", "chat.completion", "chat.completion.chunk",
+        read_chat,   write_chat,        .uses_model_sampling = true};
     return openai_answer(exchange, &DIALECT, err);
 }

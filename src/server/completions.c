@@ -4,6 +4,7 @@
 
 #include "server/openai.h"
 #include "server/routes.h"
+#include "server/settings.h"
 
 static const struct unsupported_field UNSUPPORTED[] = {{"suffix", NULL}};
 
@@ -41,7 +42,7 @@ static idem_status read_completion(struct openai_call *call, const struct fields
     struct generation *generation = &call->generation;
     TRY(fields_refuse_unsupported(body, UNSUPPORTED, COUNT_OF(UNSUPPORTED)));
     generation->request.max_tokens = 16;
-    TRY(openai_read_max_tokens(call, body, "max_tokens"));
+    TRY(settings_read_max_tokens(generation, body, "max_tokens"));
     TRY(openai_read_n_top(call, body, "logprobs"));
     TRY(field_bool(body, "echo", &generation->rules.echo));
     call->logprobs = field_get(body, "logprobs") != NULL;
@@ -123,7 +124,7 @@ static void write_completion(const struct openai_call *call, const struct piece 
                  {"token_logprobs", put_logprob},
                  {"top_logprobs", put_top},
                  {"text_offset", put_offset}};
-    json_put_bytes(out, "text", piece->answer.bytes, piece->answer.n_bytes);
+    openai_put_text(piece, IDEM_PART_ANSWER, "text", true, out);
     if (!call->logprobs) {
         json_put_null(out, "logprobs");
         return;
@@ -143,8 +144,8 @@ static void write_completion(const struct openai_call *call, const struct piece 
 }
 
 idem_status route_completions(struct exchange *exchange, idem_error *err) {
-    static const struct openai_dialect DIALECT = {
-        "cmpl",          "text_completion", "text_completion",
-        read_completion, write_completion,  .uses_model_sampling = false};
+    static const struct openai_dialect DIALECT = {"cmpl-",           "text_completion",
+                                                  "text_completion", read_completion,
+                                                  write_completion,  .uses_model_sampling = false};
     return openai_answer(exchange, &DIALECT, err);
 }

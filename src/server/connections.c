@@ -98,7 +98,7 @@ static void refuse(struct connection *connection, int status, const char *messag
     set_received(connection,
                  connection->n_received - evbuffer_get_length(bufferevent_get_input(connection->socket)));
     struct buffer body = {0};
-    report_error(&body, status, NULL, message);
+    report_error(&body, ERRORS_OF_OPENAI, status, NULL, message);
     struct evbuffer *output = bufferevent_get_output(connection->socket);
     evbuffer_unfreeze(output, 1);
     evbuffer_drain(output, evbuffer_get_length(output));

@@ -1,18 +1,48 @@
-/* The messages of a chat request, tidied so that a conversation keeps its prefix from one turn to the next.
- */
+/* The conversation that every chat protocol is translated to. It is tidied as it is built, so that it keeps
+ * its prefix from one request to the next. */
 #ifndef IDEM_SERVER_DIALOGUE_H
 #define IDEM_SERVER_DIALOGUE_H
 
-#include "server/body.h"
+#include "server/toolset.h"
 
-/* It owns the contents of its messages. Their other strings are the request's. A zeroed one is empty. */
+enum role { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL };
+
+/* Zero it but for the exchange. It copies what it is given. Free it after a failure too. */
 struct dialogue {
-    idem_message *messages;
-    size_t n_messages;
+    struct exchange *exchange;
+    struct toolset tools;
+    idem_chat_options options;
+    bool continues; /* the last turn, if it is the assistant's text, is the start of the reply */
+
+    struct buffer turns, calls; /* of struct turn and of idem_tool_call */
+    json_t *call_ranks;         /* from an id to the place of the last call that had it */
+    bool wants_gap;             /* before more text in this turn */
 };
 
-/* Reads `messages` in OpenAI's form. Free the dialogue after a failure too. */
-idem_status dialogue_read(struct dialogue *dialogue, const struct fields *body);
+/* Reads `role`, of which `developer` is another word for `system`. */
+idem_status dialogue_read_role(const struct fields *message, bool may_be_tool, enum role *role);
+/* Leading system turns become one. */
+idem_status dialogue_open_turn(struct dialogue *dialogue, enum role role, idem_error *err);
+/* Opens an assistant's turn, unless the last one is such. */
+idem_status dialogue_enter_reply(struct dialogue *dialogue, idem_error *err);
+/* Opens the turn of a tool's result. The id may be NULL. */
+idem_status dialogue_open_result(struct dialogue *dialogue, const char *id, idem_error *err);
+
+/* These add to the last turn. */
+void dialogue_add_text(struct dialogue *dialogue, const char *text, size_t n_bytes);
+/* A field that must be a string. */
+idem_status dialogue_read_text(struct dialogue *dialogue, const struct fields *fields, const char *key);
+idem_status dialogue_read_reasoning(struct dialogue *dialogue, const struct fields *fields, const char *key);
+/* A field that must be a string or a list of text parts. */
+idem_status dialogue_read_content(struct dialogue *dialogue, const struct fields *fields, const char *key);
+idem_status dialogue_read_part(struct dialogue *dialogue, const struct fields *part);
+/* The arguments are an object, its JSON text, or NULL. The id may be NULL. */
+idem_status dialogue_add_call(struct dialogue *dialogue, const char *id, const char *name, json_t *arguments,
+                              idem_error *err);
+
+/* Gives the tokens of the prompt, and whether the reply starts inside its reasoning. Free *ids. */
+idem_status dialogue_encode(struct dialogue *dialogue, int32_t **ids, size_t *n_ids, bool *in_reasoning,
+                            idem_error *err);
 void dialogue_free(struct dialogue *dialogue);
 
 #endif

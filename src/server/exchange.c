@@ -102,7 +102,11 @@ idem_status exchange_sleep(struct exchange *exchange, double until, idem_error *
 /* Moves the first n_bytes of `out` to the outbox, framed as part of an event if the reply is a stream. */
 static void post(struct exchange_state *state, size_t n_bytes, bool ends_document) {
     struct buffer *out = &state->exchange.out;
-    if (state->uses_events && !state->in_event) buffer_append_text(&state->outbox, "data: ");
+    if (state->uses_events && !state->in_event) {
+        if (state->exchange.event_name)
+            buffer_printf(&state->outbox, "event: %s\n", state->exchange.event_name);
+        buffer_append_text(&state->outbox, "data: ");
+    }
     buffer_append(&state->outbox, out->data, n_bytes);
     if (state->uses_events && ends_document) buffer_append_text(&state->outbox, "\n\n");
     state->in_event = !ends_document;
@@ -150,7 +154,7 @@ static idem_status read_body(struct exchange_state *state, idem_error *err) {
     size_t n_bytes = evbuffer_get_length(state->raw_body), cost;
     const char *text = n_bytes ? (const char *)evbuffer_pullup(state->raw_body, -1) : "";
     if (!text) return FAIL_NO_MEMORY(err, "the request");
-    TRY(body_measure(text, n_bytes, &cost, err));
+    TRY(body_measure("the body", text, n_bytes, &cost, err));
     TRY(exchange_reserve(&state->exchange, BUDGET_BYTES, cost, err));
     idem_status status = body_parse("the body", text, n_bytes, &state->exchange.body, err);
     evbuffer_drain(state->raw_body, n_bytes);
@@ -176,7 +180,7 @@ static int http_status(const struct exchange_state *state, idem_status status) {
 static void end_reply(struct exchange_state *state, int status, const idem_error *error) {
     struct exchange *exchange = &state->exchange;
     pthread_mutex_lock(&state->lock);
-    if (error) {
+    if (error && !exchange->has_told_error) {
         state->broken |= state->in_event;
         if (!state->has_sent) {
             state->status = status;
@@ -184,7 +188,8 @@ static void end_reply(struct exchange_state *state, int status, const idem_error
             exchange->content_type = JSON_TYPE;
         }
         buffer_clear(&exchange->out);
-        report_error(&exchange->out, status,
+        exchange->event_name = state->route->error_form == ERRORS_OF_ANTHROPIC ? "error" : NULL;
+        report_error(&exchange->out, state->route->error_form, status,
                      error->status == IDEM_ERR_CONTEXT ? "context_length_exceeded" : NULL, error->message);
     }
     if (exchange->out.size || !state->uses_events) post(state, exchange->out.size, true);

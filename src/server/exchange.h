@@ -21,6 +21,8 @@ struct exchange {
     json_t *body; /* of a POST: an object */
     struct buffer out;
     const char *content_type; /* JSON unless the route says otherwise */
+    const char *event_name;   /* of the next event; NULL for none */
+    bool has_told_error;      /* the route has ended its stream with an event of its own for its failure */
     struct tally tally;
     sem_t wake;       /* ends exchange_sleep */
     atomic_bool gone; /* the client has left */
@@ -31,6 +33,7 @@ struct route {
     idem_status (*answer)(struct exchange *exchange, idem_error *err);
     bool is_public;     /* needs no API key */
     int invalid_status; /* for a sound JSON object with bad content; 0 is 400 */
+    enum error_form error_form;
 };
 
 /* On the event loop's thread. *n_running counts the exchanges that have not ended. */

@@ -1,9 +1,28 @@
 #include "server/generation.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
+#include <sys/random.h>
+#include <time.h>
 
 #include "base/clock.h"
+#include "base/random.h"
+
+idem_status generation_open(struct generation *generation, struct exchange *exchange, idem_error *err) {
+    *generation = (struct generation){.exchange = exchange,
+                                      .n_draws = 1,
+                                      .request.max_tokens = INT32_MAX,
+                                      .rules.reply.plain = true,
+                                      .dialogue.exchange = exchange,
+                                      .created = time(NULL)};
+    uint64_t fresh[3];
+    if (getrandom(fresh, sizeof fresh, 0) != sizeof fresh)
+        return FAIL(err, IDEM_ERR_IO, "cannot draw a random seed");
+    generation->request.seed = fresh[0] >> 11; /* 53 bits pass through clients whose numbers are doubles */
+    snprintf(generation->id, sizeof generation->id, "%016" PRIx64 "%016" PRIx64, fresh[1], fresh[2]);
+    return IDEM_OK;
+}
 
 idem_status generation_add_prompts(struct generation *generation, size_t n_prompts, idem_error *err) {
     generation->prompts = calloc(n_prompts, sizeof *generation->prompts);
@@ -12,19 +31,20 @@ idem_status generation_add_prompts(struct generation *generation, size_t n_promp
     return IDEM_OK;
 }
 
-idem_status generation_add_chat(struct generation *generation, const idem_message *messages,
-                                size_t n_messages, const idem_chat_options *options, idem_error *err) {
+idem_status generation_add_chat(struct generation *generation, idem_error *err) {
+    const struct toolset *tools = &generation->dialogue.tools;
     TRY(generation_add_prompts(generation, 1, err));
-    char *text;
-    bool in_reasoning;
-    TRY(idem_chat_render(generation->exchange->service->model, messages, n_messages, options, &text,
-                         &in_reasoning, err));
-    generation->rules.reasoning = in_reasoning ? REASONING_OPEN : REASONING_MAY_OPEN;
     struct prompt *prompt = generation->prompts;
-    idem_status status =
-        exchange_tokenize(generation->exchange, text, strlen(text), &prompt->ids, &prompt->n_ids, err);
-    idem_free(text);
-    return status;
+    bool in_reasoning;
+    TRY(dialogue_encode(&generation->dialogue, &prompt->ids, &prompt->n_ids, &in_reasoning, err));
+    generation->tools = toolset_view(tools, true);
+    generation->rules.reply = (idem_reply_options){.tools = &generation->tools, .in_reasoning = in_reasoning};
+    generation->rules.single_call = tools->single;
+    generation->chat_hash = generation->request.seed;
+    for (size_t i = 0; i < prompt->n_ids; i++)
+        generation->chat_hash = random_bits(generation->chat_hash, (uint64_t)prompt->ids[i]);
+    /* The parser of each draw has a copy of the schemas. */
+    return exchange_reserve(generation->exchange, BUDGET_BYTES, generation->n_draws * tools->cost, err);
 }
 
 static idem_status add_choices(struct generation *generation, idem_error *err) {
@@ -115,6 +135,7 @@ struct usage generation_usage(const struct generation *generation) {
             const struct transcript *transcript = &generation->transcripts[i * generation->n_draws + draw];
             n_cached = MIN(n_cached, transcript->task->seen.n_cached);
             usage.n_generated += transcript->n_taken - n_prompt;
+            usage.n_reasoning += transcript->n_reasoning_tokens;
         }
         usage.n_prompt += n_prompt;
         usage.n_cached += n_cached;
@@ -122,7 +143,27 @@ struct usage generation_usage(const struct generation *generation) {
     return usage;
 }
 
+void generation_put_identity(const struct generation *generation, const char *id_prefix) {
+    const struct service *service = generation->exchange->service;
+    struct buffer *out = &generation->exchange->out;
+    char id[48];
+    snprintf(id, sizeof id, "%s%s", id_prefix, generation->id);
+    json_put_text(out, "id", id);
+    json_put_text(out, "model", service->info->name);
+    json_put_text(out, "system_fingerprint", service->fingerprint);
+    json_put_int(out, "seed", (int64_t)generation->request.seed);
+}
+
+void generation_put_call_id(const struct generation *generation, const char *key, const char *prefix,
+                            size_t choice, size_t call) {
+    char id[32];
+    snprintf(id, sizeof id, "%s_%016" PRIx64, prefix,
+             random_bits(random_bits(generation->chat_hash, choice), call));
+    json_put_text(&generation->exchange->out, key, id);
+}
+
 void generation_close(struct generation *generation) {
+    dialogue_free(&generation->dialogue);
     work_close(&generation->work);
     for (size_t i = 0; i < generation->n_choices; i++) transcript_close(&generation->transcripts[i]);
     for (size_t i = 0; i < generation->n_prompts; i++) free(generation->prompts[i].ids);

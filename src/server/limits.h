@@ -18,6 +18,7 @@ enum {
     MAX_STOP_BYTES = 256,
     MAX_SALT_BYTES = 1024,
     MAX_BIASES = 4096,
+    MAX_TOOLS = 4096,
     KEEP_ALIVE_SECONDS = 2
 };
 

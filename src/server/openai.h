@@ -20,14 +20,13 @@ struct openai_call {
     const struct openai_dialect *dialect;
     struct generation generation;
     bool stream, include_usage, logprobs, token_ids;
-    char id[48];
-    int64_t created, seed;
 };
 
 idem_status openai_answer(struct exchange *exchange, const struct openai_dialect *dialect, idem_error *err);
-/* These leave the request as it was if the field is absent. */
-idem_status openai_read_max_tokens(struct openai_call *call, const struct fields *body, const char *key);
 idem_status openai_read_n_top(struct openai_call *call, const struct fields *body, const char *key);
+/* Writes all that a piece has of one kind of text. */
+void openai_put_text(const struct piece *piece, idem_part_kind kind, const char *key, bool even_if_empty,
+                     struct buffer *out);
 
 /* Appends a name for a token that no other byte string has: its text, or "bytes:\xe2\x80" if that is not
  * whole UTF-8 or holds NUL, or "token_id:N" if it has no text. */

@@ -9,16 +9,27 @@
 
 enum { MAX_LOGGED_PATH = 200 };
 
-void report_error(struct buffer *out, int status, const char *code, const char *message) {
+static const char *anthropic_type(int status) {
+    if (status >= 500) return status == 503 ? "overloaded_error" : "api_error";
+    return status == 401 ? "authentication_error" : "invalid_request_error";
+}
+
+void report_error(struct buffer *out, enum error_form form, int status, const char *code,
+                  const char *message) {
     json_begin(out, NULL, '{');
+    if (form == ERRORS_OF_ANTHROPIC) json_put_text(out, "type", "error");
     json_begin(out, "error", '{');
     json_put_text(out, "message", message);
-    json_put_text(out, "type", status >= 500 ? "server_error" : "invalid_request_error");
-    json_put_null(out, "param");
-    if (code)
-        json_put_text(out, "code", code);
-    else
-        json_put_null(out, "code");
+    if (form == ERRORS_OF_ANTHROPIC) {
+        json_put_text(out, "type", anthropic_type(status));
+    } else {
+        json_put_text(out, "type", status >= 500 ? "server_error" : "invalid_request_error");
+        json_put_null(out, "param");
+        if (code)
+            json_put_text(out, "code", code);
+        else
+            json_put_null(out, "code");
+    }
     json_end(out, '}');
     json_end(out, '}');
 }

@@ -19,8 +19,11 @@ struct log_entry {
     struct tally tally;
 };
 
-/* Appends OpenAI's error object. `code` may be NULL. */
-void report_error(struct buffer *out, int status, const char *code, const char *message);
+enum error_form { ERRORS_OF_OPENAI, ERRORS_OF_ANTHROPIC };
+
+/* Appends an error object. `code` is OpenAI's, and may be NULL. */
+void report_error(struct buffer *out, enum error_form form, int status, const char *code,
+                  const char *message);
 /* Writes one line of JSON, so that no text of a client's can pass for anything else. */
 void report_request(const struct log_entry *entry);
 

@@ -1,9 +1,9 @@
 /* POST /v1/rerank: one yes-or-no question for each document. */
 #include <stdlib.h>
 
+#include "base/python_json.h"
 #include "server/body.h"
 #include "server/decision.h"
-#include "server/python_json.h"
 #include "server/routes.h"
 
 static const struct unsupported_field UNSUPPORTED[] = {{"max_tokens_per_doc", NULL},
@@ -42,9 +42,9 @@ static idem_status ask_about(struct decision *decision, const struct ranking *ra
                              idem_error *err) {
     struct buffer state = {0}, question = {0};
     buffer_append_text(&state, "Query: ");
-    python_json_append_text(&state, ranking->query);
+    python_json_append_text(&state, ranking->query, KEYS_SORTED);
     buffer_append_text(&state, "\n\nDocument: ");
-    python_json_append_text(&state, document_text(ranking, index));
+    python_json_append_text(&state, document_text(ranking, index), KEYS_SORTED);
     buffer_append_text(&question, "Is the document relevant to the query?");
     idem_status status = decision_set_state(decision, &state, err);
     if (status == IDEM_OK) status = decision_ask(decision, &question, NULL, err);

@@ -18,6 +18,9 @@ static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
 static const struct route ROUTES[] = {
     {"POST", "/v1/completions", .answer = route_completions},
     {"POST", "/v1/chat/completions", .answer = route_chat_completions},
+    {"POST", "/v1/messages", route_messages, .error_form = ERRORS_OF_ANTHROPIC},
+    {"POST", "/v1/messages/count_tokens", route_count_tokens, .error_form = ERRORS_OF_ANTHROPIC},
+    {"POST", "/v1/responses", .answer = route_responses},
     {"POST", "/v1/systemone", route_systemone, .invalid_status = 422},
     {"POST", "/v1/rerank", .answer = route_rerank},
     {"POST", "/tokenize", .answer = route_tokenize},
@@ -72,7 +75,9 @@ static void turn_away(struct server *server, struct connection *connection, stru
     entry.error = message;
     service_record(&server->service, &entry);
     struct buffer body = {0};
-    report_error(&body, status, status == 401 ? "invalid_api_key" : NULL, message);
+    const struct route *route = find_route(entry.path);
+    report_error(&body, route ? route->error_form : ERRORS_OF_OPENAI, status,
+                 status == 401 ? "invalid_api_key" : NULL, message);
     connection_send(connection, &(struct reply_part){status, "application/json", body.data, body.size, true});
     buffer_free(&body);
 }
@@ -91,8 +96,9 @@ static void on_request(void *user, struct connection *connection, struct evhttp_
         turn_away(server, connection, entry, 401,
                   "the API key is missing or wrong; send Authorization: Bearer KEY");
     } else if (!route) {
-        turn_away(server, connection, entry, HTTP_NOTFOUND,
-                  "no such route; the base URL for OpenAI clients ends in /v1");
+        turn_away(
+            server, connection, entry, HTTP_NOTFOUND,
+            "no such route; the base URL for OpenAI clients ends in /v1, and that for Anthropic's does not");
     } else if (strcmp(route->method, entry.method) != 0) {
         evhttp_add_header(evhttp_request_get_output_headers(request), "Allow", route->method);
         error_set(&error, IDEM_ERR_ARGUMENT, "%s takes %s", route->path, route->method);

@@ -5,9 +5,9 @@
 #include <string.h>
 
 #include "base/numerics.h"
+#include "base/python_json.h"
 #include "server/body.h"
 #include "server/decision.h"
-#include "server/python_json.h"
 #include "server/routes.h"
 
 enum { MAX_OPTIONS = 255, MIN_LEVELS = 2, MAX_LEVELS = 10 };
@@ -71,11 +71,11 @@ static idem_status ask_options(struct decision *decision, const struct question 
     for (size_t i = 0; i < question->n_prompts && status == IDEM_OK; i++) {
         buffer_clear(&option);
         if (question->type == SCORE) {
-            python_json_append_text(&option, json_array_get(question->criteria, i));
+            python_json_append_text(&option, json_array_get(question->criteria, i), KEYS_SORTED);
         } else {
             json_t *description = json_object_iter_value(at);
             buffer_printf(&option, "%s%s", json_object_iter_key(at), json_is_null(description) ? "" : ": ");
-            if (!json_is_null(description)) python_json_append_text(&option, description);
+            if (!json_is_null(description)) python_json_append_text(&option, description, KEYS_SORTED);
             at = json_object_iter_next(question->criteria, at);
         }
         status = decision_ask(decision, text, &option, err);
@@ -86,12 +86,12 @@ static idem_status ask_options(struct decision *decision, const struct question 
 
 static idem_status ask(struct decision *decision, const struct question *question, idem_error *err) {
     struct buffer text = {0};
-    python_json_append_text(&text, question->instructions);
+    python_json_append_text(&text, question->instructions, KEYS_SORTED);
     if (question->type == NOUL && question->criteria) {
         buffer_append_text(&text, "\nYes means: ");
-        python_json_append_text(&text, json_object_get(question->criteria, "true"));
+        python_json_append_text(&text, json_object_get(question->criteria, "true"), KEYS_SORTED);
         buffer_append_text(&text, "\nNo means: ");
-        python_json_append_text(&text, json_object_get(question->criteria, "false"));
+        python_json_append_text(&text, json_object_get(question->criteria, "false"), KEYS_SORTED);
     }
     idem_status status = question->type == NOUL ? decision_ask(decision, &text, NULL, err)
                                                 : ask_options(decision, question, &text, err);
@@ -101,7 +101,7 @@ static idem_status ask(struct decision *decision, const struct question *questio
 
 static idem_status set_state(struct decision *decision, json_t *state, idem_error *err) {
     struct buffer text = {0};
-    python_json_append_text(&text, state);
+    python_json_append_text(&text, state, KEYS_SORTED);
     idem_status status = decision_set_state(decision, &text, err);
     buffer_free(&text);
     return status;
@@ -151,7 +151,7 @@ static void write_score(const struct question *question, double *p, struct buffe
     json_begin(out, "legend", '{');
     for (size_t i = 0; i < n; i++) {
         buffer_printf(out, "%s\"%zu\":", i ? "," : "", i);
-        python_json_append(out, json_array_get(question->criteria, i));
+        python_json_append(out, json_array_get(question->criteria, i), KEYS_SORTED);
     }
     json_end(out, '}');
 }

@@ -2,6 +2,8 @@
 
 #include <utf8proc.h>
 
+#include "text/tools.h"
+
 #define SMOLLM2_SYSTEM "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 
 static bool contains(struct view text, const char *needle) { return view_find(text, needle) < text.size; }
@@ -64,6 +66,8 @@ struct chat {
     enum chat_style style;
     const idem_message *messages;
     size_t n_messages;
+    const idem_tools *tools;
+    size_t n_calls_written;
     size_t last_query; /* the last user message that is not a tool's result; n_messages if there is none */
     bool thinking, preserve_thinking, late_system_messages;
     const char *effort_line; /* opens the system turn; may be empty */
@@ -125,6 +129,23 @@ static idem_status check_messages(struct chat *chat, idem_error *err) {
     return IDEM_OK;
 }
 
+static idem_status check_tools(const struct chat *chat, idem_error *err) {
+    const idem_tool_call *calls = chat->tools->calls;
+    for (size_t i = 0; i < chat->tools->n_calls; i++) {
+        if (!has_role(chat, calls[i].message, "assistant"))
+            return FAIL(err, IDEM_ERR_ARGUMENT,
+                        "call %zu belongs to messages[%zu], which is no assistant message", i,
+                        calls[i].message);
+        if (i > 0 && calls[i].message < calls[i - 1].message)
+            return FAIL(err, IDEM_ERR_ARGUMENT,
+                        "call %zu belongs to an earlier message than the one before it", i);
+    }
+    json_t *schemas;
+    TRY(tools_read_schemas(chat->style, chat->tools, &schemas, err));
+    json_decref(schemas);
+    return IDEM_OK;
+}
+
 static idem_status choose_effort(struct chat *chat, const char *effort, idem_error *err) {
     if (!effort || strcmp(effort, "xhigh") == 0)
         chat->effort_line = "Reasoning effort is set to xhigh. Please think carefully through the task, "
@@ -178,26 +199,37 @@ static void write_reasoning(struct chat *chat, struct view reasoning) {
     write_text(chat, "\n</think>\n\n");
 }
 
-/* The parts that are not empty, with a blank line between them. */
-static void write_qwen_system(struct chat *chat) {
-    bool given = has_role(chat, 0, "system");
-    struct view parts[] = {view_of(chat->effort_line), given ? content_of(chat, 0) : view_of("")};
-    size_t n_written = 0;
-    for (size_t i = 0; i < COUNT_OF(parts); i++) {
-        if (parts[i].size == 0) continue;
-        if (n_written++ == 0)
-            open_turn(chat, "system");
-        else
-            write_text(chat, "\n\n");
-        write_span(chat, parts[i]);
-    }
-    if (n_written > 0)
-        close_turn(chat);
-    else if (given && chat->style != CHAT_STYLE_QWEN38)
-        write_turn(chat, "system", view_of(""));
+/* Its parts have a blank line between them. Qwen3 puts the tools last, and counts an empty message as a part.
+ */
+static idem_status write_qwen_system(struct chat *chat, idem_error *err) {
+    bool given = has_role(chat, 0, "system"), has_tools = chat->tools->n_definitions > 0;
+    struct view content = given ? content_of(chat, 0) : view_of("");
+    bool is_empty = !*chat->effort_line && !has_tools && content.size == 0;
+    if (is_empty && (!given || chat->style == CHAT_STYLE_QWEN38)) return IDEM_OK;
+    struct view before = follows_qwen35(chat) ? view_of(chat->effort_line) : content;
+    struct view after = follows_qwen35(chat) ? content : view_of("");
+    open_turn(chat, "system");
+    write_span(chat, before);
+    if (has_tools && (follows_qwen35(chat) ? before.size > 0 : given)) write_text(chat, "\n\n");
+    TRY(tools_write_definitions(&chat->out, chat->style, chat->tools, err));
+    if (after.size && (before.size || has_tools)) write_text(chat, "\n\n");
+    write_span(chat, after);
+    close_turn(chat);
+    return IDEM_OK;
 }
 
-static void write_qwen_assistant(struct chat *chat, size_t i) {
+static idem_status write_calls(struct chat *chat, size_t i, bool has_content, idem_error *err) {
+    const idem_tools *tools = chat->tools;
+    const char *gap = !has_content ? "" : follows_qwen35(chat) ? "\n\n" : "\n";
+    for (; chat->n_calls_written < tools->n_calls && tools->calls[chat->n_calls_written].message == i;
+         gap = "\n") {
+        write_text(chat, gap);
+        TRY(tools_write_call(&chat->out, chat->style, tools, chat->n_calls_written++, err));
+    }
+    return IDEM_OK;
+}
+
+static idem_status write_qwen_assistant(struct chat *chat, size_t i, idem_error *err) {
     const char *given = chat->messages[i].reasoning;
     struct view content = content_of(chat, i), reasoning = view_of(given ? given : "");
     if (!given && chat->style != CHAT_STYLE_QWEN38 && contains(content, "</think>")) {
@@ -205,6 +237,7 @@ static void write_qwen_assistant(struct chat *chat, size_t i) {
         reasoning = strip(after_last(before, "<think>"), is_newline);
         content = strip_start(after_last(content, "</think>"), is_newline);
     }
+    bool has_content = strip(content, is_space).size > 0 || (content.size > 0 && !follows_qwen35(chat));
     bool kept = i > chat->last_query || chat->preserve_thinking;
     open_turn(chat, "assistant");
     if (kept && follows_qwen35(chat)) {
@@ -214,7 +247,9 @@ static void write_qwen_assistant(struct chat *chat, size_t i) {
         content = strip_start(content, is_newline);
     }
     write_span(chat, content);
+    TRY(write_calls(chat, i, has_content, err));
     close_turn(chat);
+    return IDEM_OK;
 }
 
 /* A run of results shares one user turn. */
@@ -229,16 +264,17 @@ static void write_qwen_tool_result(struct chat *chat, size_t i) {
     if (!has_role(chat, i + 1, "tool")) close_turn(chat);
 }
 
-static void write_qwen(struct chat *chat) {
-    write_qwen_system(chat);
+static idem_status write_qwen(struct chat *chat, idem_error *err) {
+    TRY(write_qwen_system(chat, err));
     for (size_t i = has_role(chat, 0, "system") ? 1 : 0; i < chat->n_messages; i++) {
         if (has_role(chat, i, "assistant"))
-            write_qwen_assistant(chat, i);
+            TRY(write_qwen_assistant(chat, i, err));
         else if (has_role(chat, i, "tool"))
             write_qwen_tool_result(chat, i);
         else
             write_turn(chat, chat->messages[i].role, content_of(chat, i));
     }
+    return IDEM_OK;
 }
 
 static void write_smollm2(struct chat *chat) {
@@ -250,30 +286,37 @@ static void write_smollm2(struct chat *chat) {
 /* Returns whether the reply starts inside its reasoning. Qwen3 writes its own <think>. */
 static bool open_reply(struct chat *chat) {
     open_turn(chat, "assistant");
-    bool in_reasoning = chat->thinking && follows_qwen35(chat);
+    bool thinks = chat->thinking && !chat->tools->must_call;
+    bool in_reasoning = thinks && follows_qwen35(chat);
     if (in_reasoning)
         write_text(chat, "<think>\n");
-    else if (!chat->thinking && chat->style != CHAT_STYLE_SMOLLM2)
+    else if (!thinks && chat->style != CHAT_STYLE_SMOLLM2)
         write_reasoning(chat, view_of(""));
+    tools_write_opening(&chat->out, chat->style, chat->tools);
     return in_reasoning;
 }
 
 idem_status chat_render(enum chat_style style, const idem_message *messages, size_t n_messages,
-                        const idem_chat_options *options, char **text, bool *in_reasoning, idem_error *err) {
+                        const idem_tools *tools, const idem_chat_options *options, char **text,
+                        bool *in_reasoning, idem_error *err) {
     struct chat chat = {.style = style,
                         .messages = messages,
                         .n_messages = n_messages,
+                        .tools = tools,
                         .late_system_messages = options->late_system_messages};
     TRY(check_messages(&chat, err));
+    TRY(check_tools(&chat, err));
     TRY(apply_options(&chat, options, err));
+    idem_status status = IDEM_OK;
     if (style == CHAT_STYLE_SMOLLM2)
         write_smollm2(&chat);
     else
-        write_qwen(&chat);
+        status = write_qwen(&chat, err);
     bool opened_reasoning = !options->no_generation_prompt && open_reply(&chat);
-    if (chat.out.failed) {
+    if (status == IDEM_OK && chat.out.failed) status = FAIL_NO_MEMORY(err, "the conversation");
+    if (status != IDEM_OK) {
         buffer_free(&chat.out);
-        return FAIL_NO_MEMORY(err, "the conversation");
+        return status;
     }
     *text = chat.out.data;
     if (in_reasoning) *in_reasoning = opened_reasoning;

@@ -28,6 +28,9 @@ static inline size_t view_find(struct view text, const char *needle) {
     return found ? (size_t)(found - text.data) : text.size;
 }
 
+/* White space as JSON has it. */
+static inline bool is_blank(char byte) { return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r'; }
+
 enum { UTF8_INVALID = -1, UTF8_INCOMPLETE = -2 };
 
 /* Reads the character at *at, which is inside the text, and steps past it. Where there is none it steps past

@@ -241,12 +241,15 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"tools": [{"type": "function"}]}, "'tools' is not supported"),
-        ({"tool_choice": "required"}, "'tool_choice' is not supported"),
+        ({"tools": [{"type": "function"}]}, "'tools[0].function.name'"),
+        ({"tool_choice": "required"}, "a tool must be called, but there is none"),
         ({"response_format": {"type": "json_object"}}, "'response_format' is not supported"),
         ({"repetition_penalty": 1.1}, "'repetition_penalty' is not supported"),
         ({"messages": IMAGE}, "'messages[0].content[0].type' is 'image_url'"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "'messages[0].tool_calls'"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
+            "'messages[0].tool_calls[0].function.name'",
+        ),
         ({"messages": [*HELLO, {"role": "robot", "content": ""}]}, "'messages[1].role'"),
         ({"messages": [{"role": "user", "content": "a\0b"}]}, "'messages[0].content' must be free of NUL"),
         ({"messages": [{"role": "user"}]}, "'messages[0].content'"),

@@ -7,7 +7,10 @@ import resource
 import select
 import signal
 
+import protocols
 import pytest
+from conftest import BUILD
+from protocols import CHAT, MESSAGES, PATHS, RESPONSES
 from serving import (
     IM_END,
     PATIENCE,
@@ -24,6 +27,7 @@ COMPLETIONS = "/v1/completions"
 MIB = 1 << 20
 CHUNK = 64
 ENDLESS = {"prompt": "a", "max_tokens": 10**6, "ignore_eos": True}
+ASKED = [("user", "a")]
 LONG_PROMPT = {"prompt": "a" * 100_000, "max_tokens": 1}
 
 
@@ -114,6 +118,40 @@ def test_number_of_biases(server):
     )
 
 
+@pytest.mark.parametrize("path", PATHS)
+def test_number_and_names_of_tools(server, path):
+    def refusal(names):
+        return server.refusal(
+            400, path, protocols.request(path, [("user", "a" * (1 << 17))], dict.fromkeys(names, {}))
+        )
+
+    assert "prompt is too long" in refusal([*map(str, range(4095)), "a" * 256])
+    assert "at most 4096 tools" in refusal(map(str, range(4097)))
+    assert "name' must have 1 to 256 bytes" in refusal(["a" * 257])
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+def test_json_inside_a_string_has_the_limits_of_the_body(server, path):
+    def body(value):
+        return protocols.request(
+            path, [*ASKED, ("assistant", "", "", [("a", "f", {"x": value})])], max_tokens=0
+        )
+
+    server.call(path, body(json.loads("[" * 63 + "]" * 63)))
+    assert "64 levels of nesting in the arguments" in server.refusal(
+        400, path, body(json.loads("[" * 64 + "]" * 64))
+    )
+    assert "8388608 JSON values in the arguments" in server.refusal(400, path, body([[]] * (8 * MIB // 5)))
+
+
+def test_memory_that_n_and_tools_multiply(server):
+    body = protocols.request(
+        CHAT, ASKED, {"f": {"x": [[]] * 110_000}}
+    )  # 64 x 5 bytes for each list and choice
+    assert "prompt is too long" in server.refusal(400, CHAT, body | {"n": 100})
+    assert "too large" in server.refusal(400, CHAT, body | {"n": 128})
+
+
 def test_queue_length(server):
     assert "at most 4096" in server.refusal(400, COMPLETIONS, {"prompt": ["a"] * 4097})
     assert "4096 sequences" in server.refusal(400, COMPLETIONS, {"prompt": ["a"] * 241, "n": 17})
@@ -194,7 +232,7 @@ def test_one_connection_for_many_requests(server):
     )
 
     ahead = encode_request("/tokenize", {"prompt": "a"}) + encode_request(
-        COMPLETIONS, {"prompt": "a", "stream": True}
+        COMPLETIONS, fields | {"stream": True}
     )
     with server.connect(
         ahead.replace(b"completions HTTP/1.1", b"completions HTTP/1.0\r\nConnection: keep-alive")
@@ -239,6 +277,24 @@ def test_a_long_prefill_keeps_its_stream_alive_and_others_moving(server):
     assert json.loads(idle[6:])["choices"][0]["delta"] == {}
 
 
+def test_a_long_prefill_keeps_the_streams_of_agents_alive(server):
+    """Clients' parsers drop comments, so these are events. The work stops when they leave."""
+    expected = {MESSAGES: ["message_start", "ping"], RESPONSES: ["response.created", "response.in_progress"]}
+    gone = 'requests_total{status="499"}'
+    n_gone = server.metrics().get(gone, 0)
+    with contextlib.ExitStack() as stack:
+        bodies = {
+            path: protocols.request(path, [("user", "b" * 100_000)]) | {"stream": True} for path in expected
+        }
+        clients = [stack.enter_context(server.connect(encode_request(*pair))) for pair in bodies.items()]
+        for client, types in zip(clients, expected.values(), strict=True):
+            with http.client.HTTPResponse(client) as response:
+                response.begin()
+                data = b"".join(response.readline() for _ in range(6))
+            assert [event["type"] for event in protocols.parse_stream(data)] == types
+    server.wait_for(gone, n_gone + 2)
+
+
 def test_a_long_reply_is_paid_for_until_it_is_read(server):
     with server.connect(encode_request("/detokenize", {"tokens": [IM_END] * MIB})) as client:
         assert client.recv(12) == b"HTTP/1.1 200"
@@ -247,18 +303,21 @@ def test_a_long_reply_is_paid_for_until_it_is_read(server):
 
 def test_clients_that_dawdle_are_dropped():
     large = {"prompt": "a" * 100, "echo": True, "logprobs": 64, "max_tokens": 0, "n": 128}  # a reply of 20 MB
+    # A response repeats its tools, also the hosted ones that no prompt holds.
+    echoing = {"input": "a", "tools": [{"type": "web_search", "x": "a" * 16 * MIB}], "stream": True}
     with (
         serve(*TINY, "--timeout", 1) as server,
         server.connect() as idle,
         server.connect(b"POST /tokenize HTTP/1.1\r\nX-Slow: ") as slow,
         server.connect(encode_request(COMPLETIONS, large)),
         server.connect(encode_request(COMPLETIONS, large | {"stream": True})),
+        server.connect(encode_request(RESPONSES, echoing | {"max_output_tokens": 1})),
     ):
         wait_until(lambda: select.select([slow], [], [], 0.1)[0] or not slow.send(b"a"))
         assert read_response(slow)[0] == 408
         assert idle.recv(1) == b""
         # Had the replies been buffered whole, they would have ended with 200.
-        server.wait_for('requests_total{status="499"}', 2)
+        server.wait_for('requests_total{status="499"}', 3)
 
 
 @pytest.mark.parametrize("source", ["option", "environment"])
@@ -276,12 +335,52 @@ def test_api_key(source):
             server.refusal(401, "/tokenize", {"prompt": "a"}, headers={"Authorization": wrong})
         assert server.call("/v1/models", headers={"Authorization": "bearer sesame"})
         assert server.call("/v1/models", headers={"x-api-key": "sesame"})
+        assert json.loads(server.fetch(MESSAGES, {})[1])["error"]["type"] == "authentication_error"
         assert "sesam" not in server.log_path.read_text()
 
 
 def test_starting_fails_clearly(idem, server):
     assert "in use" in idem("serve", *TINY, "--port", server.port, status=1).stderr
     assert "IDEM_API_KEY" in idem("serve", *TINY, "--port", 0, env={"IDEM_API_KEY": ""}, status=2).stderr
+
+
+@pytest.mark.skipif(not (BUILD / "emulator/libcuda.so.1").exists(), reason="the emulator needs x86-64")
+def test_a_device_that_fails_ends_every_request_and_the_health(tmp_path):
+    fault = tmp_path / "fault"
+    env = {"LD_LIBRARY_PATH": str(BUILD / "emulator"), "IDEM_EMULATE_FAULT": str(fault)}
+    bodies = {path: protocols.request(path, ASKED) | {"ignore_eos": True} for path in PATHS}
+    with (
+        serve(*TINY, "--device", "cuda", "--context", 2048, env=env) as server,
+        contextlib.ExitStack() as stack,
+    ):
+        assert server.complete("a", max_tokens=1) and server.call("/health")
+        waiting = stack.enter_context(server.connect(encode_request(COMPLETIONS, ENDLESS)))
+        streams = []
+        for path, body in bodies.items():
+            client = stack.enter_context(server.connect(encode_request(path, body | {"stream": True})))
+            streams.append(http.client.HTTPResponse(client))
+            streams[-1].begin()
+        fault.touch()
+        chat, message, response = (protocols.parse_stream(stream.read())[-1] for stream in streams)
+        assert (message["type"], response["type"]) == ("error", "response.failed")
+        status, whole = read_response(waiting)
+        assert status == 503
+        assert all(
+            "cuda:0" in each["error"]["message"] for each in (chat, message, response["response"], whole)
+        )
+
+        fault.unlink()  # what the card held is lost, so it stays failed
+        assert "restart the server" in server.refusal(503, "/health")
+        for path, body in bodies.items():
+            assert all(
+                "cuda:0" in server.refusal(503, path, body | {"stream": stream}) for stream in (False, True)
+            )
+        with http.client.HTTPResponse(
+            stack.enter_context(server.connect(b"GET /health HTTP/1.1\r\n\r\n"))
+        ) as reply:
+            reply.begin()
+            assert reply.getheader("Retry-After") == "1"
+        assert server.call("/tokenize", {"prompt": "a"}) and server.metrics()["reserved_jobs"] == 0
 
 
 def start_draining(server, kept):

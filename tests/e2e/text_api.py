@@ -30,6 +30,35 @@ class ChatOptions(ctypes.Structure):
     ]
 
 
+class ToolCall(ctypes.Structure):
+    _fields_ = [("message", c_size_t), ("name", c_char_p), ("arguments", c_char_p)]
+
+
+class Tools(ctypes.Structure):
+    _fields_ = [
+        ("definitions", POINTER(c_char_p)),
+        ("n_definitions", c_size_t),
+        ("calls", POINTER(ToolCall)),
+        ("n_calls", c_size_t),
+        ("must_call", c_char_p),
+    ]
+
+
+class ReplyOptions(ctypes.Structure):
+    _fields_ = [("tools", POINTER(Tools)), ("in_reasoning", c_bool), ("plain", c_bool)]
+
+
+class Part(ctypes.Structure):
+    _fields_ = [("kind", c_int), ("name", c_char_p), ("text", c_char_p)]  # and more
+
+
+def make_tools(tools=(), calls=(), must_call=None):
+    """Takes definitions in JSON, and (message, name, arguments) tuples."""
+    definitions = (c_char_p * len(tools))(*map(to_bytes, tools))
+    made = (ToolCall * len(calls))(*[ToolCall(*map(to_bytes, call)) for call in calls])
+    return Tools(definitions, len(tools), made, len(calls), to_bytes(must_call))
+
+
 def to_bytes(text):
     return text.encode() if isinstance(text, str) else text
 
@@ -41,6 +70,7 @@ class Calls:
         self.library = ctypes.CDLL(path)
         for name in ["idem_token_bytes", "idem_decoder_push", "idem_decoder_flush"]:
             getattr(self.library, name).restype = c_void_p
+        self.library.idem_reply_part.restype = POINTER(Part)
         self.model = c_void_p()
 
     def _check(self, function, *args):
@@ -77,16 +107,33 @@ class Calls:
         self.library.idem_decoder_close(decoder)
         return [part.decode() for part in parts]
 
-    def render(self, messages, thinking=None, preserve=None, effort=None, prompt=True):
+    def render(self, messages, thinking=None, preserve=None, effort=None, prompt=True, **tools):
         """Takes (role, content[, reasoning]) tuples. Returns the text and whether it opens reasoning."""
         array = (Message * len(messages))(*[Message(*map(to_bytes, message)) for message in messages])
         options = ChatOptions(SWITCHES[thinking], SWITCHES[preserve], to_bytes(effort), not prompt)
         text, in_reasoning = c_char_p(), c_bool()
         arguments = [array, c_size_t(len(array)), byref(options), byref(text), byref(in_reasoning)]
-        self._check(self.library.idem_chat_render, self.model, *arguments)
+        if tools:
+            arguments.insert(2, byref(make_tools(**tools)))
+        function = self.library.idem_chat_render_with_tools if tools else self.library.idem_chat_render
+        self._check(function, self.model, *arguments)
         result = text.value.decode(), in_reasoning.value
         self.library.idem_free(text)
         return result
+
+    def parse(self, pieces, tools, in_reasoning):
+        """The (kind, name, text) of each part of a reply."""
+        reply, parts = c_void_p(), []
+        options = ReplyOptions(ctypes.pointer(make_tools(tools)), in_reasoning)
+        self._check(self.library.idem_reply_open, self.model, byref(options), byref(reply))
+        for piece in pieces:
+            self._check(self.library.idem_reply_push, reply, piece, c_size_t(len(piece)))
+        self._check(self.library.idem_reply_end, reply)
+        while found := self.library.idem_reply_part(reply, c_size_t(len(parts))):
+            part = found.contents
+            parts.append((["reasoning", "answer", "call"][part.kind], part.name.decode(), part.text.decode()))
+        self.library.idem_reply_close(reply)
+        return parts
 
 
 class TextApi:

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 
@@ -136,13 +137,15 @@ int cards_stream_create(void **stream, unsigned flags) {
     return 0;
 }
 
+/* The card fails while the file that IDEM_EMULATE_FAULT names exists. */
 int cards_stream_sync(void *stream) {
+    const char *fault = getenv("IDEM_EMULATE_FAULT");
     struct stream *awaited = stream;
     if (!is_current(awaited)) return INVALID_HANDLE;
     pthread_mutex_lock(&mutex);
     while (awaited->first) step(awaited);
     pthread_mutex_unlock(&mutex);
-    return 0;
+    return fault && access(fault, F_OK) == 0 ? INVALID_VALUE : 0;
 }
 
 int cards_stream_destroy(void *stream) {
