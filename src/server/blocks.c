@@ -72,6 +72,7 @@ idem_status blocks_answer(struct block_call *call, const struct fields *body) {
     bool stream = false;
     TRY(field_bool(body, "stream", &stream));
     TRY(generation_add_chat(&call->generation, body->err));
+    if (call->generation.exchange->route->only_renders) return generation_write_prompts(&call->generation);
     if (stream) exchange_use_events(call->generation.exchange);
     TRY(generation_run(&call->generation, stream ? send_piece : NULL, call, body->err));
     (stream ? call->dialect->finish : call->dialect->write_whole)(call);

@@ -17,7 +17,6 @@ enum { STACK_BYTES = 1 << 20, SPILL_BYTES = 64 << 10 };
 
 struct exchange_state {
     struct exchange exchange; /* first, so that one pointer is both */
-    const struct route *route;
     char client[64];
     double start_seconds;
 
@@ -167,8 +166,9 @@ static int http_status(const struct exchange_state *state, idem_status status) {
     case IDEM_ERR_ARGUMENT:
     case IDEM_ERR_UNSUPPORTED:
     case IDEM_ERR_CONTEXT:
-        return state->exchange.body && state->route->invalid_status ? state->route->invalid_status
-                                                                    : HTTP_BADREQUEST;
+        return state->exchange.body && state->exchange.route->invalid_status
+                   ? state->exchange.route->invalid_status
+                   : HTTP_BADREQUEST;
     case IDEM_ERR_MEMORY:
     case IDEM_ERR_DEVICE: return HTTP_SERVUNAVAIL;
     case IDEM_ERR_NETWORK: return STATUS_CLIENT_GONE;
@@ -188,8 +188,8 @@ static void end_reply(struct exchange_state *state, int status, const idem_error
             exchange->content_type = JSON_TYPE;
         }
         buffer_clear(&exchange->out);
-        exchange->event_name = state->route->error_form == ERRORS_OF_ANTHROPIC ? "error" : NULL;
-        report_error(&exchange->out, state->route->error_form, status,
+        exchange->event_name = state->exchange.route->error_form == ERRORS_OF_ANTHROPIC ? "error" : NULL;
+        report_error(&exchange->out, state->exchange.route->error_form, status,
                      error->status == IDEM_ERR_CONTEXT ? "context_length_exceeded" : NULL, error->message);
     }
     if (exchange->out.size || !state->uses_events) post(state, exchange->out.size, true);
@@ -202,14 +202,15 @@ static void *run_exchange(void *argument) {
     struct exchange_state *state = argument;
     struct exchange *exchange = &state->exchange;
     idem_error error;
-    idem_status status = strcmp(state->route->method, "POST") == 0 ? read_body(state, &error) : IDEM_OK;
-    if (status == IDEM_OK) status = state->route->answer(exchange, &error);
+    idem_status status =
+        strcmp(state->exchange.route->method, "POST") == 0 ? read_body(state, &error) : IDEM_OK;
+    if (status == IDEM_OK) status = state->exchange.route->answer(exchange, &error);
     if (status == IDEM_OK && exchange->out.failed) status = FAIL_NO_MEMORY(&error, "the reply");
     if (status == IDEM_OK) exchange_spill(exchange); /* a long reply keeps its reservation until it is read */
     if (status == IDEM_OK) status = check_client(state, &error);
     const struct log_entry entry = {.client = state->client,
-                                    .method = state->route->method,
-                                    .path = state->route->path,
+                                    .method = state->exchange.route->method,
+                                    .path = state->exchange.route->path,
                                     .error = status == IDEM_OK ? NULL : error.message,
                                     .status = http_status(state, status),
                                     .seconds = clock_seconds() - state->start_seconds,
@@ -285,16 +286,16 @@ idem_status exchange_start(struct service *service, const struct route *route, s
                            idem_error *err) {
     struct exchange_state *state = malloc(sizeof *state);
     if (!state) return FAIL_NO_MEMORY(err, "the request");
-    *state = (struct exchange_state){.exchange = {.service = service, .content_type = JSON_TYPE},
-                                     .route = route,
-                                     .start_seconds = clock_seconds(),
-                                     .connection = connection,
-                                     .has_output = event_new(base, -1, 0, on_output, state),
-                                     .n_running = n_running,
-                                     .raw_body = evbuffer_new(),
-                                     .lock = PTHREAD_MUTEX_INITIALIZER,
-                                     .has_room = PTHREAD_COND_INITIALIZER,
-                                     .status = HTTP_OK};
+    *state =
+        (struct exchange_state){.exchange = {.service = service, .route = route, .content_type = JSON_TYPE},
+                                .start_seconds = clock_seconds(),
+                                .connection = connection,
+                                .has_output = event_new(base, -1, 0, on_output, state),
+                                .n_running = n_running,
+                                .raw_body = evbuffer_new(),
+                                .lock = PTHREAD_MUTEX_INITIALIZER,
+                                .has_room = PTHREAD_COND_INITIALIZER,
+                                .status = HTTP_OK};
     snprintf(state->client, sizeof state->client, "%s", connection_client(connection));
     sem_init(&state->exchange.wake, 0, 0);
     if (!state->has_output || !state->raw_body ||

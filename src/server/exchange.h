@@ -18,6 +18,7 @@ struct evhttp_request;
 
 struct exchange {
     struct service *service;
+    const struct route *route;
     json_t *body; /* of a POST: an object */
     struct buffer out;
     const char *content_type; /* JSON unless the route says otherwise */
@@ -34,6 +35,7 @@ struct route {
     bool is_public;     /* needs no API key */
     int invalid_status; /* for a sound JSON object with bad content; 0 is 400 */
     enum error_form error_form;
+    bool only_renders; /* it gives the tokens of a request's prompts, and runs nothing */
 };
 
 /* On the event loop's thread. *n_running counts the exchanges that have not ended. */

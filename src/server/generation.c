@@ -47,6 +47,20 @@ idem_status generation_add_chat(struct generation *generation, idem_error *err) 
     return exchange_reserve(generation->exchange, BUDGET_BYTES, generation->n_draws * tools->cost, err);
 }
 
+idem_status generation_write_prompts(const struct generation *generation) {
+    struct buffer *out = &generation->exchange->out;
+    bool is_chat = !generation->rules.reply.plain;
+    if (!is_chat) json_begin(out, NULL, '[');
+    for (const struct prompt *prompt = generation->prompts;
+         prompt < generation->prompts + generation->n_prompts; prompt++) {
+        json_begin(out, NULL, '{');
+        exchange_put_ids(generation->exchange, "token_ids", prompt->ids, prompt->n_ids);
+        json_end(out, '}');
+    }
+    if (!is_chat) json_end(out, ']');
+    return IDEM_OK;
+}
+
 static idem_status add_choices(struct generation *generation, idem_error *err) {
     const struct service *service = generation->exchange->service;
     size_t n_choices = generation->n_prompts * generation->n_draws;

@@ -42,6 +42,8 @@ idem_status generation_open(struct generation *generation, struct exchange *exch
 idem_status generation_add_prompts(struct generation *generation, size_t n_prompts, idem_error *err);
 /* Renders the dialogue as the only prompt, and has the parts of the reply told apart. */
 idem_status generation_add_chat(struct generation *generation, idem_error *err);
+/* In place of running it: writes {"token_ids"} for a chat, or else a list of those. */
+idem_status generation_write_prompts(const struct generation *generation);
 /* Runs every choice to its end. Unless it is NULL, on_piece gets an empty piece that opens each choice, in
  * order; then each token's piece; and an empty one whenever it has had none for KEEP_ALIVE_SECONDS. */
 idem_status generation_run(struct generation *generation, piece_handler *on_piece, void *user,

@@ -143,11 +143,16 @@ static idem_status answer_whole(struct openai_call *call, idem_error *err) {
     return IDEM_OK;
 }
 
+static idem_status answer(struct openai_call *call, const struct fields *body) {
+    TRY(read_call(call, body));
+    if (call->generation.exchange->route->only_renders) return generation_write_prompts(&call->generation);
+    return call->stream ? answer_streamed(call, body->err) : answer_whole(call, body->err);
+}
+
 idem_status openai_answer(struct exchange *exchange, const struct openai_dialect *dialect, idem_error *err) {
     struct openai_call call = {.dialect = dialect};
     idem_status status = generation_open(&call.generation, exchange, err);
-    if (status == IDEM_OK) status = read_call(&call, &(struct fields){exchange->body, "", err});
-    if (status == IDEM_OK) status = call.stream ? answer_streamed(&call, err) : answer_whole(&call, err);
+    if (status == IDEM_OK) status = answer(&call, &(struct fields){exchange->body, "", err});
     generation_close(&call.generation);
     return status;
 }

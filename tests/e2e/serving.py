@@ -114,9 +114,20 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(*args, env=None):
+def serve(*args, env=None, launcher=(), status=0):
     """The server must end cleanly on SIGTERM, so a sanitizer's finding fails the test."""
-    command = [BUILD / "idem", "serve", "--port", "0", "--device", "cpu", "--threads", "1", *map(str, args)]
+    command = [
+        *launcher,
+        BUILD / "idem",
+        "serve",
+        "--port",
+        "0",
+        "--device",
+        "cpu",
+        "--threads",
+        "1",
+        *map(str, args),
+    ]
     environment = {key: value for key, value in os.environ.items() if key != "IDEM_API_KEY"} | (env or {})
     with (
         tempfile.NamedTemporaryFile() as log,
@@ -128,6 +139,6 @@ def serve(*args, env=None):
             process.wait(PATIENCE)
         finally:
             process.kill()
-            if process.wait() != 0:
+            if process.wait() != status:
                 print(Path(log.name).read_text()[-6000:])
-        assert process.returncode == 0
+        assert process.returncode == status

@@ -131,17 +131,12 @@ def by_path(path, *values):
     return values[PATHS.index(path)]
 
 
+def rendered(server, path, body):
+    return server.call("/detokenize", {"tokens": server.call(f"{path}/render", body)["token_ids"]})["prompt"]
+
+
 def prompt_of(server, turns, **fields):
-    body = protocols.request(CHAT, turns, TOOLS, 0) | {"return_token_ids": True} | fields
-    ids = server.call(CHAT, body)["choices"][0]["prompt_token_ids"]
-    return server.call("/detokenize", {"tokens": ids})["prompt"]
-
-
-def assert_prompt(server, path, body, expected):
-    """The cache is the witness: after the expected text, all but the last token of the prompt is there."""
-    salt = {"cache_salt": os.urandom(8).hex(), "max_tokens": 0, "max_output_tokens": 0}
-    n_tokens = server.complete(expected, **salt)["usage"]["prompt_tokens"]
-    assert protocols.usage(server.call(path, body | salt)) == (n_tokens, n_tokens - 1)
+    return rendered(server, CHAT, protocols.request(CHAT, turns, TOOLS) | fields)
 
 
 # ---- Replies ----
@@ -239,7 +234,7 @@ def test_custom_tools_and_namespaces(clients, model, server):
     ]
     offered = [{"type": "function", "function": function} for function in functions]
     expected = prompt_of(server, [*turns, ("tool", "a", "ok")], tools=offered)
-    assert_prompt(server, RESPONSES, {"input": items, "tools": tools}, expected)
+    assert rendered(server, RESPONSES, {"input": items, "tools": tools}) == expected
 
 
 # ---- Prompts ----
@@ -263,12 +258,24 @@ def test_every_protocol_gives_the_same_prompt(server, clients, path):
         "<|im_start|>user\n<tool_response>\n1\n</tool_response>\n<tool_response>\nx\ufffd\n</tool_response>"
         "<|im_end|>\n<|im_start|>system\nLate.<|im_end|>\n<|im_start|>assistant\n<think>\n"
     )
-    assert_prompt(server, path, protocols.request(path, turns, TOOLS), text)
+    assert rendered(server, path, protocols.request(path, turns, TOOLS)) == text
     turns[-1] = ("user", "And?")
-    assert_prompt(server, path, protocols.request(path, turns, TOOLS), prompt_of(server, turns))
+    assert rendered(server, path, protocols.request(path, turns, TOOLS)) == prompt_of(server, turns)
     required = {"tool_choice": {"type": "any"} if path == MESSAGES else "required"}
     expected = prompt_of(server, ASK) + "\n</think>\n\n<tool_call>\n"
-    assert_prompt(server, path, protocols.request(path, ASK, TOOLS) | required, expected)
+    assert rendered(server, path, protocols.request(path, ASK, TOOLS) | required) == expected
+
+
+def test_rendering_gives_the_tokens_that_would_be_read(server):
+    body = protocols.request(CHAT, ASK, TOOLS, 0) | {"return_token_ids": True}
+    n_passes = server.metrics()["passes_total"]
+    ids = server.call(f"{CHAT}/render", body)["token_ids"]
+    assert server.call("/v1/completions/render", {"prompt": [ids, [7]]}) == [
+        {"token_ids": ids},
+        {"token_ids": [7]},
+    ]
+    assert server.metrics()["passes_total"] == n_passes
+    assert server.call(CHAT, body)["choices"][0]["prompt_token_ids"] == ids
 
 
 def test_what_the_packages_return_can_be_sent_back(server, clients):
@@ -291,7 +298,7 @@ def test_what_the_packages_return_can_be_sent_back(server, clients):
         else:
             body[key].append(data["choices"][0]["message"] if path == CHAT else data)
         body[key] += protocols.request(path, results[::-1])[key]
-        assert_prompt(server, path, body, prompt_of(server, turns))
+        assert rendered(server, path, body) == prompt_of(server, turns)
 
 
 def test_arguments_that_are_no_object_do_not_end_the_conversation(server):
@@ -307,15 +314,17 @@ def test_anthropic_fields(server, clients):
     counted = clients[MESSAGES].count_tokens(**{key: body[key] for key in body if key != "max_tokens"})
     assert counted.input_tokens == protocols.usage(server.call(MESSAGES, body))[0]
     unthinking = prompt_of(server, ASK, reasoning_effort="none")
-    assert_prompt(server, MESSAGES, body | {"thinking": None}, unthinking)
+    assert rendered(server, MESSAGES, body | {"thinking": None}) == unthinking
     start = {"role": "assistant", "content": "It is ("}
-    assert_prompt(server, MESSAGES, body | {"messages": [*body["messages"], start]}, unthinking + "It is (")
+    assert (
+        rendered(server, MESSAGES, body | {"messages": [*body["messages"], start]}) == unthinking + "It is ("
+    )
 
     turns = [*ASK, ("assistant", "Kept.", "No.", []), ("user", "Do.")]
     keep = {"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}
     expected = prompt_of(server, turns, chat_template_kwargs={"preserve_thinking": True})
     assert "Kept." in expected
-    assert_prompt(server, MESSAGES, protocols.request(MESSAGES, turns, TOOLS) | keep, expected)
+    assert rendered(server, MESSAGES, protocols.request(MESSAGES, turns, TOOLS) | keep) == expected
 
 
 def test_a_deferred_tool_is_defined_where_it_is_first_referred_to(server):
@@ -327,7 +336,7 @@ def test_a_deferred_tool_is_defined_where_it_is_first_referred_to(server):
     body["tools"][0]["defer_loading"] = True
     write, listing = protocols.request(CHAT, ASK, TOOLS)["tools"]
     turns = [*ASK, search, ("tool", "a", json.dumps(write)), ("tool", "b", "write")]
-    assert_prompt(server, MESSAGES, body, prompt_of(server, turns, tools=[listing]))
+    assert rendered(server, MESSAGES, body) == prompt_of(server, turns, tools=[listing])
     assert server.call(MESSAGES, body)["content"][2]["input"] == WRITE
 
 

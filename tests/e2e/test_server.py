@@ -289,6 +289,7 @@ def test_fields_that_ask_for_nothing_pass(server):
         "repetition_penalty": 1.0,
     }
     idle |= {"min_p": 0, "stop": None, "modalities": ["text"], "n": 1.0, "user": "me", "unheard_of": {"a": 1}}
+    idle["skip_special_tokens"] = True  # routers add it
     with_mark = b"\xef\xbb\xbf" + json.dumps(fields | idle).encode()
     assert server.call(CHAT, with_mark)["choices"] == server.call(CHAT, fields)["choices"]
 

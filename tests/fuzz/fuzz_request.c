@@ -15,6 +15,7 @@ static const struct route ROUTES[] = {
     {"POST", "completions", .answer = route_completions},
     {"POST", "chat", .answer = route_chat_completions},
     {"POST", "messages", route_messages, .error_form = ERRORS_OF_ANTHROPIC},
+    {"POST", "render", route_messages, .only_renders = true},
     {"POST", "count", route_count_tokens, .error_form = ERRORS_OF_ANTHROPIC},
     {"POST", "responses", .answer = route_responses},
     {"POST", "systemone", .answer = route_systemone},
@@ -177,6 +178,7 @@ static const char *const SEEDS[][2] = {
     {"messages", MESSAGES},
     {"messages", "{'messages':[{'role':'user','content':'Q'},{'role':'assistant','content':'A'}]"},
     {"count", MESSAGES},
+    {"render", MESSAGES},
     {"responses",
      "{'instructions':'S','reasoning':{'effort':'low'},'tools':[{'type':'custom','name':'f','format':"
      "{'definition':'G'}},{'type':'namespace','name':'n','tools':[{'type':'function','name':'g','parameters'"
