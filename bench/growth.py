@@ -33,16 +33,16 @@ def lines(n_records: int, prefix: str = "") -> str:
 # What is read, its usual size, and what makes it.
 Case = tuple[str, int, Callable[[int], str]]
 TOKENIZE: list[Case] = [
-    ("bytes of words", 10**6, prose),
-    ("spaces", 10**6, lambda n: " " * n),
-    ("letters in one word", 10**6, lambda n: "the" * (n // 3)),
+    ("bytes of words", 5 * 10**6, prose),
+    ("spaces", 2 * 10**6, lambda n: " " * n),
+    ("letters in one word", 2 * 10**6, lambda n: "the" * (n // 3)),
     ("combining marks, out of order", 10**6, lambda n: "a" + "\u0307\u0323" * (n // 2)),
-    ("unfinished tags", 10**5, lambda n: "<|im_start" * n),
+    ("unfinished tags", 5 * 10**5, lambda n: "<|im_start" * n),
 ]
 SCORE: list[Case] = [
-    ("lines", 1000, lines),
-    ("lines with one prefix", 1000, lambda n: lines(n, prose(200))),
-    ("records in one array", 1000, lambda n: json.dumps(records(n), indent=1)),
+    ("lines", 500, lines),
+    ("lines with one prefix", 500, lambda n: lines(n, prose(200))),
+    ("records in one array", 500, lambda n: json.dumps(records(n), indent=1)),
 ]
 
 
@@ -88,7 +88,7 @@ def main() -> None:
     report("tokenize", [options.idem, "tokenize", "-m", options.model], TOKENIZE)
     score = [options.idem, "score", "--shape", "tiny-plain", "--device", "cpu", "--threads", "1"]
     report("score", score, SCORE)
-    report("score --window 128", [*score, "--window", "128"], [("bytes of words", 16000, prose)])
+    report("score --window 128", [*score, "--window", "128"], [("bytes of words", 8000, prose)])
 
 
 if __name__ == "__main__":

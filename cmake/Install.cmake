@@ -54,6 +54,5 @@ set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS "libcurl4, ca-certificates") # loaded at run time, for downloads
-set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${package_sources}/triggers)
 set(CPACK_SOURCE_GENERATOR "")
 include(CPack)
