@@ -209,7 +209,7 @@ typedef struct {
     int32_t chunk;         /* most rows in one pass */
     int32_t max_sequences; /* jobs that run at once; the others wait */
     int32_t n_threads;
-    uint64_t gpu_memory; /* most bytes to take on a GPU; default: what is free */
+    uint64_t gpu_memory; /* most bytes on a GPU, its driver's included; default: what is free */
     bool no_cache;       /* never reuse the work of another job */
     /* Bytes for the prefix cache; the defaults are shares of what is free, and 1 takes nothing. */
     uint64_t cache_memory;      /* on the device, besides what the running jobs leave unused */
@@ -225,8 +225,14 @@ typedef struct {
     uint64_t weight_bytes, kv_bytes, state_bytes, scratch_bytes; /* on the device */
     uint64_t available_bytes;
     uint64_t cache_bytes, cache_host_bytes; /* the cache's own, on the device and on the host */
-    const char *notice; /* static text that whoever uses this device should be shown, or NULL */
-    char kv[8];         /* the type of keys and values */
+    const char *notice;    /* static text that whoever uses this device should be shown, or NULL */
+    char kv[8];            /* the type of keys and values */
+    uint64_t driver_bytes; /* of a GPU's budget or free memory, left to its driver; not in available_bytes */
+    /* Weights that a GPU has no room for. weight_bytes counts their buffers and the cached experts. */
+    uint64_t streamed_bytes;        /* in pinned host memory */
+    int32_t streamed_layers;        /* whose dense matrices are streamed */
+    int32_t streamed_expert_layers; /* whose experts are */
+    int32_t cached_experts;         /* of each of those layers */
 } idem_plan;
 
 /* Resolves the options and plans the memory, as idem_engine_open would, without loading anything. */
@@ -349,6 +355,10 @@ typedef struct {
     int32_t n_pages, n_pages_used;         /* of 64 tokens on the device; used by jobs or by the cache */
     int32_t n_snapshots, n_snapshots_used; /* the same for recurrent states */
     uint64_t host_bytes;                   /* spilled pages and snapshots */
+    /* Since the engine was opened, if it streams weights. A use is one expert of a streamed layer in one
+     * pass, however many rows chose it, and a hit is a use that found it cached on the device. */
+    uint64_t n_expert_uses, n_expert_hits;
+    uint64_t n_streamed_bytes; /* of weights, from the host to the device */
 } idem_statistics;
 
 idem_statistics idem_engine_statistics(const idem_engine *engine);

@@ -21,7 +21,7 @@ enum {
     PAGE_TOKENS = 64,     /* tokens in a KV page */
     WIDTH_MULTIPLE = 8,   /* of every matrix's n_cols, and of a SwiGLU's outputs */
     MATRIX_MAX_PARTS = 4, /* tensors in one matrix */
-    MAX_STAGES = 32,      /* named stages in a profile */
+    MAX_STAGES = 48,      /* named stages in a profile */
     MAX_CHUNK = 32768,    /* rows in one pass */
     MAX_SEQUENCES = 1024, /* spans in one pass */
     MAX_CONTEXT = 1 << 24 /* positions must be exact in f32 */
@@ -91,6 +91,21 @@ struct experts_spec {
 };
 
 struct experts; /* an experts_spec on a device */
+
+/* A layer with weights that stay in host memory, and are brought to the device for each use. */
+struct streamed_spec {
+    const struct matrix_spec *matrix_specs;  /* [n_matrices]; those without parts are left out */
+    int n_matrices;                          /* 0 if they are not streamed */
+    const struct experts_spec *experts_spec; /* NULL if they are not streamed */
+    int n_cached;                            /* of the experts, kept on the device too */
+    /* Where streaming_open leaves what it opens. */
+    struct matrix **matrices;
+    struct experts **experts;
+};
+
+struct streaming_bytes {
+    size_t device, host;
+};
 
 /* The most that the operations will be asked for, so that their scratch can be planned. */
 struct workload {
@@ -193,6 +208,19 @@ struct backend_ops {
                                 struct experts **out, idem_error *err);
     void (*experts_close)(struct backend *backend, struct experts *experts); /* accepts NULL */
 
+    /* Streaming; NULL on a device whose memory is the host's. A back end has one list of streamed layers, and
+     * owns their matrices and experts. Close it after a failure too. */
+    struct streaming_bytes (*streaming_bytes)(const struct backend *backend,
+                                              const struct streamed_spec *specs, int n_layers);
+    idem_status (*streaming_open)(struct backend *backend, const struct streamed_spec *specs, int n_layers,
+                                  idem_error *err);
+    void (*streaming_close)(struct backend *backend);
+    /* Every pass enters and leaves each of them in turn, and uses its weights only in between. */
+    void (*enter_layer)(struct backend *backend);
+    void (*leave_layer)(struct backend *backend);
+    /* Adds to the fields about experts and streamed bytes. May wait for the device. */
+    void (*count_streaming)(struct backend *backend, idem_statistics *statistics);
+
     /* Transfers. Both are done with the host memory when they return. */
     void (*upload)(struct backend *backend, void *device, const void *host, size_t n_bytes);
     void (*download)(struct backend *backend, void *host, const void *device, size_t n_bytes);
@@ -284,6 +312,7 @@ struct backend {
     bool int8_kv;
     int default_chunk;      /* rows per pass that use the device well */
     int default_logit_rows; /* the same for the output head */
+    size_t driver_bytes;    /* what available_bytes leaves to a GPU's driver */
 
     bool profiling;
     idem_stage stages[MAX_STAGES];

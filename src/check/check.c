@@ -10,7 +10,7 @@ static idem_status conclude(const struct harness *harness, idem_error *err) {
         return FAIL(
             err, IDEM_ERR_ARGUMENT,
             "no check has '%s' in its name: names start with embed, add_norm, summarize, matmul, gdn, "
-            "attention, moe, streams, ple, qsa, kv-int8, kernels, promise or cache",
+            "attention, moe, streams, ple, qsa, kv-int8, kernels, promise, cache or memory",
             harness->options.only);
     if (harness->n_failed == 0) return IDEM_OK;
     return FAIL(err, IDEM_ERR_CHECK, "%d of %d checks failed%s; the first was %s", harness->n_failed,
@@ -81,6 +81,7 @@ static idem_status check_device(struct harness *harness, const idem_model *model
     if (!is_gpu) TRY(check_kernel_sets(harness, engine, err));
     check_promise(harness, model, &engine, is_gpu);
     check_cache(harness, model, &engine, is_gpu && !real_gpu);
+    if (is_gpu) check_memory(harness, model, &engine);
     return every_mode ? sample_other_modes(harness, engine, err) : IDEM_OK;
 }
 

@@ -26,5 +26,7 @@ void check_promise(struct harness *harness, const idem_model *model, const idem_
                    bool is_gpu);
 void check_cache(struct harness *harness, const idem_model *model, const idem_engine_options *options,
                  bool is_emulated);
+/* For a GPU. */
+void check_memory(struct harness *harness, const idem_model *model, const idem_engine_options *options);
 
 #endif

@@ -6,17 +6,25 @@
 #include "base/clock.h"
 #include "base/json_writer.h"
 #include "base/random.h"
+#include "base/size.h"
 #include "cli/cli.h"
 
 enum { PREFILL, DECODE, N_PHASES };
 enum { WARM_UP_STEPS = 4 };
 static const char *const PHASE_NAMES[N_PHASES] = {"prefill", "decode"};
 
+/* Of streamed weights. */
+struct traffic {
+    uint64_t n_bytes;
+    double hit_rate; /* NaN without streamed experts */
+};
+
 struct bench {
     const struct options *options;
     idem_engine *engine;
     int32_t *prompt;
-    double *seconds[N_PHASES]; /* of each repeat */
+    double *seconds[N_PHASES];        /* of each repeat */
+    struct traffic traffic[N_PHASES]; /* of the last */
     struct buffer out;
 };
 
@@ -45,16 +53,44 @@ static void put_stages(struct bench *bench, int phase) {
     }
 }
 
+static struct traffic traffic_between(idem_statistics before, idem_statistics after) {
+    uint64_t n_uses = after.n_expert_uses - before.n_expert_uses;
+    return (struct traffic){after.n_streamed_bytes - before.n_streamed_bytes,
+                            n_uses ? (double)(after.n_expert_hits - before.n_expert_hits) / (double)n_uses
+                                   : NAN};
+}
+
+static void put_traffic(struct bench *bench) {
+    struct buffer *out = &bench->out;
+    if (bench->options->json) json_begin(out, "streaming", '{');
+    for (int phase = 0; phase < (bench->options->generate ? N_PHASES : DECODE); phase++) {
+        struct traffic traffic = bench->traffic[phase];
+        if (bench->options->json) {
+            json_begin(out, PHASE_NAMES[phase], '{');
+            json_put_int(out, "bytes", (int64_t)traffic.n_bytes);
+            json_put_float(out, "hit_rate", (float)traffic.hit_rate);
+            json_end(out, '}');
+            continue;
+        }
+        buffer_printf(out, "\n    %s streamed %s", PHASE_NAMES[phase], size_text(traffic.n_bytes).text);
+        if (!isnan(traffic.hit_rate))
+            buffer_printf(out, ", and found %.1f%% of its experts cached", 100 * traffic.hit_rate);
+    }
+    if (bench->options->json) json_end(out, '}');
+}
+
 static idem_status time_phases(struct bench *bench, idem_job *job, bool profile, double start,
                                double *seconds, idem_error *err) {
     const idem_result *result = idem_job_result(job);
     for (int phase = 0; phase < N_PHASES; phase++) {
         idem_engine_profile(bench->engine, profile);
+        idem_statistics before = idem_engine_statistics(bench->engine);
         while (!result->finish && (phase == DECODE || result->n_tokens == result->n_prompt))
             TRY(idem_engine_step(bench->engine, err));
         double end = clock_seconds();
         seconds[phase] = end - start;
         start = end;
+        bench->traffic[phase] = traffic_between(before, idem_engine_statistics(bench->engine));
         if (profile) put_stages(bench, phase);
     }
     return idem_job_wait(job, err);
@@ -107,6 +143,7 @@ static idem_status measure(struct bench *bench, int n_prompt, idem_error *err) {
                       n_prompt / seconds[PREFILL]);
         if (options->generate) buffer_printf(out, " %16.1f", decode_speed);
     }
+    if (idem_engine_describe(bench->engine)->streamed_bytes) put_traffic(bench);
     if (options->profile) TRY(put_profile(bench, n_prompt, err));
     if (!options->json) return print_line(out, err);
     json_end(out, '}');

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/size.h"
 #include "cli/progress.h"
 
 void notice(const char *format, ...) {
@@ -54,6 +55,9 @@ int open_engine(const idem_model *model, const idem_engine_options *options, ide
 void notice_device(const idem_plan *plan) {
     static const char *shown;
     if (plan->notice && plan->notice != shown) notice("%s", shown = plan->notice);
+    if (plan->streamed_bytes)
+        notice("the weights do not all fit on %s: %s are streamed from host memory", plan->device,
+               size_text(plan->streamed_bytes).text);
 }
 
 void notice_saturation(size_t n_tokens) {

@@ -146,6 +146,13 @@ static void put_plan(struct sheet *sheet, const idem_plan *plan) {
                  plan->cache_bytes);
     put_size(sheet, "available_bytes", plan->available_bytes);
     put_size(sheet, "cache_host_bytes", plan->cache_host_bytes);
+    if (plan->driver_bytes) put_size(sheet, "driver_bytes", plan->driver_bytes);
+    if (plan->streamed_bytes) {
+        put_size(sheet, "streamed_bytes", plan->streamed_bytes);
+        put_count(sheet, "streamed_layers", plan->streamed_layers);
+        put_count(sheet, "expert_layers", plan->streamed_expert_layers);
+        put_count(sheet, "cached_experts", plan->cached_experts);
+    }
     end_section(sheet);
 }
 

@@ -88,6 +88,8 @@ idem_statistics idem_engine_statistics(const idem_engine *engine) {
     statistics.n_snapshots_used = states->device.capacity - states->device.n_free;
     statistics.host_bytes = (size_t)(pages->host.capacity - pages->host.n_free) * pages->block_bytes +
                             (size_t)(states->host.capacity - states->host.n_free) * states->block_bytes;
+    if (engine->backend->ops->count_streaming)
+        engine->backend->ops->count_streaming(engine->backend, &statistics);
     return statistics;
 }
 

@@ -1,18 +1,16 @@
 /* What the caller sets is taken as it is or refused. What it leaves open starts at the least that works and
  * grows into the remaining memory, the context taking what the sequences and the chunk leave, and the cache
  * a share of what even the context leaves. */
-#include "engine/plan.h"
-
 #include <stdio.h>
 
 #include "backend/cpu/cpu.h"
 #include "base/size.h"
+#include "engine/planner.h"
 
 enum {
     ROWS_PER_SEQUENCE = 32, /* by default, prompts of this length can fill a pass */
     MIN_DEFAULT_SEQUENCES = 4,
     MAX_DEFAULT_SEQUENCES = 128,
-    CHUNK_STEP = 64,           /* a default chunk is a multiple of every back end's tiles */
     GPU_EXPERTS_CHUNK = 16384, /* an expert meets only one row in 32 to 50 */
     /* Defaults take these shares of the memory that is spare when their turn comes. */
     HEADROOM_SHARE = 32, /* left to the other users of the device */
@@ -23,7 +21,6 @@ enum {
     CACHE_PAGES_SHARE = 3,
     HOST_SHARE = 4,
     /* The default cache. On the CPU it stays small: there it competes with every other program. */
-    MIN_SNAPSHOTS = 4, /* these come before the last of the context */
     MAX_CPU_SNAPSHOTS = 32,
     MAX_GPU_SNAPSHOTS = 256,
     MAX_CACHE_CONTEXTS = 3,
@@ -34,24 +31,6 @@ enum {
 };
 
 static const idem_engine_options DEFAULT_OPTIONS = {0};
-
-struct sizes {
-    int context, chunk, n_sequences;
-    int n_snapshots, n_cache_pages;
-};
-
-struct bytes {
-    struct forward_bytes parts;
-    size_t kv, states, cache;
-};
-
-struct planner {
-    const idem_model *model;
-    struct backend *backend;
-    struct sizes sizes; /* always fits */
-    size_t n_bytes;     /* what `sizes` takes */
-    idem_error *err;
-};
 
 static idem_status check_range(const char *name, int32_t value, int32_t max, idem_error *err) {
     if (value >= 0 && value <= max) return IDEM_OK;
@@ -79,10 +58,11 @@ static struct forward_limits limits_of(const struct planner *planner, struct siz
                                    .max_context = MIN(sizes.context, planner->model->config.max_context),
                                    .max_sequences = n_sequences,
                                    .n_pages = n_pages + sizes.n_cache_pages,
-                                   .n_slots = n_sequences + sizes.n_snapshots};
+                                   .n_slots = n_sequences + sizes.n_snapshots,
+                                   .placement = planner->placement};
 }
 
-static idem_status measure(const struct planner *planner, struct sizes sizes, struct bytes *bytes) {
+idem_status planner_measure(const struct planner *planner, struct sizes sizes, struct bytes *bytes) {
     struct forward_limits limits = limits_of(planner, sizes);
     TRY(forward_measure(planner->model, planner->backend, &limits, &bytes->parts, planner->err));
     bytes->kv = (size_t)(limits.n_pages - sizes.n_cache_pages) * bytes->parts.page;
@@ -92,10 +72,6 @@ static idem_status measure(const struct planner *planner, struct sizes sizes, st
     return IDEM_OK;
 }
 
-static size_t total(const struct bytes *bytes) {
-    return bytes->parts.weights + bytes->kv + bytes->states + bytes->parts.scratch + bytes->cache;
-}
-
 /* Snapshots get half of a cache's budget, and pages the rest. */
 static void divide(uint64_t budget, const struct forward_bytes *parts, int *n_snapshots, int *n_pages) {
     *n_snapshots = parts->slot ? (int)MIN(budget / 2 / parts->slot, MAX_SNAPSHOTS) : 0;
@@ -103,15 +79,14 @@ static void divide(uint64_t budget, const struct forward_bytes *parts, int *n_sn
     *n_pages = parts->page ? (int)MIN(budget / parts->page, MAX_CACHE_PAGES) : 0;
 }
 
-/* Raises *size, a field of planner->sizes, as far towards `wanted` as fits `budget`, in whole steps. */
-static idem_status grow(struct planner *planner, int *size, int wanted, int step, size_t budget) {
+idem_status planner_grow(struct planner *planner, int *size, int wanted, int step, size_t budget) {
     int fits = *size, too_big = wanted + 1;
     for (*size = wanted; *size > fits; *size = (fits + (too_big - fits) / 2) / step * step) {
         struct bytes bytes;
-        TRY(measure(planner, planner->sizes, &bytes));
-        if (total(&bytes) <= budget) {
+        TRY(planner_measure(planner, planner->sizes, &bytes));
+        if (total_bytes(&bytes) <= budget) {
             fits = *size;
-            planner->n_bytes = total(&bytes);
+            planner->n_bytes = total_bytes(&bytes);
         } else {
             too_big = *size;
         }
@@ -120,60 +95,67 @@ static idem_status grow(struct planner *planner, int *size, int wanted, int step
     return IDEM_OK;
 }
 
-/* The memory in use plus one share of what is left of the budget. */
-static size_t with_share(const struct planner *planner, size_t budget, size_t n_shares) {
+size_t planner_share(const struct planner *planner, size_t budget, size_t n_shares) {
     return planner->n_bytes + (budget - planner->n_bytes) / n_shares;
 }
 
-static int default_chunk(const struct planner *planner) {
+int planner_default_chunk(const struct planner *planner) {
     bool feeds_experts = planner->backend->is_gpu && planner->model->config.moe.n_experts;
     return feeds_experts ? GPU_EXPERTS_CHUNK : MIN(planner->backend->default_chunk, MAX_CHUNK);
 }
 
-static idem_status grow_defaults(struct planner *planner, const idem_engine_options *options,
-                                 size_t available, bool has_state) {
+static idem_status grow_defaults(struct planner *planner, const idem_engine_options *options, size_t budget,
+                                 bool has_state) {
     struct sizes *sizes = &planner->sizes;
-    size_t budget = available - (available - planner->n_bytes) / HEADROOM_SHARE;
     int max_context = MIN(planner->model->config.max_context, MAX_CONTEXT);
-    int chunk = options->chunk ? options->chunk : default_chunk(planner);
+    int chunk = options->chunk ? options->chunk : planner_default_chunk(planner);
     int n_sequences = MIN(MAX(chunk / ROWS_PER_SEQUENCE, MIN_DEFAULT_SEQUENCES), MAX_DEFAULT_SEQUENCES);
     /* The context caps the other two, so it must have its first share before they can be measured. */
     if (!options->context)
-        TRY(grow(planner, &sizes->context, max_context, PAGE_TOKENS,
-                 with_share(planner, budget, CONTEXT_SHARE)));
+        TRY(planner_grow(planner, &sizes->context, max_context, PAGE_TOKENS,
+                         planner_share(planner, budget, CONTEXT_SHARE)));
     if (!options->max_sequences)
-        TRY(grow(planner, &sizes->n_sequences, MIN(n_sequences, CEIL_DIV(sizes->context, PAGE_TOKENS)), 1,
-                 with_share(planner, budget, SEQUENCES_SHARE)));
+        TRY(planner_grow(planner, &sizes->n_sequences,
+                         MIN(n_sequences, CEIL_DIV(sizes->context, PAGE_TOKENS)), 1,
+                         planner_share(planner, budget, SEQUENCES_SHARE)));
     if (!options->chunk)
-        TRY(grow(planner, &sizes->chunk, MIN(chunk, ROUND_UP(sizes->context, PAGE_TOKENS)), CHUNK_STEP,
-                 with_share(planner, budget, options->context ? 1 : CHUNK_SHARE)));
+        TRY(planner_grow(planner, &sizes->chunk, MIN(chunk, ROUND_UP(sizes->context, PAGE_TOKENS)),
+                         CHUNK_STEP, planner_share(planner, budget, options->context ? 1 : CHUNK_SHARE)));
     bool caches = !options->no_cache && !options->cache_memory, is_gpu = planner->backend->is_gpu;
     if (caches && has_state)
-        TRY(grow(planner, &sizes->n_snapshots, MIN_SNAPSHOTS, 1,
-                 with_share(planner, budget, SNAPSHOTS_SHARE)));
-    if (!options->context) TRY(grow(planner, &sizes->context, max_context, PAGE_TOKENS, budget));
+        TRY(planner_grow(planner, &sizes->n_snapshots, MIN_SNAPSHOTS, 1,
+                         planner_share(planner, budget, SNAPSHOTS_SHARE)));
+    if (!options->context) TRY(planner_grow(planner, &sizes->context, max_context, PAGE_TOKENS, budget));
     int n_pages = CEIL_DIV(sizes->context, PAGE_TOKENS);
     if (caches && has_state)
-        TRY(grow(planner, &sizes->n_snapshots, MIN(is_gpu ? MAX_GPU_SNAPSHOTS : MAX_CPU_SNAPSHOTS, n_pages),
-                 1, with_share(planner, budget, SNAPSHOTS_SHARE)));
+        TRY(planner_grow(planner, &sizes->n_snapshots,
+                         MIN(is_gpu ? MAX_GPU_SNAPSHOTS : MAX_CPU_SNAPSHOTS, n_pages), 1,
+                         planner_share(planner, budget, SNAPSHOTS_SHARE)));
     if (caches && is_gpu)
-        TRY(grow(planner, &sizes->n_cache_pages, MAX_CACHE_CONTEXTS * n_pages, 1,
-                 with_share(planner, budget, CACHE_PAGES_SHARE)));
+        TRY(planner_grow(planner, &sizes->n_cache_pages, MAX_CACHE_CONTEXTS * n_pages, 1,
+                         planner_share(planner, budget, CACHE_PAGES_SHARE)));
     return IDEM_OK;
 }
 
 static idem_status refuse(const struct planner *planner, const struct bytes *bytes, size_t available) {
     struct forward_limits limits = limits_of(planner, planner->sizes);
-    return FAIL(planner->err, IDEM_ERR_MEMORY,
-                "too little memory on %s: %s needed, %s available (weights %s, KV %s for a context of %d, "
-                "states %s for %d sequence%s, scratch %s for a chunk of %d, cache %s); %s",
-                planner->backend->device, size_text(total(bytes)).text, size_text(available).text,
-                size_text(bytes->parts.weights).text, size_text(bytes->kv).text, planner->sizes.context,
-                size_text(bytes->states).text, limits.max_sequences, limits.max_sequences == 1 ? "" : "s",
-                size_text(bytes->parts.scratch).text, limits.max_rows, size_text(bytes->cache).text,
-                bytes->parts.weights < available
-                    ? "lower the context, the chunk, the number of sequences or the cache's memory"
-                    : "use a smaller model or type, or another device");
+    char driver[64] = "";
+    if (planner->backend->driver_bytes)
+        snprintf(driver, sizeof driver, " besides %s for the driver",
+                 size_text(planner->backend->driver_bytes).text);
+    return FAIL(
+        planner->err, IDEM_ERR_MEMORY,
+        "too little memory on %s: %s needed, %s available%s (weights %s%s, KV %s for a context of %d, "
+        "states %s for %d sequence%s, scratch %s for a chunk of %d, cache %s); %s",
+        planner->backend->device, size_text(total_bytes(bytes)).text, size_text(available).text, driver,
+        size_text(bytes->parts.weights).text,
+        placement_streams(planner->placement) ? " even when streamed" : "", size_text(bytes->kv).text,
+        planner->sizes.context, size_text(bytes->states).text, limits.max_sequences,
+        limits.max_sequences == 1 ? "" : "s", size_text(bytes->parts.scratch).text, limits.max_rows,
+        size_text(bytes->cache).text,
+        bytes->parts.weights < available
+            ? "lower the context, the chunk, the number of sequences or the cache's memory"
+            : "use a smaller model or type, or another device");
 }
 
 /* Until the context has grown, it must at least have room for a chunk and sequences that were asked for. */
@@ -193,6 +175,7 @@ static idem_status plan_host(const struct planner *planner, const idem_engine_op
     if (options->no_cache || !(options->cache_host_memory || planner->backend->is_gpu)) return IDEM_OK;
     idem_device host;
     cpu_describe(&host);
+    host.free_bytes -= MIN(host.free_bytes, parts->host);
     if (options->cache_host_memory > host.free_bytes)
         return FAIL(planner->err, IDEM_ERR_MEMORY,
                     "too little host memory: %s asked for the cache, %s available; ask for less",
@@ -205,31 +188,40 @@ static idem_status plan_host(const struct planner *planner, const idem_engine_op
     return IDEM_OK;
 }
 
-static idem_status plan_device(struct planner *planner, const idem_engine_options *options, size_t available,
-                               struct bytes *bytes) {
+idem_status planner_choose(struct planner *planner, const idem_engine_options *options, size_t available) {
     struct sizes *sizes = &planner->sizes;
-    TRY(measure(planner, *sizes, bytes));
+    struct bytes bytes;
+    *sizes = least_sizes(planner->model, options, planner->backend->default_chunk);
+    TRY(planner_measure(planner, *sizes, &bytes));
     if (!options->no_cache)
-        divide(options->cache_memory, &bytes->parts, &sizes->n_snapshots, &sizes->n_cache_pages);
-    TRY(measure(planner, *sizes, bytes));
-    planner->n_bytes = total(bytes);
-    if (planner->n_bytes > available) return refuse(planner, bytes, available);
-    TRY(grow_defaults(planner, options, available, bytes->parts.slot > 0));
-    return measure(planner, *sizes, bytes);
+        divide(options->cache_memory, &bytes.parts, &sizes->n_snapshots, &sizes->n_cache_pages);
+    TRY(planner_start_streaming(planner, options, available));
+    TRY(planner_measure(planner, *sizes, &bytes));
+    planner->n_bytes = total_bytes(&bytes);
+    if (planner->n_bytes > available) {
+        TRY(planner_blame_host(planner, available, &bytes));
+        return refuse(planner, &bytes, available);
+    }
+    size_t budget = available - (available - planner->n_bytes) / HEADROOM_SHARE;
+    if (!placement_streams(planner->placement))
+        return grow_defaults(planner, options, budget, bytes.parts.slot > 0);
+    return planner_grow_streaming(planner, options, options->gpu_memory ? available : budget);
 }
 
 idem_status plan_make(const idem_model *model, const idem_engine_options *options, struct backend *backend,
                       idem_plan *plan, struct engine_limits *limits, idem_error *err) {
     if (!options) options = &DEFAULT_OPTIONS;
-    struct planner planner = {model, backend, least_sizes(model, options, backend->default_chunk),
-                              .err = err};
+    struct planner planner = {model, backend, planner_host_room(), .err = err};
     size_t available = backend->ops->available_bytes(backend);
     struct bytes bytes;
-    TRY(plan_device(&planner, options, available, &bytes));
+    TRY(planner_choose(&planner, options, available));
+    TRY(planner_measure(&planner, planner.sizes, &bytes));
     *limits =
         (struct engine_limits){.forward = limits_of(&planner, planner.sizes), .caches = !options->no_cache};
-    /* The larger chunk of experts makes an extra pass no dearer, so it does not count here. */
-    limits->pass_rows = MIN(limits->forward.max_rows, backend->default_chunk);
+    /* The larger chunk of experts makes an extra pass no dearer, unless each pass has weights to bring. */
+    limits->pass_rows = placement_streams(planner.placement)
+                            ? limits->forward.max_rows
+                            : MIN(limits->forward.max_rows, backend->default_chunk);
     TRY(plan_host(&planner, options, &bytes.parts, limits));
     *plan = (idem_plan){.context = planner.sizes.context,
                         .chunk = limits->forward.max_rows,
@@ -242,7 +234,12 @@ idem_status plan_make(const idem_model *model, const idem_engine_options *option
                         .available_bytes = available,
                         .cache_bytes = bytes.cache,
                         .cache_host_bytes = (size_t)limits->n_host_pages * bytes.parts.page +
-                                            (size_t)limits->n_host_slots * bytes.parts.slot};
+                                            (size_t)limits->n_host_slots * bytes.parts.slot,
+                        .driver_bytes = backend->driver_bytes,
+                        .streamed_bytes = bytes.parts.host,
+                        .streamed_layers = planner.placement.n_dense_layers,
+                        .streamed_expert_layers = planner.placement.n_expert_layers,
+                        .cached_experts = planner.placement.n_cached_experts};
     plan->notice = backend->notice;
     snprintf(plan->device, sizeof plan->device, "%s", backend->device);
     snprintf(plan->kernels, sizeof plan->kernels, "%s", backend->kernels);

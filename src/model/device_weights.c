@@ -19,19 +19,75 @@ static size_t vector_bytes(const idem_model *model) {
     return n_bytes;
 }
 
-static size_t layer_matrix_bytes(const struct layer_weights *layer, const struct backend *backend) {
-    size_t n_bytes = layer->experts.gate ? backend->ops->experts_bytes(backend, &layer->experts) : 0;
-    for (int i = 0; i < N_LAYER_MATRICES; i++)
-        if (layer->matrices[i].n_parts) n_bytes += backend->ops->matrix_bytes(backend, &layer->matrices[i]);
+/* A layer before it is opened. */
+static struct device_layer place_layer(const idem_model *model, struct placement placement, int index) {
+    return (struct device_layer){
+        .streams_matrices = layer_is_among(model, index, placement.n_dense_layers),
+        .streams_experts = layer_is_among(model, index, placement.n_expert_layers),
+    };
+}
+
+/* Lists the streamed layers, for the caller to free, or returns NULL if memory ran out. `layers` is where
+ * they will be opened, or NULL. */
+static struct streamed_spec *list_streamed(const idem_model *model, struct placement placement,
+                                           struct device_layer *layers, int *count) {
+    struct streamed_spec *specs = malloc((size_t)model->config.n_layers * sizeof *specs);
+    *count = 0;
+    for (int i = 0; specs && i < model->config.n_layers; i++) {
+        struct device_layer layer = place_layer(model, placement, i);
+        if (!layer_is_streamed(&layer)) continue;
+        specs[(*count)++] = (struct streamed_spec){
+            .matrix_specs = model->layers[i].matrices,
+            .n_matrices = layer.streams_matrices ? N_LAYER_MATRICES : 0,
+            .experts_spec = layer.streams_experts ? &model->layers[i].experts : NULL,
+            .n_cached = layer.streams_experts ? placement.n_cached_experts : 0,
+            .matrices = layers ? layers[i].matrices : NULL,
+            .experts = layers ? &layers[i].experts : NULL,
+        };
+    }
+    return specs;
+}
+
+static size_t kept_matrix_bytes(const struct layer_weights *host, struct device_layer layer,
+                                const struct backend *backend) {
+    bool keeps_experts = host->experts.gate && !layer.streams_experts;
+    size_t n_bytes = keeps_experts ? backend->ops->experts_bytes(backend, &host->experts) : 0;
+    for (int i = 0; i < N_LAYER_MATRICES && !layer.streams_matrices; i++)
+        if (host->matrices[i].n_parts) n_bytes += backend->ops->matrix_bytes(backend, &host->matrices[i]);
     return n_bytes;
 }
 
-size_t device_weights_bytes(const idem_model *model, const struct backend *backend) {
+static size_t kept_bytes(const idem_model *model, const struct backend *backend, struct placement placement) {
     size_t n_bytes = vector_bytes(model) + backend->ops->matrix_bytes(backend, &model->embedding);
     if (!model->tied) n_bytes += backend->ops->matrix_bytes(backend, &model->head);
     for (int i = 0; i < model->config.n_layers; i++)
-        n_bytes += layer_matrix_bytes(&model->layers[i], backend);
-    return n_bytes + layer_matrix_bytes(&model->final, backend);
+        n_bytes += kept_matrix_bytes(&model->layers[i], place_layer(model, placement, i), backend);
+    return n_bytes + kept_matrix_bytes(&model->final, (struct device_layer){0}, backend);
+}
+
+idem_status device_weights_measure(const idem_model *model, const struct backend *backend,
+                                   struct placement placement, struct streaming_bytes *bytes,
+                                   idem_error *err) {
+    *bytes = (struct streaming_bytes){0};
+    if (placement_streams(placement)) {
+        int count;
+        struct streamed_spec *specs = list_streamed(model, placement, NULL, &count);
+        if (!specs) return FAIL_NO_MEMORY(err, "the layers");
+        *bytes = backend->ops->streaming_bytes(backend, specs, count);
+        free(specs);
+    }
+    bytes->device += kept_bytes(model, backend, placement);
+    return IDEM_OK;
+}
+
+static idem_status open_streamed(struct device_weights *weights, const idem_model *model,
+                                 struct backend *backend, struct placement placement, idem_error *err) {
+    int count;
+    struct streamed_spec *specs = list_streamed(model, placement, weights->layers, &count);
+    if (!specs) return FAIL_NO_MEMORY(err, "the layers");
+    idem_status status = backend->ops->streaming_open(backend, specs, count, err);
+    free(specs);
+    return status;
 }
 
 /* Puts the vectors at *next_vector, and moves that on. */
@@ -45,24 +101,28 @@ static idem_status open_layer(struct device_layer *device, const struct layer_we
         device->vectors[i] = (const float *)*next_vector;
         *next_vector += padded_bytes(vector);
     }
-    for (int i = 0; i < N_LAYER_MATRICES; i++)
+    for (int i = 0; i < N_LAYER_MATRICES && !device->streams_matrices; i++)
         if (host->matrices[i].n_parts)
             TRY(ops->matrix_open(backend, &host->matrices[i], &device->matrices[i], err));
-    return host->experts.gate ? ops->experts_open(backend, &host->experts, &device->experts, err) : IDEM_OK;
+    if (!host->experts.gate || device->streams_experts) return IDEM_OK;
+    return ops->experts_open(backend, &host->experts, &device->experts, err);
 }
 
 static void close_layer(struct device_layer *layer, struct backend *backend) {
-    for (int i = 0; i < N_LAYER_MATRICES; i++) backend->ops->matrix_close(backend, layer->matrices[i]);
-    if (layer->experts) backend->ops->experts_close(backend, layer->experts);
+    for (int i = 0; i < N_LAYER_MATRICES && !layer->streams_matrices; i++)
+        backend->ops->matrix_close(backend, layer->matrices[i]);
+    if (layer->experts && !layer->streams_experts) backend->ops->experts_close(backend, layer->experts);
 }
 
 idem_status device_weights_open(struct device_weights *weights, const idem_model *model,
-                                struct backend *backend, idem_error *err) {
+                                struct backend *backend, struct placement placement, idem_error *err) {
     const struct backend_ops *ops = backend->ops;
     *weights = (struct device_weights){0};
     weights->layers = calloc((size_t)model->config.n_layers, sizeof *weights->layers);
     if (!weights->layers) return FAIL_NO_MEMORY(err, "the layers");
     weights->n_layers = model->config.n_layers;
+    for (int i = 0; i < weights->n_layers; i++) weights->layers[i] = place_layer(model, placement, i);
+    if (placement_streams(placement)) TRY(open_streamed(weights, model, backend, placement, err));
     TRY(ops->alloc(backend, vector_bytes(model), &weights->vectors, err));
     uint8_t *next_vector = weights->vectors;
 
@@ -81,6 +141,7 @@ void device_weights_close(struct device_weights *weights, struct backend *backen
     close_layer(&weights->final, backend);
     if (weights->head != weights->embedding) ops->matrix_close(backend, weights->head);
     ops->matrix_close(backend, weights->embedding);
+    if (ops->streaming_close) ops->streaming_close(backend);
     ops->release(backend, weights->vectors);
     free(weights->layers);
 }

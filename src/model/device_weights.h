@@ -2,13 +2,14 @@
 #ifndef IDEM_MODEL_DEVICE_WEIGHTS_H
 #define IDEM_MODEL_DEVICE_WEIGHTS_H
 
-#include "model/model.h"
+#include "model/placement.h"
 
 /* As struct layer_weights, with device pointers. */
 struct device_layer {
     const float *vectors[N_LAYER_VECTORS];
     struct matrix *matrices[N_LAYER_MATRICES];
     struct experts *experts;
+    bool streams_matrices, streams_experts;
 };
 
 struct device_weights {
@@ -18,10 +19,16 @@ struct device_weights {
     void *vectors;                   /* the allocation that holds every vector */
 };
 
-size_t device_weights_bytes(const idem_model *model, const struct backend *backend);
+static inline bool layer_is_streamed(const struct device_layer *layer) {
+    return layer->streams_matrices || layer->streams_experts;
+}
+
+idem_status device_weights_measure(const idem_model *model, const struct backend *backend,
+                                   struct placement placement, struct streaming_bytes *bytes,
+                                   idem_error *err);
 /* Close them after a failure too. */
 idem_status device_weights_open(struct device_weights *weights, const idem_model *model,
-                                struct backend *backend, idem_error *err);
+                                struct backend *backend, struct placement placement, idem_error *err);
 void device_weights_close(struct device_weights *weights, struct backend *backend);
 
 #endif

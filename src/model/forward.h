@@ -2,7 +2,7 @@
 #ifndef IDEM_MODEL_FORWARD_H
 #define IDEM_MODEL_FORWARD_H
 
-#include "model/model.h"
+#include "model/placement.h"
 
 struct forward_limits {
     int max_rows;       /* of a batch */
@@ -10,11 +10,13 @@ struct forward_limits {
     int max_context;    /* positions of one sequence */
     int max_sequences;  /* of a batch */
     int n_pages, n_slots;
+    struct placement placement;
 };
 
 struct forward_bytes {
     size_t weights, scratch;
     size_t page, slot; /* each */
+    size_t host;       /* pinned */
 };
 
 /* Where the pages and slots lie on the device. Each is one range, and a copy of it serves as well. A size is

@@ -160,6 +160,8 @@ void forward_layer(struct forward *forward, int index, const struct batch *batch
                    const int32_t *const *sequences, struct row_range kept) {
     const struct layer_weights *host = &forward->model->layers[index];
     const struct device_layer *layer = &forward->weights.layers[index];
+    struct backend *backend = forward->backend;
+    if (layer_is_streamed(layer)) backend->ops->enter_layer(backend);
     if (host->ngrams) add_ngrams(forward, index, batch, sequences);
     read_residual(forward, mixer_inlet(layer), index > 0 && !host->ngrams,
                   (struct row_range){0, batch->n_rows});
@@ -172,6 +174,7 @@ void forward_layer(struct forward *forward, int index, const struct batch *batch
              hidden_rows(forward, DELTA, kept), false);
     read_residual(forward, ffn_inlet(layer), true, kept);
     feed_forward(forward, layer, kept);
+    if (layer_is_streamed(layer)) backend->ops->leave_layer(backend);
 }
 
 void forward_finish(struct forward *forward, struct row_range rows) {

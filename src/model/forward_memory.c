@@ -100,11 +100,14 @@ static struct matrix_spec *describe_workload(const idem_model *model, const stru
 idem_status forward_measure(const idem_model *model, const struct backend *backend,
                             const struct forward_limits *limits, struct forward_bytes *bytes,
                             idem_error *err) {
+    struct streaming_bytes weights;
+    TRY(device_weights_measure(model, backend, limits->placement, &weights, err));
     struct workload workload;
     struct matrix_spec *matrices = describe_workload(model, limits, &workload);
     if (!matrices) return FAIL_NO_MEMORY(err, "the list of matrices");
     struct layout layout = lay_out(model, backend, limits, NULL);
-    bytes->weights = device_weights_bytes(model, backend);
+    bytes->weights = weights.device;
+    bytes->host = weights.host;
     bytes->page = layout.page_bytes;
     bytes->slot = layout.slot_bytes;
     bytes->scratch = layout.array_bytes + rope_bytes(&model->config, limits->max_context) +
@@ -144,7 +147,7 @@ static idem_status take_memory(struct forward *forward, const struct forward_lim
     TRY(take_bytes(backend, (size_t)limits->n_pages * layout->page_bytes, &forward->pages, err));
     TRY(take_bytes(backend, (size_t)limits->n_slots * layout->slot_bytes, &forward->slots, err));
     TRY(rope_open(&forward->rope, config, limits->max_context, backend, err));
-    TRY(device_weights_open(&forward->weights, forward->model, backend, err));
+    TRY(device_weights_open(&forward->weights, forward->model, backend, limits->placement, err));
     return backend->ops->sync(backend, err);
 }
 

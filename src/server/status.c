@@ -61,6 +61,12 @@ static void put_engine_metrics(struct buffer *out, const idem_statistics *engine
     put_metric(out, "snapshots_used", "gauge", (uint64_t)engine->n_snapshots_used,
                "Recurrent states cached.");
     put_metric(out, "cache_host_bytes", "gauge", engine->host_bytes, "Spilled pages and snapshots.");
+    put_metric(out, "expert_uses_total", "counter", engine->n_expert_uses,
+               "Streamed experts that passes used.");
+    put_metric(out, "expert_hits_total", "counter", engine->n_expert_hits,
+               "Those that were cached on the device.");
+    put_metric(out, "streamed_bytes_total", "counter", engine->n_streamed_bytes,
+               "Weights brought to the device.");
 }
 
 idem_status route_metrics(struct exchange *exchange, idem_error *err) {

@@ -7,7 +7,7 @@ static const struct tensor *expert_tensor(const struct experts_spec *spec, int e
     return (matrix == EXPERT_GATE ? spec->gate : matrix == EXPERT_UP ? spec->up : spec->down) + expert;
 }
 
-static struct experts lay_out(const struct experts_spec *spec) {
+struct experts experts_layout(const struct experts_spec *spec) {
     struct experts experts = {.shape = spec->shape};
     for (int i = 0; i < EXPERT_MATRICES; i++) {
         const struct tensor *tensor = expert_tensor(spec, 0, i);
@@ -27,7 +27,7 @@ static size_t device_bytes(const struct experts *experts) {
 
 size_t gpu_experts_bytes(const struct backend *backend, const struct experts_spec *spec) {
     (void)backend;
-    struct experts experts = lay_out(spec);
+    struct experts experts = experts_layout(spec);
     return gpu_allocation_bytes(device_bytes(&experts));
 }
 
@@ -54,7 +54,7 @@ static struct strip_place find_strip(const struct experts *experts, int number) 
 struct packing {
     const struct experts_spec *spec;
     const struct experts *experts;
-    struct narrowing narrowing;
+    struct narrowing *narrowing;
     int first_strip;
     uint8_t *to; /* where that strip goes */
 };
@@ -63,13 +63,21 @@ static void pack_strip(void *context, int index, int thread) {
     (void)thread;
     struct packing *p = context;
     struct strip_place place = find_strip(p->experts, p->first_strip + index);
-    gpu_pack_strip(&p->narrowing, expert_tensor(p->spec, place.expert, place.matrix), place.strip,
+    gpu_pack_strip(p->narrowing, expert_tensor(p->spec, place.expert, place.matrix), place.strip,
                    p->to + (place.offset - find_strip(p->experts, p->first_strip).offset));
+}
+
+void gpu_pack_experts(struct gpu *gpu, const struct experts_spec *spec, struct narrowing *narrowing,
+                      uint8_t *to) {
+    struct experts experts = experts_layout(spec);
+    struct packing p = {.spec = spec, .experts = &experts, .narrowing = narrowing, .to = to};
+    pool_run(gpu->base.pool, pack_strip, &p, spec->shape.n_experts * record_strips(&experts));
 }
 
 static idem_status send_records(struct gpu *gpu, const struct experts_spec *spec,
                                 const struct experts *experts, idem_error *err) {
-    struct packing p = {.spec = spec, .experts = experts, .narrowing = {.type = gpu->base.activation_type}};
+    struct narrowing narrowing = {.type = gpu->base.activation_type};
+    struct packing p = {.spec = spec, .experts = experts, .narrowing = &narrowing};
     int n_strips = spec->shape.n_experts * record_strips(experts);
     for (int end = 0; end < n_strips && (p.to = gpu_take_staging(gpu)); p.first_strip = end) {
         size_t start = find_strip(experts, p.first_strip).offset;
@@ -77,7 +85,7 @@ static idem_status send_records(struct gpu *gpu, const struct experts_spec *spec
         pool_run(gpu->base.pool, pack_strip, &p, end - p.first_strip);
         gpu_send_staging(gpu, experts->records + start, find_strip(experts, end).offset - start);
     }
-    return gpu_end_packing(gpu, &p.narrowing, err);
+    return gpu_end_packing(gpu, &narrowing, err);
 }
 
 static idem_status load(struct gpu *gpu, const struct experts_spec *spec, struct experts *experts,
@@ -98,7 +106,7 @@ idem_status gpu_experts_open(struct backend *backend, const struct experts_spec 
     *out = NULL;
     struct experts *experts = malloc(sizeof *experts);
     if (!experts) return FAIL_NO_MEMORY(err, "a layer's experts");
-    *experts = lay_out(spec);
+    *experts = experts_layout(spec);
     idem_status status = load(gpu_of(backend), spec, experts, err);
     if (status == IDEM_OK)
         *out = experts;

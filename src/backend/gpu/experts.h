@@ -19,11 +19,15 @@ struct experts {
     struct moe_shape shape;
     struct packed_part parts[EXPERT_MATRICES];
     size_t record_bytes;
-    uint8_t *records;            /* on the card, with the table after them */
+    uint8_t *records;            /* on the card, with the table after them; NULL if they are streamed */
     const uint8_t *const *table; /* [n_experts] */
 };
 
 /* experts.c */
+struct experts experts_layout(const struct experts_spec *spec); /* all but the pointers */
+/* Writes every record in host memory, with all threads. */
+void gpu_pack_experts(struct gpu *gpu, const struct experts_spec *spec, struct narrowing *narrowing,
+                      uint8_t *to);
 size_t gpu_experts_bytes(const struct backend *backend, const struct experts_spec *spec);
 idem_status gpu_experts_open(struct backend *backend, const struct experts_spec *spec, struct experts **out,
                              idem_error *err);

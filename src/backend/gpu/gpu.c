@@ -5,10 +5,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/gpu/experts.h"
+#include "backend/gpu/streaming.h"
 
 /* The driver rounds each allocation up to 2 MiB, and takes memory of its own as kernels first run. */
 static const size_t DRIVER_RESERVE_BYTES = (size_t)384 << 20;
+/* A context is made before anything can be measured, so a budget allows for it by the card's size. Most of it
+ * is a stack of 1 KiB for each thread that can be resident. */
+static const size_t CONTEXT_BYTES = (size_t)192 << 20, CONTEXT_BYTES_A_PROCESSOR = (size_t)3 << 20;
 
 static const char AMD_NOTICE[] =
     "the AMD kernels have been verified in emulation only and have not run on a card; "
@@ -30,7 +33,7 @@ static size_t gpu_available_bytes(struct backend *backend) {
     if (card_ready(&gpu->card))
         card_ok(&gpu->card, gpu->card.driver.memory_info(&free_bytes, &total_bytes), "measuring its memory");
     free_bytes -= MIN(free_bytes, DRIVER_RESERVE_BYTES);
-    return gpu->budget ? MIN(gpu->budget, free_bytes) : free_bytes;
+    return gpu->budget ? MIN(gpu->budget - MIN(gpu->budget, backend->driver_bytes), free_bytes) : free_bytes;
 }
 
 static idem_status gpu_alloc(struct backend *backend, size_t n_bytes, void **device, idem_error *err) {
@@ -75,6 +78,12 @@ static const struct backend_ops GPU_OPS = {
     .matrix_close = gpu_matrix_close,
     .experts_open = gpu_experts_open,
     .experts_close = gpu_experts_close,
+    .streaming_bytes = gpu_streaming_bytes,
+    .streaming_open = gpu_streaming_open,
+    .streaming_close = gpu_streaming_close,
+    .enter_layer = gpu_enter_layer,
+    .leave_layer = gpu_leave_layer,
+    .count_streaming = gpu_count_streaming,
     .upload = gpu_upload,
     .download = gpu_download,
     .copy = gpu_copy,
@@ -121,6 +130,9 @@ static void describe(struct gpu *gpu, const idem_engine_options *options, enum t
     /* Short segments let the emulator's small tests cross several. */
     gpu->segment_keys = b->is_emulated ? 128 : gpu->hopper ? 2048 : 1024;
     gpu->budget = options->gpu_memory;
+    b->driver_bytes = DRIVER_RESERVE_BYTES;
+    if (gpu->budget)
+        b->driver_bytes += CONTEXT_BYTES + (size_t)card->n_processors * CONTEXT_BYTES_A_PROCESSOR;
     snprintf(b->device, sizeof b->device, "%s (%s)", card->id, card->name);
     snprintf(b->architecture, sizeof b->architecture, "%s", card->architecture);
     driver_describe(&card->driver, b->driver, sizeof b->driver);

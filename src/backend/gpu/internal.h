@@ -82,7 +82,8 @@ struct gpu {
     struct capacity capacity;
     struct pass pass;
     uint8_t *scratch, *saturated;
-    int32_t *expert_counts; /* [MAX_EXPERTS] */
+    int32_t *expert_counts;      /* [MAX_EXPERTS] */
+    struct streaming *streaming; /* NULL if all weights are on the card */
     struct staging staging;
     struct tilings tilings;
     struct marks marks;

@@ -42,7 +42,7 @@ size_t gpu_matrix_bytes(const struct backend *backend, const struct matrix_spec 
 struct transfer {
     const struct matrix_spec *spec;
     const struct matrix *matrix;
-    struct narrowing narrowing;
+    struct narrowing *narrowing;
     int part, first_strip;
     uint8_t *staging;
 };
@@ -76,7 +76,7 @@ static void make_dense_strip(void *context, int index, int thread) {
         while (!t->spec->swiglu && part + 1 < t->spec->n_parts && row >= t->spec->parts[part].n_rows)
             row -= t->spec->parts[part++].n_rows;
         if (row < t->spec->parts[part].n_rows)
-            narrow_values(&t->narrowing, &t->spec->parts[part], row, 0, n_cols, to);
+            narrow_values(t->narrowing, &t->spec->parts[part], row, 0, n_cols, to);
         else
             memset(to, 0, (size_t)n_cols * sizeof *to);
     }
@@ -117,7 +117,7 @@ void gpu_pack_strip(struct narrowing *narrowing, const struct tensor *tensor, in
 static void make_packed_strip(void *context, int index, int thread) {
     (void)thread;
     struct transfer *t = context;
-    gpu_pack_strip(&t->narrowing, &t->spec->parts[t->part], t->first_strip + index,
+    gpu_pack_strip(t->narrowing, &t->spec->parts[t->part], t->first_strip + index,
                    t->staging + (size_t)index * strip_bytes(t->matrix, t->part));
 }
 
@@ -132,6 +132,17 @@ idem_status gpu_end_packing(struct gpu *gpu, const struct narrowing *narrowing, 
         return FAIL(err, IDEM_ERR_UNSUPPORTED,
                     "a weight is beyond 65504, the range of f16 math; use bf16 math");
     return gpu->card.failure.status == IDEM_OK ? IDEM_OK : card_sync(&gpu->card, err);
+}
+
+void gpu_pack_matrix(struct gpu *gpu, const struct matrix_spec *spec, struct narrowing *narrowing,
+                     uint8_t *to) {
+    struct matrix m = matrix_layout(spec);
+    struct transfer t = {.spec = spec, .matrix = &m, .narrowing = narrowing, .staging = to};
+    if (!m.n_parts) pool_run(gpu->base.pool, make_dense_strip, &t, CEIL_DIV(m.n_dense_rows, TILE));
+    for (; t.part < m.n_parts; t.part++) {
+        t.staging = to + m.parts[t.part].offset;
+        pool_run(gpu->base.pool, make_packed_strip, &t, CEIL_DIV(m.parts[t.part].n_rows, TILE));
+    }
 }
 
 static void send_strips(struct gpu *gpu, struct transfer *t, pool_task *make, int n_strips, uint8_t *to) {
@@ -149,12 +160,13 @@ static idem_status send_matrix(struct gpu *gpu, const struct matrix_spec *spec, 
                                idem_error *err) {
     TRY(gpu_check_columns(m->n_cols, err));
     TRY(card_alloc(&gpu->card, m->n_bytes, (void **)&m->data, err));
-    struct transfer t = {.spec = spec, .matrix = m, .narrowing = {.type = gpu->base.activation_type}};
+    struct narrowing narrowing = {.type = gpu->base.activation_type};
+    struct transfer t = {.spec = spec, .matrix = m, .narrowing = &narrowing};
     if (!m->n_parts) send_strips(gpu, &t, make_dense_strip, CEIL_DIV(m->n_dense_rows, TILE), m->data);
     for (; t.part < m->n_parts; t.part++)
         send_strips(gpu, &t, make_packed_strip, CEIL_DIV(m->parts[t.part].n_rows, TILE),
                     m->data + m->parts[t.part].offset);
-    return gpu_end_packing(gpu, &t.narrowing, err);
+    return gpu_end_packing(gpu, &narrowing, err);
 }
 
 idem_status gpu_matrix_open(struct backend *backend, const struct matrix_spec *spec, struct matrix **out,

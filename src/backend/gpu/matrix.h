@@ -44,6 +44,9 @@ struct narrowing {
 idem_status gpu_check_columns(int n_cols, idem_error *err);
 /* Writes one strip of a tensor in host memory. Rows of floats are filled up to whole blocks with zeros. */
 void gpu_pack_strip(struct narrowing *narrowing, const struct tensor *tensor, int index, uint8_t *strip);
+/* Writes a whole matrix in host memory, with all threads. */
+void gpu_pack_matrix(struct gpu *gpu, const struct matrix_spec *spec, struct narrowing *narrowing,
+                     uint8_t *to);
 idem_status gpu_end_packing(struct gpu *gpu, const struct narrowing *narrowing, idem_error *err);
 struct matrix matrix_layout(const struct matrix_spec *spec); /* all but `data` */
 size_t gpu_matrix_bytes(const struct backend *backend, const struct matrix_spec *spec);

@@ -1,5 +1,5 @@
-/* One layer's routed experts: five launches, and nothing comes back to the host. */
-#include "backend/gpu/experts.h"
+/* One layer's routed experts: a few launches, and nothing comes back to the host. */
+#include "backend/gpu/streaming.h"
 
 _Static_assert((int)MAX_EXPERTS == (int)ROUTE_MAX_EXPERTS && (int)MAX_CHOSEN_EXPERTS <= (int)WAVE,
                "a thread for each expert, and a lane for each chosen one");
@@ -79,10 +79,12 @@ void gpu_moe(struct backend *backend, const struct experts *experts, const float
     };
     struct launch route = {"route:route", CEIL_DIV(n_rows, ROUTE_THREADS / WAVE), .threads = ROUTE_THREADS};
     card_launch(&gpu->card, route, &args);
+    if (!experts->records) gpu_fetch_experts(gpu, n_rows);
     struct launch list = {"route:list_tiles", 1, .threads = ROUTE_MAX_EXPERTS,
                           .shared_bytes = ROUTE_MAX_EXPERTS / WAVE * sizeof(int32_t)};
     card_launch(&gpu->card, list, &args);
     multiply(gpu, experts, args.routing, in, (h16 *)(gpu->scratch + offsets[HIDDEN]), results);
+    if (!experts->records) gpu_admit_experts(gpu);
     backend_mark(backend, "experts sum");
     struct launch combine = {"route:combine", n_rows,
                              CEIL_DIV(shape->width, COMBINE_THREADS * WIDTH_MULTIPLE),

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/gpu/experts.h"
+#include "backend/gpu/streaming.h"
 
 _Static_assert((int)KV_PAGE == (int)PAGE_TOKENS, "the kernels and the engine must agree on a page");
 
@@ -110,4 +110,5 @@ void gpu_begin_pass(struct backend *backend, const struct batch *batch) {
     };
     const uint8_t *end = gpu_list_stage(gpu, batch, items + pass->n_items + pass->n_fold_items);
     card_upload(&gpu->card, pass->device_lists, pass->host_lists, (size_t)(end - pass->host_lists));
+    if (gpu->streaming) gpu_begin_streaming(gpu, batch->n_rows);
 }

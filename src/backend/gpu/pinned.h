@@ -6,6 +6,7 @@
 #define IDEM_BACKEND_GPU_PINNED_H
 
 #include "backend/gpu/card.h"
+#include "base/pool.h"
 
 enum { HOST_PAGE_BYTES = 64 << 10 }; /* no system's small pages are larger */
 
@@ -14,6 +15,8 @@ static inline size_t pinned_table_bytes(size_t n_bytes) { return n_bytes / 512; 
 
 /* Zeros, not yet pinned. NULL if there is no room. */
 uint8_t *pinned_reserve(size_t n_bytes);
+/* Has the system find the pages, each thread taking whole huge ones. */
+void pinned_touch(uint8_t *host, size_t n_bytes, struct pool *pool);
 void pinned_release(uint8_t *host, size_t n_bytes); /* accepts NULL; nothing in it may still be pinned */
 
 /* Pins part of a reservation, which shares no page with another pinned part, and returns its address for
