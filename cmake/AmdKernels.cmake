@@ -26,6 +26,7 @@ if(IDEM_WERROR)
 endif()
 file(GLOB kernel_files CONFIGURE_DEPENDS kernels/portable/*.c)
 
+add_executable(sgpr_waits cmake/sgpr_waits.c)
 add_executable(retarget cmake/retarget.c src/backend/gpu/radeon.c)
 
 set(image_directory ${PROJECT_BINARY_DIR}/kernels/amd)
@@ -40,12 +41,19 @@ foreach(rdna ${IDEM_RDNA})
       set(stem ${image_directory}/${module}_${type})
       list(TRANSFORM rdna${rdna}_targets REPLACE ".+" "${stem}.\\0.co" OUTPUT_VARIABLE objects)
       list(GET objects 0 image)
+      set(compile ${IDEM_AMD_CLANG} ${clang_flags} --offload-arch=${compiled_target} -DWAVE_RDNA=${rdna}
+                  -DWAVE_F16=${is_f16} -MD -MF ${image}.d -MT ${image} ${source})
+      if(rdna EQUAL 4)
+        list(APPEND compile -S -o ${stem}.raw.s
+             COMMAND sgpr_waits ${stem}.raw.s ${stem}.s
+             COMMAND ${IDEM_AMD_CLANG} --target=amdgcn-amd-amdhsa -mcpu=${compiled_target}
+                     -mcode-object-version=5 ${stem}.s)
+      endif()
       add_custom_command(
         OUTPUT ${objects}
-        COMMAND ${IDEM_AMD_CLANG} ${clang_flags} --offload-arch=${compiled_target} -DWAVE_RDNA=${rdna}
-                -DWAVE_F16=${is_f16} -MD -MF ${image}.d ${source} -o ${image}
+        COMMAND ${compile} -o ${image}
         COMMAND retarget ${stem} ${rdna${rdna}_targets}
-        DEPENDS ${source}
+        DEPENDS ${source} sgpr_waits
         DEPFILE ${image}.d
         COMMENT "Compiling the RDNA${rdna} kernels ${module}_${type}"
         VERBATIM)
