@@ -27,7 +27,7 @@ run() {
     fi
     mkdir -p "$corpus"
     if ! UBSAN_OPTIONS=print_stacktrace=1 "$build/tests/fuzz/fuzz_$1" --seeds="$corpus" "$corpus" "${amount[@]}" \
-        -dict="$build/words" -max_len=8192 -timeout=60 -rss_limit_mb=2048 -close_fd_mask=2 -artifact_prefix="$build/$1-" &>"$log"; then
+        -dict="$build/words" -max_len=12000 -timeout=60 -rss_limit_mb=2048 -close_fd_mask=2 -artifact_prefix="$build/$1-" &>"$log"; then
         grep -vE '^#[0-9]+\s' "$log" | cut -c-300 | tail -n 80 >&2
         die "fuzz_$1 found a fault; $log has the whole report"
     fi

@@ -24,8 +24,8 @@ struct fuzz_path {
     char text[512];
 };
 struct fuzz_path fuzz_path(const char *name);
-/* Writes a file there: the content, then n_data_bytes of small_data. An empty file is deleted instead. */
-void fuzz_write(const char *name, struct view content, size_t n_data_bytes);
+/* Writes a file there: the content, then the zeros. An empty file is deleted instead. */
+void fuzz_write(const char *name, struct view content, size_t n_zeros);
 
 /* A broken REQUIRE is a finding. */
 #define REQUIRE(condition) ((condition) ? (void)0 : fuzz_fail(__FILE__, __LINE__, #condition))

@@ -1,15 +1,17 @@
-/* A GGUF model in one part or two, with its tokenizer. Each part of the input is two bytes that say how much
- * data to append, and then the file up to its data. */
+/* A GGUF model in one part or two, with its tokenizer. Each part of the input is three bytes that say how
+ * many zeros to append as data, and then the file up to those. */
 #include "support/small_model.h"
 #include "use.h"
+
+enum { SIZE_BYTES = 3 };
 
 static const char *const NAMES[] = {"m-00001-of-00002.gguf", "m-00002-of-00002.gguf"};
 
 bool fuzz_one(struct view input) {
     for (size_t i = 0; i < COUNT_OF(NAMES); i++) {
         struct view part = fuzz_part(&input);
-        uint16_t n_data_bytes = 0;
-        size_t n_prefix = MIN(part.size, sizeof n_data_bytes);
+        uint32_t n_data_bytes = 0;
+        size_t n_prefix = MIN(part.size, SIZE_BYTES);
         memcpy(&n_data_bytes, part.data, n_prefix);
         fuzz_write(NAMES[i], view_slice(part, n_prefix, part.size), n_data_bytes);
     }
@@ -19,9 +21,9 @@ bool fuzz_one(struct view input) {
 static void put_part(struct buffer *seed, struct small_keys *keys, const struct small_tensor *tensors,
                      size_t n_tensors) {
     struct buffer header = {0};
-    uint16_t n_data_bytes = (uint16_t)small_gguf_header(&header, keys, tensors, n_tensors);
+    uint32_t n_data_bytes = (uint32_t)small_gguf_header(&header, keys, tensors, n_tensors);
     if (seed->size) buffer_append_text(seed, FUZZ_SEPARATOR);
-    buffer_append(seed, &n_data_bytes, sizeof n_data_bytes);
+    buffer_append(seed, &n_data_bytes, SIZE_BYTES);
     buffer_append(seed, header.data, header.size);
     buffer_free(&header);
     buffer_free(&keys->bytes);
@@ -55,7 +57,7 @@ static void put_optional_keys(struct small_keys *keys) {
 
 static void seed(enum small_family family, const char *pre, uint32_t n_parts) {
     struct small_tensor tensors[SMALL_MAX_TENSORS];
-    size_t n_tensors = small_tensors(family, tensors);
+    size_t n_tensors = small_tensors(family, SMALL_GGUF, tensors);
     struct small_keys keys = {0};
     struct buffer input = {0};
     small_model_keys(&keys, family);
@@ -77,4 +79,6 @@ void fuzz_seeds(void) {
     seed(SMALL_HYBRID, NULL, 1);
     seed(SMALL_QWEN3, "qwen2", 2);
     seed(SMALL_LLAMA, "smollm", 1);
+    seed(SMALL_MOE, NULL, 1);
+    seed(SMALL_NEXT, NULL, 1);
 }

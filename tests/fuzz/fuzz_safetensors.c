@@ -1,18 +1,25 @@
-/* A Hugging Face directory with its configuration, shards and an adapter: one part for each of FILES. */
+/* A Hugging Face directory with its configuration, shards and an adapter: one part for each of FILES. A part
+ * may hold the first bytes of the data; the rest is zeros. */
 #include <stdio.h>
 
 #include "support/small_model.h"
 #include "use.h"
 
-enum { CONFIG, WEIGHTS, GENERATION, INDEX, SHARD_A, SHARD_B, ADAPTER_CONFIG, ADAPTER_WEIGHTS, N_FILES };
-enum { DATA_BYTES = 24000, LENGTH_BYTES = 8 };
+enum { CONFIG, WEIGHTS, DATA, GENERATION, INDEX, SHARD_A, SHARD_B, ADAPTER_CONFIG, ADAPTER_WEIGHTS, N_FILES };
+enum { DATA_BYTES = 1 << 19, LENGTH_BYTES = 8 };
 
-static const char *const FILES[N_FILES] = {
-    "config.json",   "model.safetensors", "generation_config.json", "model.safetensors.index.json",
-    "a.safetensors", "b.safetensors",     "adapter_config.json",    "adapter_model.safetensors"};
+static const char *const FILES[N_FILES] = {"config.json",
+                                           "model.safetensors",
+                                           NULL,
+                                           "generation_config.json",
+                                           "model.safetensors.index.json",
+                                           "a.safetensors",
+                                           "b.safetensors",
+                                           "adapter_config.json",
+                                           "adapter_model.safetensors"};
 
 /* A header alone gets its length and data. Anything else is the whole file. */
-static void write_safetensors(const char *name, struct view part) {
+static void write_safetensors(const char *name, struct view part, struct view data) {
     if (!part.size || part.data[0] != '{') {
         fuzz_write(name, part, 0);
         return;
@@ -20,21 +27,22 @@ static void write_safetensors(const char *name, struct view part) {
     struct buffer file = {0};
     buffer_append(&file, &(uint64_t){part.size}, LENGTH_BYTES);
     buffer_append(&file, part.data, part.size);
+    buffer_append(&file, data.data, data.size);
     fuzz_write(name, (struct view){file.data, file.size}, DATA_BYTES);
     buffer_free(&file);
 }
 
 bool fuzz_one(struct view input) {
-    bool adapted = false;
+    struct view parts[N_FILES];
+    for (int i = 0; i < N_FILES; i++) parts[i] = fuzz_part(&input);
     for (int i = 0; i < N_FILES; i++) {
-        struct view part = fuzz_part(&input);
+        if (i == DATA) continue;
         if (strstr(FILES[i], ".json"))
-            fuzz_write(FILES[i], part, 0);
+            fuzz_write(FILES[i], parts[i], 0);
         else
-            write_safetensors(FILES[i], part);
-        adapted |= i >= ADAPTER_CONFIG && part.size;
+            write_safetensors(FILES[i], parts[i], parts[DATA]);
     }
-    return use_model("", adapted);
+    return use_model("", parts[ADAPTER_CONFIG].size || parts[ADAPTER_WEIGHTS].size);
 }
 
 static void put_header(struct buffer *part, const struct small_tensor *tensors, size_t n_tensors) {
@@ -59,22 +67,23 @@ static void seed(struct buffer parts[N_FILES]) {
 
 static void put_model(struct buffer parts[N_FILES], enum small_family family, bool sharded) {
     struct small_tensor tensors[SMALL_MAX_TENSORS];
-    size_t n_tensors = small_tensors(family, tensors), n_first = sharded ? n_tensors / 2 : n_tensors;
+    size_t n_tensors = small_tensors(family, SMALL_SAFETENSORS, tensors),
+           n_first = sharded ? n_tensors / 2 : n_tensors;
     small_config(&parts[CONFIG], family);
     put_header(&parts[sharded ? SHARD_A : WEIGHTS], tensors, n_first);
     if (!sharded) return;
     put_header(&parts[SHARD_B], tensors + n_first, n_tensors - n_first);
     for (size_t i = 0; i < n_tensors; i++)
-        buffer_printf(&parts[INDEX], "%s\"%s\":\"%s\"", i ? "," : "{\"weight_map\":{",
-                      tensors[i].safetensors_name, FILES[i < n_first ? SHARD_A : SHARD_B]);
+        buffer_printf(&parts[INDEX], "%s\"%s\":\"%s\"", i ? "," : "{\"weight_map\":{", tensors[i].name,
+                      FILES[i < n_first ? SHARD_A : SHARD_B]);
     buffer_append_text(&parts[INDEX], "}}");
 }
 
 static void put_adapter(struct buffer parts[N_FILES]) {
-    struct small_tensor factors[] = {{.n_rows = 2, .n_cols = 8, .n_bytes = 32},
-                                     {.n_rows = 32, .n_cols = 2, .n_bytes = 128}};
+    struct small_tensor factors[] = {{.n_stacked = 1, .n_rows = 2, .n_cols = 8, .n_bytes = 32},
+                                     {.n_stacked = 1, .n_rows = 32, .n_cols = 2, .n_bytes = 128}};
     for (int i = 0; i < 2; i++)
-        snprintf(factors[i].safetensors_name, sizeof factors[i].safetensors_name,
+        snprintf(factors[i].name, sizeof factors[i].name,
                  "base_model.model.model.layers.0.mlp.up_proj.lora_%c.weight", 'A' + i);
     put_header(&parts[ADAPTER_WEIGHTS], factors, COUNT_OF(factors));
     buffer_append_text(&parts[ADAPTER_CONFIG],
@@ -92,5 +101,10 @@ void fuzz_seeds(void) {
     seed(parts);
     put_model(parts, SMALL_LLAMA, false);
     put_adapter(parts);
+    seed(parts);
+    put_model(parts, SMALL_MOE, false);
+    seed(parts);
+    put_model(parts, SMALL_NEXT, false);
+    buffer_append(&parts[DATA], SMALL_NGRAM_CONSTANTS, sizeof SMALL_NGRAM_CONSTANTS);
     seed(parts);
 }

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "fuzz.h"
-#include "support/small_model.h"
 
 static char folder[256];
 static const char *seed_folder;
@@ -57,23 +56,18 @@ struct fuzz_path fuzz_path(const char *name) {
     return path;
 }
 
-static void write_file(const char *path, struct view content, size_t n_data_bytes) {
-    static struct buffer data;
-    if (data.size < n_data_bytes) {
-        buffer_clear(&data);
-        small_data(&data, n_data_bytes);
-    }
+static void write_file(const char *path, struct view content, size_t n_zeros) {
     int descriptor = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
     REQUIRE(descriptor >= 0 && write(descriptor, content.data, content.size) == (ssize_t)content.size);
-    REQUIRE(!n_data_bytes || write(descriptor, data.data, n_data_bytes) == (ssize_t)n_data_bytes);
-    REQUIRE(ftruncate(descriptor, (off_t)(content.size + n_data_bytes)) == 0);
+    REQUIRE(ftruncate(descriptor, (off_t)content.size) == 0);
+    REQUIRE(!n_zeros || ftruncate(descriptor, (off_t)(content.size + n_zeros)) == 0);
     close(descriptor);
 }
 
-void fuzz_write(const char *name, struct view content, size_t n_data_bytes) {
+void fuzz_write(const char *name, struct view content, size_t n_zeros) {
     struct fuzz_path path = fuzz_path(name);
     if (content.size)
-        write_file(path.text, content, n_data_bytes);
+        write_file(path.text, content, n_zeros);
     else
         unlink(path.text);
 }

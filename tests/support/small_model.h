@@ -4,20 +4,23 @@
 
 #include "base/buffer.h"
 
-/* The hybrid has a GDN layer, then an attention layer. The others have one attention layer. */
-enum small_family { SMALL_HYBRID, SMALL_QWEN3, SMALL_LLAMA, N_SMALL_FAMILIES };
-enum { SMALL_VOCAB = 4, SMALL_MAX_TENSORS = 32 };
+/* The hybrids have a GDN layer, then an attention layer. The others have one attention layer. */
+enum small_family { SMALL_HYBRID, SMALL_QWEN3, SMALL_LLAMA, SMALL_MOE, SMALL_NEXT };
+enum small_format { SMALL_GGUF, SMALL_SAFETENSORS };
+enum { SMALL_VOCAB = 4, SMALL_MAX_TENSORS = 80 };
 
-/* All are F16. */
 struct small_tensor {
-    char gguf_name[64], safetensors_name[64];
-    size_t n_rows, n_cols, n_bytes;
+    char name[96];
+    bool is_i64; /* or else F16 */
+    size_t n_stacked, n_rows, n_cols, n_bytes;
 };
 
-/* Lists them in the order of their data, and returns how many there are. */
-size_t small_tensors(enum small_family family, struct small_tensor tensors[SMALL_MAX_TENSORS]);
+/* What the data of SMALL_NEXT's safetensors must start with: the constants of its n-gram table. */
+extern const int64_t SMALL_NGRAM_CONSTANTS[7];
 
-enum { GGUF_U32 = 4, GGUF_F32 = 6, GGUF_STRING = 8, GGUF_ARRAY = 9 };
+/* Lists them in the order of their data, and returns how many there are. */
+size_t small_tensors(enum small_family family_id, enum small_format format,
+                     struct small_tensor tensors[SMALL_MAX_TENSORS]);
 
 /* The keys of a GGUF header as they are stored. A zeroed one is empty. */
 struct small_keys {
@@ -33,7 +36,7 @@ void small_key_u32s(struct small_keys *keys, const char *prefix, const char *nam
 void small_key_texts(struct small_keys *keys, const char *prefix, const char *name, const char *const *texts,
                      size_t n_texts);
 /* The keys that describe the model. It has no tokenizer. */
-void small_model_keys(struct small_keys *keys, enum small_family family);
+void small_model_keys(struct small_keys *keys, enum small_family family_id);
 
 /* These two append a file up to its data, and return the bytes of data that must follow. */
 size_t small_gguf_header(struct buffer *file, const struct small_keys *keys,
@@ -42,6 +45,6 @@ size_t small_safetensors_header(struct buffer *file, const struct small_tensor *
 /* Seeded bytes that are finite and below 2 in any float type. */
 void small_data(struct buffer *file, size_t n_bytes);
 
-void small_config(struct buffer *file, enum small_family family); /* config.json */
+void small_config(struct buffer *file, enum small_family family_id); /* config.json */
 
 #endif

@@ -33,12 +33,13 @@ static void put_data(struct sample *sample, size_t n_bytes) {
 
 static void make_samples(struct fixture *fixture) {
     struct small_tensor tensors[SMALL_MAX_TENSORS];
-    size_t n_tensors = small_tensors(SMALL_HYBRID, tensors);
+    size_t n_tensors = small_tensors(SMALL_HYBRID, SMALL_GGUF, tensors);
     struct small_keys keys = {0};
     small_model_keys(&keys, SMALL_HYBRID);
     small_key_u32(&keys, "split", "count", 0);
     put_data(&fixture->gguf, small_gguf_header(&fixture->gguf.bytes, &keys, tensors, n_tensors));
     buffer_free(&keys.bytes);
+    n_tensors = small_tensors(SMALL_HYBRID, SMALL_SAFETENSORS, tensors);
     put_data(&fixture->safetensors,
              small_safetensors_header(&fixture->safetensors.bytes, tensors, n_tensors));
     small_config(&fixture->config.bytes, SMALL_HYBRID);
@@ -168,14 +169,14 @@ static void hash_covers_the_end_of_every_tensor(void **state) {
     uint64_t original = attempt(fixture, sample, &err);
     char *end = sample->bytes.data + sample->header_bytes;
     struct small_tensor tensors[SMALL_MAX_TENSORS];
-    size_t n_tensors = small_tensors(SMALL_HYBRID, tensors);
+    size_t n_tensors = small_tensors(SMALL_HYBRID, SMALL_SAFETENSORS, tensors);
     for (size_t i = 0; i < n_tensors; i++) {
         end += tensors[i].n_bytes;
         end[-1] ^= 0x40;
         restore(sample);
         end[-1] ^= 0x40;
         uint64_t hash = attempt(fixture, sample, &err);
-        if (!hash || hash == original) fail_msg("%s", tensors[i].safetensors_name);
+        if (!hash || hash == original) fail_msg("%s", tensors[i].name);
     }
     restore(sample);
 }
