@@ -20,8 +20,6 @@ def directory(models, tmp_path):
 @pytest.mark.parametrize(
     ("fields", "phrase"),
     [
-        ({"num_experts": 513}, "at most 16 of 512"),
-        ({"num_experts": 32, "num_experts_per_tok": 17}, "at most 16 of 512"),
         ({"num_experts_per_tok": 9}, "cannot choose 9 of 8"),
         ({"num_experts": 7}, "has shape [8, 64], but the configuration calls for [7, 64]"),
         ({"moe_intermediate_size": 40}, "size of an expert is 40; idem needs a multiple of 32"),
@@ -37,7 +35,6 @@ def directory(models, tmp_path):
         ({"indexer_compress_ratio": 8}, "indexer_compress_ratio"),
         ({"indexer_budget": None}, "'indexer_budget' is missing"),
         ({"indexer_budget": 18}, "budget is 18"),
-        ({"indexer_budget": 2052}, "up to 2048"),
         ({"head_dim": 128}, "sparse attention has heads of 128"),
         ({"num_attention_heads": 34}, "17 for each key-value head"),
         ({"rope_parameters": {"rope_theta": 1e7}}, "rope turns 256"),
@@ -46,10 +43,8 @@ def directory(models, tmp_path):
         ({"ple_layer_ids": [4]}, "an attention layer"),
         ({"ple_layer_ids": []}, "cannot use tensor 'model.layers.1.ple."),
         ({"ngram_size": 1}, "up to 1 long"),
-        ({"heads_per_ngram": 64}, "at most 64 heads"),
         ({"ple_embed_dim": 130}, "ple_embed_dim"),
         ({"ple_embed_dim": 132}, "n-gram embedding is 132"),
-        ({"ple_embed_dim": 32768}, "rows of 8192"),
         ({"ple_conv_kernel_size": 1}, "convolution is 1 long"),
         ({"eos_token_id": None}, "eos_token_id"),
         ({"eos_token_id": 520}, "outside the vocabulary"),

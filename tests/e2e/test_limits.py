@@ -218,3 +218,22 @@ def test_the_rank_of_an_adapter(directory):
     (directory / "adapter_model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header)
     edit_json(directory / "adapter_config.json", peft_type="LORA", r=4097, lora_alpha=1)
     assert "from 1 to 4096" in refusal(directory, "--lora", directory)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"num_experts": 513}, "at most 16 of 512"),
+        ({"num_experts": 32, "num_experts_per_tok": 17}, "at most 16 of 512"),
+        ({"indexer_budget": 2052}, "up to 2048"),
+        ({"num_attention_heads": 17, "num_key_value_heads": 1}, "up to 16 for each"),
+        ({"ngram_size": 9}, "idem runs 2 to 8"),
+        ({"ngram_size": 2, "heads_per_ngram": 65, "ple_embed_dim": 65 * 8}, "at most 64 heads"),
+        ({"ngram_size": 2, "heads_per_ngram": 8, "ple_embed_dim": 4097 * 8}, "at most 4096"),
+        ({"ple_conv_kernel_size": 9}, "idem runs 2 to 8"),
+    ],
+)
+def test_experts_and_ngrams(models, tmp_path, fields, cause):
+    shutil.copy(models("qwen4_exp").directory / "config.json", tmp_path)
+    edit_json(tmp_path / "config.json", **fields)
+    assert cause in refusal(tmp_path)
