@@ -24,7 +24,7 @@ static const struct size LEAST = {6, 72, 2, 64, 1}, SMALL = {66, 80, 6, 96, 2},
                          FULL_FOR_LARGE_MODEL = {80, MAX_PROMPT, 6, 512, 1};
 
 struct subject {
-    const char *shape; /* of a random model; NULL if the caller gave one */
+    const struct tiny_model *tiny; /* NULL if the caller gave a model */
     const idem_model *model;
     idem_engine_options options;
     const struct size *size;
@@ -34,9 +34,7 @@ static void close_model(void *model) { idem_model_close(model); }
 
 static const idem_model *open_model(struct trial *trial, const struct subject *s) {
     if (s->model) return s->model;
-    idem_model *model;
-    idem_error err;
-    trial_require(trial, idem_model_open_random(s->shape, NULL, &model, &err), &err);
+    idem_model *model = tiny_model_open(trial, s->tiny, s->options.math);
     trial_hold(trial, model, close_model);
     return model;
 }
@@ -239,6 +237,35 @@ static void shared_prefix(struct trial *trial, const void *parameters) {
                    N_SHARED + N_PROMPTS * N_OWN);
 }
 
+/* Past the budget of sparse attention, each prompt goes on where the last one ended: at every offset of an
+ * indexer block, and within what PLE remembers of the restore before. One more then leaves them after the
+ * first, where the page holds keys of blocks that are not its own. */
+static void restores(struct trial *trial, const void *parameters) {
+    enum { STEP = INDEX_BLOCK + 1, N_CHAINED = INDEX_BLOCK + 1 };
+    const struct subject *s = parameters;
+    const idem_model *model = open_model(trial, s);
+    int n_first = model->info.attention_budget + STEP, n_longest = n_first + (N_CHAINED - 1) * STEP;
+    if (model->config.max_context <= n_longest) trial_skip(trial, "the model's context is too short");
+    struct script *script = script_open(trial, model, N_CHAINED + 1);
+    int32_t *ids = trial_host(trial, (size_t)n_longest, sizeof *ids);
+    for (int i = 0; i < n_longest; i++) ids[i] = 1 + draw(trial, MIN(model->config.n_vocab, TURN_TAG) - 1);
+    ids[n_first + STEP - 1] = model->config.ngrams.eos;
+    use_engine(script, s, n_longest + 8 * PAGE_TOKENS, false);
+    for (int i = 0; i <= N_CHAINED; i++) {
+        if (i == N_CHAINED) draw_tokens(script, ids, n_first, n_longest);
+        int n_prompt = n_first + STEP * (i < N_CHAINED ? i : 2);
+        line_record(script, script_add(script, (idem_request){ids, (size_t)n_prompt, .max_tokens = 1}, true));
+    }
+    use_engine(script, s, n_longest + 8 * PAGE_TOKENS, true);
+    play(script, &script->lines[0]);
+    for (int i = 1; i <= N_CHAINED; i++) {
+        size_t n_cached = play(script, &script->lines[i]),
+               n_known = script->lines[i < N_CHAINED ? i - 1 : 0].request.n_prompt;
+        if (n_cached != n_known)
+            trial_fail(trial, "request %d resumed at token %zu, not %zu", i, n_cached, n_known);
+    }
+}
+
 /* ---- A request that fails ---- */
 
 /* A copy of the model in which token 0 is NaN. */
@@ -298,26 +325,31 @@ static void not_finite(struct trial *trial, const void *parameters) {
     line_start(script, bad);
     script_step(script);
     size_t n_cached = idem_job_result(bad->job)->n_cached;
-    if (n_cached > CHUNK)
-        trial_fail(trial, "a cancelled request left a state that is not finite in the cache");
+    if (n_cached > N_SHARED)
+        trial_fail(trial, "a cancelled request left a state that is not finite in the cache, at token %zu",
+                   n_cached);
 }
 
 void check_cache(struct harness *harness, const idem_model *model, const idem_engine_options *options,
                  bool is_emulated) {
-    static const char *const NAMES[] = {"tiny", "tiny-plain"};
-    static const char *const QUANTIZED[] = {"tiny:q4_k_m", "tiny-plain:q4_k_m"};
     bool large = model && model->info.n_parameters > LARGE_MODEL;
     struct subject s = {.model = model, .options = *options};
     s.size =
         harness->full ? (large ? &FULL_FOR_LARGE_MODEL : &FULL) : (large || is_emulated ? &LEAST : &SMALL);
     if (model) trial_run(harness, workload, &s, "cache/model/workload");
-    for (size_t i = 0; !model && i < COUNT_OF(NAMES); i++) {
-        s.shape = options->math == IDEM_MATH_INT8 ? QUANTIZED[i] : NAMES[i];
-        trial_run(harness, workload, &s, "cache/%s/workload", NAMES[i]);
-        trial_run(harness, not_finite, &s, "cache/%s/not-finite", NAMES[i]);
-        if (s.size == &LEAST) continue;
-        trial_run(harness, second_turn, &s, "cache/%s/second-turn", NAMES[i]);
-        trial_run(harness, other_tail, &s, "cache/%s/other-tail", NAMES[i]);
-        trial_run(harness, shared_prefix, &s, "cache/%s/shared-prefix", NAMES[i]);
+    if (model && model->info.attention_budget && (harness->full || !large))
+        trial_run(harness, restores, &s, "cache/model/restores");
+    for (int i = 0; !model && i < count_tiny_models(harness); i++) {
+        s.tiny = &TINY_MODELS[i];
+        const char *name = s.tiny->name;
+        if (s.tiny->budget) trial_run(harness, restores, &s, "cache/%s/restores", name);
+        /* The other checks would stay within the real budget, and take too long in an emulator. */
+        if (s.tiny->budget > MAX_PROMPT || (s.tiny->has_experts && s.size == &LEAST)) continue;
+        trial_run(harness, workload, &s, "cache/%s/workload", name);
+        trial_run(harness, not_finite, &s, "cache/%s/not-finite", name);
+        if (s.size == &LEAST || s.tiny->has_experts) continue;
+        trial_run(harness, second_turn, &s, "cache/%s/second-turn", name);
+        trial_run(harness, other_tail, &s, "cache/%s/other-tail", name);
+        trial_run(harness, shared_prefix, &s, "cache/%s/shared-prefix", name);
     }
 }

@@ -1,16 +1,20 @@
-/* Checks of the promise on a whole model, through the public API alone. */
+/* Checks of the promise on a whole model, run through the public API. */
 #include <math.h>
 #include <string.h>
 #include <xxhash.h>
 
 #include "base/half.h"
 #include "check/expect.h"
+#include "check/script.h"
 #include "check/suites.h"
+#include "model/model.h"
 
 enum {
     MAX_TOKENS = 6500,
     N_GENERATED = 10,
     N_SEQUENCES = 4,
+    EOS_SPACING = 23,
+    SHORT_CHUNK = 7,       /* cuts an indexer block at every offset, and is shorter than what PLE remembers */
     LARGE_MODEL = 50000000 /* parameters */
 };
 
@@ -21,7 +25,7 @@ struct lengths {
 };
 
 static const struct lengths SMALL = {300, 135, 12, 128}, SMALL_FOR_LARGE_MODEL = {135, 70, 8, 64},
-                            FULL = {MAX_TOKENS, MAX_TOKENS, 1100, 6144},
+                            BRIEF = {48, 36, 0, 32}, FULL = {MAX_TOKENS, MAX_TOKENS, 1100, 6144},
                             FULL_FOR_LARGE_MODEL = {MAX_TOKENS, 1100, 135, 6144};
 
 /* What a job saw. Entry i is about the logits that predict token i, so entry 0 is unused. */
@@ -34,7 +38,8 @@ struct record {
 
 /* A model, and what its checks share because making it takes seconds. */
 struct subject {
-    const char *shape; /* of a random model to open on first use; NULL if the caller gave one */
+    const struct tiny_model *tiny; /* to open on first use; NULL if the caller gave a model */
+    bool is_brief;                 /* only what the dense models cannot show, for an emulator's sake */
     const idem_model *model;
     idem_model *own_model;
     idem_engine_options options;
@@ -127,9 +132,8 @@ static void expect_record(struct trial *trial, const char *what, const struct re
 }
 
 static void open_model(struct trial *trial, struct subject *s) {
-    idem_error err;
     if (!s->model) {
-        trial_require(trial, idem_model_open_random(s->shape, NULL, &s->own_model, &err), &err);
+        s->own_model = tiny_model_open(trial, s->tiny, s->options.math);
         s->model = s->own_model;
     }
     const idem_model_info *info = idem_model_describe(s->model);
@@ -138,7 +142,14 @@ static void open_model(struct trial *trial, struct subject *s) {
         trial->full ? (large ? FULL_FOR_LARGE_MODEL : FULL) : (large ? SMALL_FOR_LARGE_MODEL : SMALL);
     if (info->max_context < s->lengths.whole)
         s->lengths = info->max_context < SMALL.whole ? SMALL_FOR_LARGE_MODEL : SMALL;
+    if (s->is_brief) s->lengths = BRIEF;
     if (info->max_context < s->lengths.whole) trial_skip(trial, "the model's context is too short to cut");
+    /* Rows that select their blocks come only after the budget. */
+    int past_budget = MIN(info->attention_budget + 3 * INDEX_BLOCK, s->lengths.whole);
+    if (!info->attention_budget || past_budget == s->lengths.whole) return;
+    s->lengths.chunked =
+        MAX(s->lengths.chunked, MIN(past_budget + 2 * PAGE_TOKENS * trial->full, s->lengths.whole));
+    if (!large) s->lengths.one_by_one = MAX(s->lengths.one_by_one, past_budget);
 }
 
 static const struct record *baseline(struct trial *trial, struct subject *s) {
@@ -147,6 +158,8 @@ static const struct record *baseline(struct trial *trial, struct subject *s) {
     int32_t *ids = s->baseline.ids;
     for (int i = 0; i < s->lengths.whole; i++)
         ids[i] = (int32_t)(random_bits(0, (uint64_t)i) % (uint64_t)idem_model_describe(s->model)->n_vocab);
+    for (int i = EOS_SPACING; s->model->config.ngrams.size && i < s->lengths.whole; i += EOS_SPACING)
+        ids[i] = s->model->config.ngrams.eos;
     const struct holding *mark = trial->holdings;
     idem_engine *engine = use_engine(trial, &(struct variant){s, 0, 0});
     s->baseline = *finish(trial, start(trial, s, engine, ids, s->lengths.whole, 0));
@@ -197,7 +210,9 @@ static void batch(struct trial *trial, const void *parameters) {
 static void close_engine(void *engine) { idem_engine_close(engine); }
 
 /* A random model's logits have a deviation of 2, and the few dozen roundings on the way to one add in squares
- * to some 6 roundoffs. The mean error is the sharp test; single tokens err several times more. */
+ * to some 6 roundoffs. The mean error is the sharp test; single tokens err several times more. But a
+ * rounding that changes an expert or a block moves a token by far more than itself. The odds of that follow
+ * the roundoff, so in such a model a like share of the tokens may be beyond the tolerance. */
 static void against_f32(struct trial *trial, const void *parameters) {
     struct subject *s = ((const struct variant *)parameters)->subject;
     const struct record *got = baseline(trial, s);
@@ -210,8 +225,11 @@ static void against_f32(struct trial *trial, const void *parameters) {
     const struct record *want = finish(trial, start(trial, s, engine, got->ids, got->n_tokens, 0));
 
     double mean = 0, mean_tolerance = 16 * s->roundoff, tolerance = 8 * mean_tolerance;
+    int n_excused =
+        s->model->config.moe.n_experts ? (int)ceil(MIN(32 * s->roundoff, 0.125) * got->n_tokens) : 0;
     for (int i = 1; i < got->n_tokens; i++) {
         double error = fabs((double)got->logprobs[i] - want->logprobs[i]);
+        if (error > tolerance && n_excused-- > 0) continue;
         if (!(error <= tolerance))
             trial_fail(trial, "the logprob of token %d is %.9g, not %.9g within %.2g", i, got->logprobs[i],
                        want->logprobs[i], tolerance);
@@ -225,14 +243,9 @@ static void against_f32(struct trial *trial, const void *parameters) {
     trial->worst_share = fmax(trial->worst_error / tolerance, mean / mean_tolerance);
 }
 
-/* Checks that share an engine follow each other. */
-static void check_subject(struct harness *harness, struct subject *s, const char *name, bool vary_threads) {
+static void check_cuts(struct harness *harness, struct subject *s, const char *name, bool vary_threads) {
     static const int CHUNKS[] = {1, 63, 64, 65, 37}, THREADS[] = {1, 3};
-    struct variant whole = {s, 0, 0}, cut = whole;
-    if (s->shape && s->roundoff > unit_roundoff(TYPE_F32))
-        trial_run(harness, against_f32, &whole, "promise/%s/near-cpu-f32", name);
-    trial_run(harness, generate, &whole, "promise/%s/generated", name);
-    trial_run(harness, batch, &whole, "promise/%s/batch", name);
+    struct variant cut = {s, 0, 0};
     for (size_t i = 0; i < COUNT_OF(CHUNKS); i++) {
         cut.chunk = CHUNKS[i];
         trial_run(harness, reread, &cut, "promise/%s/chunk-%d", name, cut.chunk);
@@ -241,14 +254,25 @@ static void check_subject(struct harness *harness, struct subject *s, const char
     for (size_t i = 0; vary_threads && i < COUNT_OF(THREADS); i++)
         trial_run(harness, reread, &(struct variant){s, 0, THREADS[i]}, "promise/%s/threads-%d", name,
                   THREADS[i]);
+}
+
+/* Checks that share an engine follow each other. */
+static void check_subject(struct harness *harness, struct subject *s, const char *name, bool vary_threads) {
+    struct variant whole = {s, 0, 0};
+    if (s->tiny && s->roundoff > unit_roundoff(TYPE_F32))
+        trial_run(harness, against_f32, &whole, "promise/%s/near-cpu-f32", name);
+    if (!s->is_brief) trial_run(harness, generate, &whole, "promise/%s/generated", name);
+    trial_run(harness, batch, &whole, "promise/%s/batch", name);
+    if (s->tiny ? s->tiny->budget : s->model->info.attention_budget)
+        trial_run(harness, reread, &(struct variant){s, SHORT_CHUNK, 0}, "promise/%s/chunk-%d", name,
+                  SHORT_CHUNK);
+    if (!s->is_brief) check_cuts(harness, s, name, vary_threads);
     idem_engine_close(s->engine);
     idem_model_close(s->own_model);
 }
 
 void check_promise(struct harness *harness, const idem_model *model, const idem_engine_options *options,
                    bool is_gpu) {
-    static const char *const NAMES[] = {"tiny", "tiny-plain"};
-    static const char *const QUANTIZED[] = {"tiny:q4_k_m", "tiny-plain:q4_k_m"};
     static const double ROUNDOFFS[] = {[IDEM_MATH_F32] = 0x1p-24,
                                        [IDEM_MATH_F16] = 0x1p-11,
                                        [IDEM_MATH_BF16] = 0x1p-8,
@@ -257,9 +281,10 @@ void check_promise(struct harness *harness, const idem_model *model, const idem_
     if (options->kv == IDEM_KV_INT8) subject.roundoff = ROUNDOFFS[IDEM_MATH_INT8];
     /* On a GPU the threads only load the weights, so they are varied only where that is quick. */
     if (model) check_subject(harness, &subject, "model", !is_gpu);
-    for (size_t i = 0; !model && i < COUNT_OF(NAMES); i++) {
-        struct subject tiny = subject;
-        tiny.shape = options->math == IDEM_MATH_INT8 ? QUANTIZED[i] : NAMES[i];
-        check_subject(harness, &tiny, NAMES[i], !is_gpu || harness->full);
+    for (int i = 0; !model && i < count_tiny_models(harness); i++) {
+        struct subject s = subject;
+        s.tiny = &TINY_MODELS[i];
+        s.is_brief = s.tiny->has_experts && is_gpu && !harness->full;
+        check_subject(harness, &s, s.tiny->name, !is_gpu || harness->full);
     }
 }

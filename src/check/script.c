@@ -1,7 +1,32 @@
 #include "check/script.h"
 
+#include <stdio.h>
 #include <string.h>
 #include <xxhash.h>
+
+#include "model/model.h"
+
+/* The last takes thousands of tokens to reach its budget, the real model's. */
+const struct tiny_model TINY_MODELS[] = {
+    {"tiny", "tiny", "q4_k_m", false, 0},
+    {"tiny-plain", "tiny-plain", "q4_k_m", false, 0},
+    {"tiny-moe", "tiny-moe", "q4_k_m", true, 0},
+    {"tiny-next", "tiny-next", "iq3_s", true, 16},
+    {"tiny-next-2048", "tiny-next", "iq3_s", true, 2048},
+};
+
+int count_tiny_models(const struct harness *harness) { return (int)COUNT_OF(TINY_MODELS) - !harness->full; }
+
+idem_model *tiny_model_open(struct trial *trial, const struct tiny_model *tiny, idem_math math) {
+    char shape[32];
+    snprintf(shape, sizeof shape, "%s:%s", tiny->shape, math == IDEM_MATH_INT8 ? tiny->quantized : "bf16");
+    idem_model *model;
+    idem_error err;
+    trial_require(trial, idem_model_open_random(shape, NULL, &model, &err), &err);
+    model->info.attention_budget = tiny->budget;
+    model->config.attention.n_kept_blocks = tiny->budget / INDEX_BLOCK;
+    return model;
+}
 
 static void close_engine(void *object) {
     struct script *script = object;

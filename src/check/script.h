@@ -1,8 +1,22 @@
-/* Requests that are first answered cold and alone, and must then get the same answers in any company. */
+/* What the checks of whole models share: the tiny models, and scripts of requests that are first answered
+ * cold and alone, and must then get the same answers in any company. */
 #ifndef IDEM_CHECK_SCRIPT_H
 #define IDEM_CHECK_SCRIPT_H
 
 #include "check/trial.h"
+
+struct tiny_model {
+    const char *name, *shape;
+    const char *quantized; /* its type in int8 math */
+    bool has_experts;
+    int budget; /* of sparse attention, in tokens; 0 if dense */
+};
+
+extern const struct tiny_model TINY_MODELS[];
+/* Those that the size of the checks calls for. */
+int count_tiny_models(const struct harness *harness);
+/* The caller closes it. */
+idem_model *tiny_model_open(struct trial *trial, const struct tiny_model *tiny, idem_math math);
 
 struct line {
     idem_request request;

@@ -168,7 +168,7 @@ static idem_status make_table(void *context, int layer, struct ngram_table *tabl
     const struct generator *generator = context;
     const struct model_config *config = &generator->model->config;
     int n_rows = (int)ngram_make_constants(&config->ngrams, config->n_vocab,
-                                           generator->shape->next->least_head_rows, NGRAM_SEED, 0, table);
+                                           generator->shape->next->least_head_rows, NGRAM_SEED, table);
     table->shards = model_alloc(generator->model, sizeof *table->shards);
     if (!table->shards) return FAIL_NO_MEMORY(err, "random weights");
     table->n_shards = 1;

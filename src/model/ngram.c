@@ -15,16 +15,15 @@ static bool is_prime(int64_t n) {
 }
 
 int64_t ngram_make_constants(const struct ngram_config *config, int n_vocab, int64_t base, uint64_t seed,
-                             int ordinal, struct ngram_table *table) {
-    uint64_t state = seed + 10007 * (uint64_t)ordinal, limit = (uint64_t)(INT64_MAX / n_vocab / 2);
+                             struct ngram_table *table) {
+    uint64_t limit = (uint64_t)(INT64_MAX / n_vocab / 2);
     for (int i = 0; i < config->size; i++) {
-        uint64_t bits = random_mix(state + (uint64_t)(i + 2) * 0x9E3779B97F4A7C15U);
+        uint64_t bits = random_mix(seed + (uint64_t)(i + 2) * 0x9E3779B97F4A7C15U);
         table->multipliers[i] = (int64_t)(2 * (bits % limit) + 1);
     }
     int64_t n_rows = 0, prime = base;
-    for (int head = -ordinal * ngram_heads(config); head < ngram_heads(config); head++, prime++) {
+    for (int head = 0; head < ngram_heads(config); head++, prime++) {
         while (!is_prime(prime)) prime++;
-        if (head < 0) continue;
         table->head_starts[head] = n_rows;
         table->head_rows[head] = prime;
         n_rows += prime;

@@ -44,10 +44,10 @@ static inline size_t ngram_row_bytes(const struct ngram_table *table, const stru
     return table->is_fp8 ? (size_t)shard->rows.n_cols : tensor_row_bytes(&shard->rows);
 }
 
-/* The multipliers and heads that the model's makers derive for a model's ordinal-th table, whose heads have
- * the primes from `base` up as their numbers of rows. Returns the sum of those. */
+/* The multipliers and heads that the model's makers derive for its first table. The heads' numbers of rows
+ * are the primes from `base` up, and it returns their sum. */
 int64_t ngram_make_constants(const struct ngram_config *config, int n_vocab, int64_t base, uint64_t seed,
-                             int ordinal, struct ngram_table *table);
+                             struct ngram_table *table);
 /* The row of each head for the token at `position` of a sequence. */
 void ngram_find_rows(const struct ngram_config *config, const struct ngram_table *table,
                      const int32_t *sequence, int position, int64_t rows[MAX_NGRAM_HEADS]);
