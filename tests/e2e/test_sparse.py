@@ -18,6 +18,10 @@ from models import (
 )
 
 TABLE = "model.layers.1.ple.ple_embedding.ngram_embedding"
+EMULATED = {"LD_LIBRARY_PATH": str(BUILD / "emulator")}
+needs_emulator = pytest.mark.skipif(
+    not (BUILD / "emulator/libcuda.so.1").exists(), reason="the emulator needs x86-64"
+)
 
 
 def prompt(n_tokens):
@@ -186,7 +190,7 @@ def test_the_fingerprint_covers_each_new_weight_and_setting(idem, models, tmp_pa
     assert len(set(found)) == len(found) == 38
 
 
-@pytest.mark.skipif(not (BUILD / "emulator/libcuda.so.1").exists(), reason="the emulator needs x86-64")
+@needs_emulator
 @pytest.mark.parametrize("family", SPARSE_FAMILIES)
 def test_on_the_emulated_gpu(idem, models, tmp_path, family):
     """A rounding to f16 now and then changes an expert or a block, so a few tokens may be further off."""
@@ -200,8 +204,18 @@ def test_on_the_emulated_gpu(idem, models, tmp_path, family):
         "--math",
         "f16",
     ]
-    done = idem(*command, stdin=json.dumps({"ids": ids}), env={"LD_LIBRARY_PATH": str(BUILD / "emulator")})
+    done = idem(*command, stdin=json.dumps({"ids": ids}), env=EMULATED)
     expected = model.logprobs(ids, "Q8_0")[np.arange(len(ids) - 1), ids[1:]]
     errors = np.abs(np.array(json.loads(done.stdout)["logprobs"][1:]) - expected)
-    print(np.quantile(errors, [0.5, 0.8, 0.9, 1]))
     assert np.quantile(errors, 0.8) <= 0.02
+
+
+@needs_emulator
+def test_experts_get_a_larger_chunk_on_a_gpu(idem):
+    def chunk(shape, *options):
+        command = ["info", "--shape", shape, "--yarn", 4, "--json", *options]
+        return json.loads(idem(*command, env=EMULATED).stdout)["plan"]["chunk"]
+
+    assert chunk("tiny-moe", "--device", "cuda") == 16384
+    assert chunk("tiny-plain", "--device", "cuda") == 4096
+    assert chunk("tiny-moe", "--device", "cpu") == 256

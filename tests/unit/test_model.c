@@ -33,7 +33,9 @@ static void shapes_have_the_published_parameter_counts(void **state) {
                      {"2B:f32", 188, 10000000},
                      {"4b:F16", 421, 10000000},
                      {"9b:q8_0", 895, 10000000},
-                     {"27b:f32", 2690, 10000000}};
+                     {"27b:f32", 2690, 10000000},
+                     {"35b-a3b:q8_0", 35, 1000000000},
+                     {"flash-next:f32", 1769, 100000000}};
     for (size_t i = 0; i < COUNT_OF(PUBLISHED); i++) {
         idem_model *model = open_random(PUBLISHED[i].shape, 0);
         const idem_model_info *info = idem_model_describe(model);
@@ -46,6 +48,10 @@ static void shapes_have_the_published_parameter_counts(void **state) {
     }
 }
 
+static void assert_whole_blocks(const struct tensor *tensor) {
+    assert_int_equal(tensor->n_cols % type_info(tensor->type)->block_values, 0);
+}
+
 static void every_type_makes_both_tiny_shapes(void **state) {
     (void)state;
     for (uint32_t id = 0; id < 2 * TYPE_ID_LIMIT; id++) {
@@ -56,8 +62,7 @@ static void every_type_makes_both_tiny_shapes(void **state) {
         idem_model *model = open_random(shape, 0);
         assert_int_equal(model->weight_type, id / 2);
         assert_memory_equal(model->info.types, type->name, strlen(type->name));
-        const struct tensor *out = &model->layers[0].matrices[MIXER_OUT].parts[0];
-        assert_int_equal(out->n_cols % type_info(out->type)->block_values, 0);
+        assert_whole_blocks(model->layers[0].matrices[MIXER_OUT].parts);
         idem_model_close(model);
     }
 }
@@ -75,6 +80,32 @@ static void the_mix_follows_llama_quantize(void **state) {
         assert_int_equal(layer->matrices[MIXER_IN].parts[1].type, TYPE_Q4_K);
     }
     idem_model_close(model);
+}
+
+/* The published file of that name has about 84 GB, of which 28.8 are the table. */
+static void flash_next_has_the_size_of_its_file(void **state) {
+    (void)state;
+    idem_model *model = open_random("flash-next:iq3_s", 0);
+    assert_int_equal(model->info.ngram_bytes, 320001536ULL * 90);
+    assert_in_range(model->info.weight_bytes + model->info.ngram_bytes, 83000000000, 85000000000);
+    assert_int_equal(model->weight_type, TYPE_IQ3_S);
+    idem_model_close(model);
+}
+
+static void every_type_makes_both_sparse_shapes(void **state) {
+    (void)state;
+    for (uint32_t id = 0; id < 2 * TYPE_ID_LIMIT; id++) {
+        if (!type_info(id / 2)) continue;
+        char shape[32];
+        snprintf(shape, sizeof shape, "%s:%s", id % 2 ? "tiny-moe" : "tiny-next", type_info(id / 2)->name);
+        idem_model *model = open_random(shape, 0);
+        const struct layer_weights *layer = &model->layers[0];
+        assert_int_equal(layer->experts.gate->type, id / 2);
+        assert_whole_blocks(layer->experts.down);
+        for (int i = 0; i < N_LAYER_MATRICES; i++)
+            if (layer->matrices[i].n_parts) assert_whole_blocks(layer->matrices[i].parts);
+        idem_model_close(model);
+    }
 }
 
 static void bad_shapes_and_factors_are_named(void **state) {
@@ -162,6 +193,8 @@ int main(void) {
         cmocka_unit_test(shapes_have_the_published_parameter_counts),
         cmocka_unit_test(every_type_makes_both_tiny_shapes),
         cmocka_unit_test(the_mix_follows_llama_quantize),
+        cmocka_unit_test(flash_next_has_the_size_of_its_file),
+        cmocka_unit_test(every_type_makes_both_sparse_shapes),
         cmocka_unit_test(bad_shapes_and_factors_are_named),
         cmocka_unit_test(hash_follows_shape_type_and_yarn_but_not_threads),
         cmocka_unit_test(hash_covers_every_piece_of_a_large_tensor),
