@@ -183,7 +183,7 @@ static double time_attention(struct trial *t, struct attention_shape shape) {
     float *vector = random_buffer(t, TYPE_F32, n_floats * sizeof(float));
     size_t page_bytes = b->ops->kv_page_bytes(b, &shape);
     void *pages = new_buffer(t, (size_t)CEIL_DIV(t->n_rows, PAGE_TOKENS) * page_bytes);
-    t->attention = (struct attention_layer){vector, vector, 1e-6f, vector, pages, page_bytes, NULL};
+    t->attention = (struct attention_layer){vector, vector, 1e-6f, vector, pages, .page_bytes = page_bytes};
     return time_mixer(t, call_attention);
 }
 

@@ -105,30 +105,37 @@ enum { STORE_COLS = 32, STORE_BYTES = TILE * (STORE_COLS + SHARED_PAD) * 2 };
 #define RDNA_GEMM_MEDIUM 64, 64, 64, 1, 128
 #define RDNA_GEMM_WIDE 128, 256, 64, 1, 256
 
-/* A Hopper stage is one or more panels. A panel is 64 deep, one swizzled 128-byte line for each row: those of
- * the input, padded to a multiple of 8, then those of the weights. */
+/* Hopper's product has a left operand, which a tile takes in multiples of 64 rows, and a right one, which it
+ * takes in multiples of 16. Either may be the input. A stage is one or more panels. A panel is 64 deep, one
+ * swizzled 128-byte line for each row: the left's, padded to a multiple of 8, then the right's. */
 enum { HOPPER_DEPTH = 64, HOPPER_LINE_BYTES = 2 * HOPPER_DEPTH, HOPPER_MAX_STAGES = 16 };
 
-/* Rows of a tile, and the most weight rows for which its sums fit the registers. */
+/* Left rows of a tile, and the most right rows for which its sums fit the registers. */
 #define HOPPER_64 64, 256
 #define HOPPER_128 128, 256
 #define HOPPER_192 192, 192
-#define HOPPER_320 320, 96
+#define HOPPER_256 256, 192
 
 struct tensor_map {
     alignas(64) uint64_t opaque[16];
 };
 
+struct hopper_operand {
+    struct tensor_map map; /* a box is what a panel holds of it */
+    int32_t n_rows;        /* weights: rounded up to whole strips */
+    int32_t tile_rows;     /* a SwiGLU's weights: a multiple of 32 */
+    int32_t box_rows;      /* a tile's, or fewer if there are no more */
+    int32_t cluster_tiles; /* different tiles of it in one cluster */
+    int32_t n_clusters;    /* that it takes to cover its rows */
+    int32_t is_old;        /* no kernel that may still be running wrote it */
+};
+
 struct hopper_gemm_args {
-    struct tensor_map in, weights; /* boxes are a block's share of its cluster's panels */
+    struct hopper_operand left, right;
     struct product_out out;
-    int32_t n_weight_rows;              /* rounded up to whole strips */
-    int32_t tile_cols;                  /* weight rows of a tile: a multiple of 16, or of 32 in a SwiGLU */
-    int32_t in_rows;                    /* loaded into a panel: a tile's, or fewer if there are no more */
-    int32_t n_down, n_across, band;     /* cluster tiles, as place_tile takes them */
-    int32_t cluster_rows, cluster_cols; /* tiles of a cluster; one of the two is 1 */
+    int32_t weights_are_left;
+    int32_t band; /* as place_tile takes it */
     int32_t n_steps, n_stages, n_panels, panel_bytes;
-    int32_t weights_are_old; /* no kernel that may still be running wrote them */
 };
 
 /* After the stages come STORE_BYTES for each wave that multiplies, then barriers. The start is aligned by
@@ -198,16 +205,20 @@ struct gdn_scan_stage {
     struct gdn_decays decays;
 };
 
-/* Hopper's scan keeps panels as they are. After its stages come rows for outputs, then barriers. */
+/* Hopper's scan keeps panels as they are. */
 struct hopper_scan_stage {
     alignas(1024) h16 q[GDN_CHUNK * GDN_DIM];
     h16 k[GDN_CHUNK * GDN_DIM], v[GDN_CHUNK * GDN_SCAN_COLS];
     struct gdn_mix mix;
 };
-enum {
-    HOPPER_SCAN_THREADS = GDN_THREADS + WAVE,
-    HOPPER_SCAN_STAGES = 3,
-    HOPPER_SCAN_EXTRA = 2 * GDN_CHUNK * (GDN_SCAN_COLS + SHARED_PAD) * 2 + 64 + 1024
+enum { HOPPER_SCAN_THREADS = 2 * GDN_THREADS, HOPPER_SCAN_STAGES = 3 };
+
+/* It is aligned by hand. */
+struct hopper_scan_shared {
+    struct hopper_scan_stage stages[HOPPER_SCAN_STAGES];
+    h16 outputs[HOPPER_SCAN_STAGES][GDN_CHUNK][GDN_SCAN_COLS + SHARED_PAD];
+    float squares[2][GDN_THREADS][4]; /* from the block with the head's other half */
+    uint64_t full[HOPPER_SCAN_STAGES], done[HOPPER_SCAN_STAGES], received[2];
 };
 
 struct gdn_scan_shared {

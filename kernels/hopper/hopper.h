@@ -26,6 +26,11 @@ DEVICE void barrier_arrive(uint32_t barrier, int rank) {
                  : "memory");
 }
 
+/* Arrives once this thread's earlier calls of copy_async have landed. */
+DEVICE void barrier_arrive_after_copies(uint32_t barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 /* Waits for the end of the phase of this parity. A new barrier lets parity 1 through. */
 DEVICE void barrier_wait(uint32_t barrier, int parity) {
     asm volatile("{ .reg .pred done;\n"
@@ -48,14 +53,14 @@ DEVICE void prefetch_map(const struct tensor_map *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-/* Copies the map's box at (col, row), with zeros outside the tensor. With `to_both`, the box and the count of
- * its bytes go to the same addresses in both blocks of the cluster. */
+/* Copies the map's box at (col, row), with zeros outside the tensor. Unless `ranks` is zero, the box and the
+ * count of its bytes go to the same addresses in each block of the cluster whose bit is set there. */
 DEVICE void load_box(uint32_t to, const struct tensor_map *map, int col, int row, uint32_t barrier,
-                     bool to_both) {
-    if (to_both)
+                     int ranks) {
+    if (ranks)
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                      ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-                     "l"(map), "r"(col), "r"(row), "r"(barrier), "h"((uint16_t)3)
+                     "l"(map), "r"(col), "r"(row), "r"(barrier), "h"((uint16_t)ranks)
                      : "memory");
     else
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -72,6 +77,25 @@ DEVICE void load_bytes(uint32_t to, const void *from, int n_bytes, uint32_t barr
         : "memory");
 }
 
+/* As one instruction, which the compiler otherwise splits where the words come from different places. */
+DEVICE void store_shared(void *to, struct words4 run) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)), "r"(run.w[0]),
+                 "r"(run.w[1]), "r"(run.w[2]), "r"(run.w[3])
+                 : "memory");
+}
+
+/* Stores 16 bytes at this address in block `rank` of the cluster, and counts them at its barrier. */
+DEVICE void send_floats(uint32_t to, struct floats4 values, uint32_t barrier, int rank) {
+    asm volatile(
+        "{ .reg .b32 to, barrier;\n"
+        "mapa.shared::cluster.u32 to, %0, %2;\n"
+        "mapa.shared::cluster.u32 barrier, %1, %2;\n"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier]; }" ::
+            "r"(to),
+        "r"(barrier), "r"(rank), "f"(values.v[0]), "f"(values.v[1]), "f"(values.v[2]), "f"(values.v[3])
+        : "memory");
+}
+
 /* Lets wgmma and TMA see what this thread has written to shared memory, after the next barrier. */
 DEVICE void publish_shared(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -81,6 +105,18 @@ DEVICE void named_sync(int name, int n_threads) {
 }
 DEVICE void named_arrive(int name, int n_threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(n_threads) : "memory");
+}
+
+/* Stores a tile of 16-bit values transposed. Each lane gives the address of the run at (named_row,
+ * named_col). */
+DEVICE int named_row(void) { return (lane_index() & 7) + (lane_index() & 16) / 2; }
+DEVICE int named_col(void) { return lane_index() & 8; }
+
+DEVICE void store_transposed(h16 *run, struct frag_a tile) {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(run)),
+        "r"(tile.r[0]), "r"(tile.r[1]), "r"(tile.r[2]), "r"(tile.r[3])
+        : "memory");
 }
 
 /* The first multiple of 1024 in shared memory. */

@@ -1,6 +1,9 @@
-/* The serial part of Gated DeltaNet on wgmma (see portable/gdn.h). Block (value head and half of its columns,
- * span): one warpgroup, whose state and results are always the operand in registers. All tiles are
- * [value][position]. */
+/* The serial part of Gated DeltaNet on wgmma, and its gate (see portable/gdn.h). Block (value head and half
+ * of its columns, span), a head's two blocks being a cluster.
+ *
+ * One warpgroup walks the chunks, its state and results always the operand in registers; all its tiles are
+ * [value][position]. A second keeps everything else out of that chain: it loads the chunks, and norms, gates
+ * and stores the outputs as gdn_gate would. */
 #include "hopper/wgmma.h"
 #include "portable/gdn.h"
 
@@ -30,51 +33,101 @@ DEVICE void issue_step(struct acc d[CHUNK_TILES], const struct frag_a *x, const 
                     adds);
 }
 
-/* The row and column in a tile that this lane names to a transposing ldmatrix or stmatrix. */
-DEVICE int named_row(void) { return (lane_index() & 7) + (lane_index() & 16) / 2; }
-DEVICE int named_col(void) { return wave_index() * TILE + (lane_index() & 8); }
+DEVICE int wave_col(void) { return wave_index() * TILE + named_col(); }
 
 DEVICE void transpose_outputs(const struct acc o[CHUNK_TILES], h16 *rows) {
-    UNROLL for (int t = 0; t < CHUNK_TILES; t++) {
-        struct frag_a packed = acc_to_a(o[t]);
-        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                         shared_address(rows + (t * TILE + named_row()) * OUT_STRIDE + named_col())),
-                     FRAGMENT(packed)
-                     : "memory");
+    UNROLL for (int t = 0; t < CHUNK_TILES; t++)
+        store_transposed(rows + (t * TILE + named_row()) * OUT_STRIDE + wave_col(), acc_to_a(o[t]));
+}
+
+DEVICE struct hopper_scan_shared *scan_shared(void) {
+    return (struct hopper_scan_shared *)shared_pointer(aligned_shared());
+}
+DEVICE struct hopper_scan_stage *stage_at(int slot) { return &scan_shared()->stages[slot]; }
+DEVICE uint32_t full_barrier(int slot) { return shared_address(&scan_shared()->full[slot]); }
+DEVICE uint32_t done_barrier(int slot) { return shared_address(&scan_shared()->done[slot]); }
+
+/* A thread of the second warpgroup takes one run of four rows of each chunk. */
+enum { ROW_LANES = GDN_SCAN_COLS / RUN, ROW_STEP = GDN_THREADS / ROW_LANES, OWN_ROWS = GDN_CHUNK / ROW_STEP };
+
+DEVICE int server_thread(void) { return thread_index() - GDN_THREADS; }
+DEVICE int own_col(void) { return server_thread() % ROW_LANES * RUN; }
+
+/* Of one of its rows, from the span's first. */
+DEVICE int own_offset(struct scan s, int chunk, int r) {
+    return s.start + chunk * GDN_CHUNK + r * ROW_STEP + server_thread() / ROW_LANES - s.span.position;
+}
+
+/* Rows outside the span load its nearest. */
+DEVICE void load_gates(const struct gdn_args *a, struct scan s, int chunk, struct words4 z[OWN_ROWS]) {
+    const h16 *first =
+        gdn_input_row(a, s.span, s.span.position) + (gdn_n_heads(a) + s.head) * GDN_DIM + s.first_col;
+    UNROLL for (int r = 0; r < OWN_ROWS; r++) {
+        size_t offset = max(min(own_offset(s, chunk, r), s.span.n_rows - 1), 0);
+        z[r] = *(const struct words4 *)(first + offset * a->in_stride + own_col());
     }
 }
 
-/* After the stages come two chunks of outputs as rows, used in turn, and then the stages' barriers. */
-DEVICE struct hopper_scan_stage *stage_at(int slot) {
-    return (struct hopper_scan_stage *)shared_pointer(aligned_shared()) + slot;
+/* A thread's sums of squares go to the same thread of the block with the head's other half. A buffer is used
+ * again only after its reader has sent for the next chunk, and so has read it. */
+DEVICE const struct floats4 *other_squares(int chunk) {
+    return (const struct floats4 *)scan_shared()->squares[chunk & 1][server_thread()];
 }
-DEVICE h16 *output_rows(int turn) { return (h16 *)stage_at(N_STAGES) + turn * GDN_CHUNK * OUT_STRIDE; }
-DEVICE uint32_t full_barrier(int slot) { return shared_address(output_rows(2)) + 8 * slot; }
+DEVICE uint32_t received_barrier(int chunk) { return shared_address(&scan_shared()->received[chunk & 1]); }
 
-/* The waves reach it from two places in the code, which block_sync does not allow. */
-DEVICE void end_chunk(void) { named_sync(1, HOPPER_SCAN_THREADS); }
-
-/* The fifth wave keeps loads and stores out of the warpgroup's chain. */
-DEVICE void serve(const struct gdn_args *a, struct scan s, int n_chunks) {
-    enum { LANES = GDN_SCAN_COLS / RUN };
-    for (int i = 0; lane_index() == 0 && i < min_int(n_chunks, N_STAGES); i++)
-        load_chunk(a, s, s.first_chunk + i, stage_at(i), full_barrier(i));
+/* Takes the chunk's outputs, which frees its stage, and sends their squares. */
+DEVICE struct floats4 take_outputs(const struct gdn_args *a, struct scan s, int chunk, int n_chunks,
+                                   struct run outputs[OWN_ROWS]) {
+    int slot = chunk % N_STAGES;
+    struct floats4 squares;
+    barrier_wait(done_barrier(slot), chunk / N_STAGES & 1);
+    UNROLL for (int r = 0; r < OWN_ROWS; r++) {
+        outputs[r] = scale_output(
+            load_run(&scan_shared()->outputs[slot][server_thread() / ROW_LANES + r * ROW_STEP][own_col()]));
+        squares.v[r] = add_squares(0, outputs[r]);
+    }
+    send_floats(shared_address(other_squares(chunk)), squares, received_barrier(chunk), ~block_x() & 1);
+    named_sync(1, GDN_THREADS);
+    if (server_thread() == 0) barrier_expect(received_barrier(chunk), GDN_THREADS * sizeof squares);
+    if (server_thread() == WAVE && chunk + N_STAGES < n_chunks)
+        load_chunk(a, s, s.first_chunk + chunk + N_STAGES, stage_at(slot), full_barrier(slot));
     wave_sync();
-    NO_UNROLL for (int i = 0, slot = 0; i < n_chunks; i++, slot = slot + 1 == N_STAGES ? 0 : slot + 1) {
-        end_chunk();
-        if (lane_index() == 0 && i + N_STAGES < n_chunks)
-            load_chunk(a, s, s.first_chunk + i + N_STAGES, stage_at(slot), full_barrier(slot));
-        wave_sync();
-        int row = lane_index() / LANES, col = lane_index() % LANES * RUN, width = a->n_value_heads * GDN_DIM;
-        int offset = s.start + i * GDN_CHUNK + row - s.span.position;
-        const h16 *from = output_rows(i & 1) + row * OUT_STRIDE + col;
-        h16 *to =
-            a->out + (ptrdiff_t)(s.span.first_row + offset) * width + s.head * GDN_DIM + s.first_col + col;
-        UNROLL for (int r = 0; r < GDN_CHUNK; r += WAVE / LANES) {
-            struct words4 run = *(const struct words4 *)(from + r * OUT_STRIDE);
-            if ((unsigned)(offset + r) < (unsigned)s.span.n_rows) *(struct words4 *)(to + r * width) = run;
-        }
+    return squares;
+}
+
+/* `z` holds this chunk's gates, and gets the next one's. */
+DEVICE void finish_chunk(const struct gdn_args *a, struct scan s, int chunk, int n_chunks, struct run weights,
+                         struct words4 z[OWN_ROWS]) {
+    struct run outputs[OWN_ROWS], gates[OWN_ROWS];
+    struct floats4 squares = take_outputs(a, s, chunk, n_chunks, outputs);
+    UNROLL for (int r = 0; r < OWN_ROWS; r++) gates[r] = activate_gate(a, unpack_run(z[r]));
+    load_gates(a, s, chunk + 1, z);
+    barrier_wait(received_barrier(chunk), chunk >> 1 & 1);
+    struct floats4 other = *other_squares(chunk);
+    UNROLL for (int r = 0; r < OWN_ROWS; r++) squares.v[r] = lanes_sum(squares.v[r] + other.v[r], ROW_LANES);
+    UNROLL for (int r = 0; r < OWN_ROWS; r++) outputs[r] =
+        gate_output(a, outputs[r], squares.v[r], weights, gates[r]);
+    UNROLL for (int r = 0; r < OWN_ROWS; r++) {
+        int offset = own_offset(s, chunk, r), row = s.span.first_row + offset;
+        if ((unsigned)offset < (unsigned)s.span.n_rows)
+            store_run(a->out + ((size_t)row * a->n_value_heads + s.head) * GDN_DIM + s.first_col + own_col(),
+                      outputs[r], a->batch.saturated + row);
     }
+}
+
+/* The kernels that read the ring have ended, so a span's blocks share out its refilling. */
+DEVICE void serve(const struct gdn_args *a, struct scan s, int n_chunks) {
+    int thread = server_thread(), first = first_kept_position(s.span), row_runs = a->ring_stride / RUN;
+    for (int i = 0; thread == 0 && i < min_int(n_chunks, N_STAGES); i++)
+        load_chunk(a, s, s.first_chunk + i, stage_at(i), full_barrier(i));
+    struct run weights = load_run_f32(a->norm + s.first_col + own_col());
+    struct words4 z[OWN_ROWS];
+    load_gates(a, s, 0, z);
+    for (int i = block_x() * GDN_THREADS + thread; i < (s.end - first) * row_runs;
+         i += gridDim.x * GDN_THREADS)
+        keep_run(a, s.span, first + i / row_runs, i % row_runs * RUN);
+    wave_sync();
+    NO_UNROLL for (int i = 0; i < n_chunks; i++) finish_chunk(a, s, i, n_chunks, weights, z);
 }
 
 DEVICE void advance(struct scan s, int n_chunks) {
@@ -93,7 +146,7 @@ DEVICE void advance(struct scan s, int n_chunks) {
         barrier_wait(full_barrier(slot), parity);
         uint32_t v[CHUNK_TILES][4];
         UNROLL for (int t = 0; t < CHUNK_TILES; t++) {
-            ptx_ldmatrix(v[t], stage->v + t * TILE * PANEL, 2 * panel_place(named_row(), named_col()), true);
+            ptx_ldmatrix(v[t], stage->v + t * TILE * PANEL, 2 * panel_place(named_row(), wave_col()), true);
         }
         decay_state(state, decays);
         wgmma_begin();
@@ -131,8 +184,8 @@ DEVICE void advance(struct scan s, int n_chunks) {
         WGMMA_WAIT(0);
         pin_sums(o, CHUNK_TILES);
         pin_sums(state, DIM_TILES);
-        transpose_outputs(o, output_rows(i & 1));
-        end_chunk();
+        transpose_outputs(o, scan_shared()->outputs[slot][0]);
+        barrier_arrive(done_barrier(slot), block_x() & 1);
         if (++slot < N_STAGES) continue;
         slot = 0;
         parity ^= 1;
@@ -143,8 +196,12 @@ DEVICE void advance(struct scan s, int n_chunks) {
 KERNEL(hopper_gdn_scan, HOPPER_SCAN_THREADS, 1, gdn_args) {
     struct scan s = find_scan(a);
     int n_chunks = (s.end - s.start + GDN_CHUNK - 1) / GDN_CHUNK;
-    if (thread_index() < N_STAGES) barrier_init(full_barrier(thread_index()), 1);
-    publish_barriers(1);
+    if (thread_index() < N_STAGES) {
+        barrier_init(full_barrier(thread_index()), 1);
+        barrier_init(done_barrier(thread_index()), GDN_THREADS);
+    }
+    if (thread_index() < 2) barrier_init(shared_address(&scan_shared()->received[thread_index()]), 1);
+    publish_barriers(2);
     if (uniform(wave_index()) < GDN_THREADS / WAVE)
         advance(s, n_chunks);
     else

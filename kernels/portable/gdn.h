@@ -43,6 +43,37 @@ DEVICE const h16 *gdn_input_row(const struct gdn_args *a, struct span_info span,
     return a->in + (size_t)(span.first_row + position - span.position) * a->in_stride;
 }
 
+/* The span's first row that the next pass will need. */
+DEVICE int first_kept_position(struct span_info span) {
+    int first = (span.position + span.n_rows) / GDN_CHUNK * GDN_CHUNK - (GDN_TAPS - 1);
+    return first < span.position ? span.position : first;
+}
+
+/* Copies the run of raw inputs that belongs at this column of the ring. */
+DEVICE void keep_run(const struct gdn_args *a, struct span_info span, int position, int col) {
+    int z_width = col < gdn_n_heads(a) * GDN_DIM ? 0 : a->n_value_heads * GDN_DIM;
+    *(struct words4 *)(gdn_ring_row(a, span.slot, position) + col) =
+        *(const struct words4 *)(gdn_input_row(a, span, position) + z_width + col);
+}
+
+/* A head's result is normalize(o / sqrt(128)) * silu(z), or sigmoid(z). */
+DEVICE struct run scale_output(struct run o) {
+    UNROLL for (int e = 0; e < RUN; e++) o.v[e] *= 0.0883883476f;
+    return o;
+}
+
+DEVICE struct run activate_gate(const struct gdn_args *a, struct run z) {
+    UNROLL for (int e = 0; e < RUN; e++) z.v[e] = (a->sigmoid_gate ? 1 : z.v[e]) * sigmoid(z.v[e]);
+    return z;
+}
+
+DEVICE struct run gate_output(const struct gdn_args *a, struct run o, float squares, struct run weights,
+                              struct run gate) {
+    float r = inverse_rms(squares, GDN_DIM, a->epsilon);
+    UNROLL for (int e = 0; e < RUN; e++) o.v[e] = o.v[e] * r * weights.v[e] * gate.v[e];
+    return o;
+}
+
 enum { HEAD_STRIDE = GDN_DIM + SHARED_PAD, MATRIX_T = 0, MATRIX_P = 1 };
 
 /* The block starts copying one chunk of one head into shared rows of HEAD_STRIDE. */

@@ -50,21 +50,7 @@ KERNEL(gdn_conv, GDN_THREADS, 4, gdn_args) {
     }
 }
 
-/* Copies a row's raw inputs into its sequence's ring if the next pass will need them. */
-DEVICE void keep_open_row(const struct gdn_args *a, int row) {
-    struct span_info span = a->batch.spans[a->batch.row_spans[row]];
-    int position = span.position + row - span.first_row, conv_width = gdn_n_heads(a) * GDN_DIM;
-    if (position < (span.position + span.n_rows) / GDN_CHUNK * GDN_CHUNK - (GDN_TAPS - 1)) return;
-    const h16 *from = gdn_input_row(a, span, position);
-    h16 *to = gdn_ring_row(a, span.slot, position);
-    for (int i = thread_index() * RUN; i < a->ring_stride; i += ROW_THREADS * RUN) {
-        int z_width = i < conv_width ? 0 : a->n_value_heads * GDN_DIM;
-        *(struct words4 *)(to + i) = *(const struct words4 *)(from + z_width + i);
-    }
-}
-
-/* out = normalize(o / sqrt(128)) * silu(z), or sigmoid(z), for each head, in place; a block for each row. It
- * runs last, when nothing reads the ring any more. */
+/* Finishes each head in place; a block for each row. It runs last, when nothing reads the ring any more. */
 KERNEL(gdn_gate, ROW_THREADS, 4, gdn_args) {
     int row = block_x(), width = a->n_value_heads * GDN_DIM;
     const h16 *z = a->in + (size_t)row * a->in_stride + gdn_n_heads(a) * GDN_DIM;
@@ -76,10 +62,14 @@ KERNEL(gdn_gate, ROW_THREADS, 4, gdn_args) {
             o = load_run(out + i);
             gate = load_run(z + i);
         }
-        UNROLL for (int e = 0; e < RUN; e++) o.v[e] *= 0.0883883476f;
-        o = normalize(o, lanes_sum(add_squares(0, o), DIM_LANES), GDN_DIM, a->epsilon, a->norm + i % GDN_DIM);
-        UNROLL for (int e = 0; e < RUN; e++) o.v[e] *= (a->sigmoid_gate ? 1 : gate.v[e]) * sigmoid(gate.v[e]);
+        o = scale_output(o);
+        o = gate_output(a, o, lanes_sum(add_squares(0, o), DIM_LANES), load_run_f32(a->norm + i % GDN_DIM),
+                        activate_gate(a, gate));
         if (i < width) store_run(out + i, o, a->batch.saturated + row);
     }
-    keep_open_row(a, row);
+    struct span_info span = a->batch.spans[a->batch.row_spans[row]];
+    int position = span.position + row - span.first_row;
+    if (position < first_kept_position(span)) return;
+    for (int i = thread_index() * RUN; i < a->ring_stride; i += ROW_THREADS * RUN)
+        keep_run(a, span, position, i);
 }

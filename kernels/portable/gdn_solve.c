@@ -5,6 +5,7 @@
  * Repeated keys make A nearly all ones, and its inverse would not survive 16-bit operands. So the diagonal
  * tiles are inverted in f32, and the products that give the other tiles take each operand in two 16-bit
  * parts. */
+#define WAVE_RECOMPUTES
 #include "portable/gdn.h"
 
 enum { PART_STRIDE = GDN_CHUNK + SHARED_PAD, OWN = GDN_CHUNK / WAVE };
@@ -154,7 +155,7 @@ DEVICE int value_head(const struct gdn_args *a, int key_head, int n) {
     return a->tiled ? n * a->n_key_heads + key_head : key_head * (a->n_value_heads / a->n_key_heads) + n;
 }
 
-KERNEL(gdn_solve, GDN_THREADS, 3, gdn_args) {
+KERNEL(gdn_solve, GDN_THREADS, 4, gdn_args) {
     struct gdn_solve_shared *s = (struct gdn_solve_shared *)shared_memory();
     int key_head = block_x() % a->n_key_heads, first = block_x() / a->n_key_heads * a->heads_a_block;
     /* Wave w of every block runs on the same scheduler, so the longer rows move from block to block. */

@@ -38,9 +38,17 @@ DEVICE void await_earlier_kernels(void) {
 #define KERNEL(name, threads, blocks, args) DEFINE_KERNEL(name, threads, blocks, args, true)
 #define EARLY_KERNEL(name, threads, blocks, args) DEFINE_KERNEL(name, threads, blocks, args, false)
 
+/* A file that is short of registers defines WAVE_RECOMPUTES, and addresses that follow from the thread are then
+ * computed where they are used instead of being kept. */
 DEVICE int thread_index(void) {
-    __builtin_assume(threadIdx.x < 1024);
-    return (int)threadIdx.x;
+#ifdef WAVE_RECOMPUTES
+    unsigned index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+#else
+    unsigned index = threadIdx.x;
+#endif
+    __builtin_assume(index < 1024);
+    return (int)index;
 }
 DEVICE int block_x(void) { return (int)blockIdx.x; }
 DEVICE int block_y(void) { return (int)blockIdx.y; }
@@ -54,7 +62,7 @@ DEVICE uint32_t shared_address(const void *shared) { return (uint32_t)__cvta_gen
 
 DEVICE void block_sync(void) { __syncthreads(); }
 DEVICE void wave_sync(void) { __syncwarp(); }
-DEVICE int afresh(int value) { return value; }
+DEVICE int afresh(int value) { return __shfl_sync(~0U, value, 0); }
 DEVICE uint32_t lane_read(uint32_t value, int lane) { return __shfl_sync(~0U, value, lane); }
 DEVICE bool wave_any(bool value) { return __any_sync(~0U, value); }
 DEVICE uint32_t wave_ballot(bool value) { return __ballot_sync(~0U, value); }

@@ -80,6 +80,7 @@ int cuLaunchKernelEx(const struct launch_config *config, void *function, void **
                         arguments);
 }
 
+int cuOccupancyMaxActiveClusters(void) { return NOT_SUPPORTED; }
 int cuTensorMapEncodeTiled(void) { return NOT_SUPPORTED; }
 
 #pragma GCC visibility pop

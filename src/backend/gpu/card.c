@@ -267,6 +267,19 @@ static int launch_nvidia(struct card *card, struct launch launch, void *function
     return card->driver.launch(&config, function, arguments, NULL);
 }
 
+int card_count_clusters(struct card *card, struct launch launch) {
+    struct launch_attribute cluster = {.id = LAUNCH_CLUSTER_SIZE, .value = {(uint32_t)launch.cluster_size, 1, 1}};
+    struct launch_config config = {.grid = {(uint32_t)launch.cluster_size, 1, 1},
+                                   .block = {(uint32_t)launch.threads, 1, 1},
+                                   .shared_bytes = (uint32_t)launch.shared_bytes,
+                                   .attributes = &cluster,
+                                   .n_attributes = 1};
+    void *function = card_ready(card) ? find_kernel(card, launch.kernel) : NULL;
+    int count = 0;
+    if (function) card_ok(card, card->driver.count_clusters(&count, function, &config), launch.kernel);
+    return MAX(count, 1);
+}
+
 static int launch_amd(struct card *card, struct launch launch, void *function, void **arguments) {
     return card->driver.launch_plain(function, (unsigned)launch.grid_x, (unsigned)MAX(launch.grid_y, 1), 1,
                                      (unsigned)launch.threads, 1, 1, (unsigned)launch.shared_bytes,

@@ -69,6 +69,8 @@ void card_free(struct card *card, void *device);
 void card_upload(struct card *card, void *device, const void *host, size_t n_bytes);
 void card_download(struct card *card, void *host, const void *device, size_t n_bytes);
 void card_fill(struct card *card, void *device, uint8_t byte, size_t n_bytes);
+/* How many clusters of such a launch run at once; at least 1. NVIDIA only. */
+int card_count_clusters(struct card *card, struct launch launch);
 /* `arguments` is the kernel's one struct. An empty grid does nothing. */
 void card_launch(struct card *card, struct launch launch, const void *arguments);
 

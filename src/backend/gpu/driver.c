@@ -54,6 +54,7 @@ static const struct {
     ENTRY(event_sync, "cuEventSynchronize", "hipEventSynchronize"),
     ENTRY(event_elapsed, "cuEventElapsedTime", "hipEventElapsedTime"),
     ENTRY(event_destroy, "cuEventDestroy_v2", "hipEventDestroy"),
+    ENTRY(count_clusters, "cuOccupancyMaxActiveClusters", NULL),
     ENTRY(tensor_map, "cuTensorMapEncodeTiled", NULL),
 };
 

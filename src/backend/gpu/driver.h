@@ -100,6 +100,7 @@ struct driver {
     int (*event_elapsed)(float *milliseconds, void *start, void *end);
     int (*event_destroy)(void *event);
     /* NVIDIA */
+    int (*count_clusters)(int *count, void *function, const struct launch_config *config);
     int (*tensor_map)(void *map, int type, uint32_t rank, const void *device, const uint64_t *sizes,
                       const uint64_t *strides, const uint32_t *box, const uint32_t *steps, int interleave,
                       int swizzle, int l2_promotion, int out_of_bounds);

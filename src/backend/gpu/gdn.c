@@ -40,9 +40,9 @@ static void scan(struct gpu *gpu, const struct gdn_args *args, int first, int en
     if (gpu->card.rdna) launch.shared_bytes = sizeof(struct rdna_scan_shared);
     if (gpu->hopper) {
         launch.kernel = "hopper_gdn:hopper_gdn_scan";
-        launch.shared_bytes = HOPPER_SCAN_STAGES * (int)sizeof(struct hopper_scan_stage) + HOPPER_SCAN_EXTRA;
+        launch.shared_bytes = sizeof(struct hopper_scan_shared) + alignof(struct hopper_scan_shared);
         launch.threads = HOPPER_SCAN_THREADS;
-        launch.cluster_size = 1;
+        launch.cluster_size = GDN_DIM / GDN_SCAN_COLS;
     }
     card_launch(&gpu->card, launch, args);
 }
@@ -94,6 +94,7 @@ void gpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void 
         for (end = first + 1; end < pass->n_spans && first_chunk(pass, end + 1) <= limit;) end++;
         run_spans(gpu, &args, first, end);
     }
+    if (gpu->hopper) return; /* its scan has gated the outputs */
     backend_mark(backend, "gdn gate");
     card_launch(&gpu->card, (struct launch){"gdn_rows:gdn_gate", pass->batch.n_rows, .threads = ROW_THREADS},
                 &args);

@@ -44,7 +44,7 @@ static inline const void *pass_on_card(const struct pass *pass, const void *host
     return pass->device_lists + ((const uint8_t *)host - pass->host_lists);
 }
 
-enum { N_STAGING = 2, N_MARKS = 1024, N_TILINGS = 16, STAGING_BYTES = 32 << 20 };
+enum { N_STAGING = 2, N_MARKS = 1024, N_TILINGS = 64, STAGING_BYTES = 32 << 20 };
 
 /* Pinned memory through which large transfers go: threads work on one half while the other is copied. */
 struct staging {
@@ -55,12 +55,15 @@ struct staging {
 /* How Hopper's product was tiled for the last few shapes. */
 struct tiling {
     const struct hopper_kernel *kernel;
-    int cols, cluster_rows, cluster_cols, n_panels;
+    bool weights_are_left;
+    int right_rows, n_panels;
+    const int *cluster;
 };
 
 struct tilings {
     int keys[N_TILINGS][4];
     struct tiling choices[N_TILINGS];
+    int n_large_clusters; /* of four blocks, that run at once; 0 until it is needed */
     int next;
 };
 
