@@ -28,6 +28,7 @@ struct route_args {
     h16 *out;
     uint8_t *saturated;
     int32_t logit_stride, width, softmax_over_all;
+    int32_t row_step; /* in which the product takes a tile's rows; divides tile_rows */
 };
 
 enum {
@@ -39,6 +40,28 @@ enum {
     GROUPED_MAX_ROWS = 128,
     RDNA_GROUPED_ROWS = 96, /* what AMD cards have registers for */
     GROUPED_DEPTH = 64      /* of a stage */
+};
+
+enum {
+    HOPPER_GROUPED_THREADS = 512,
+    HOPPER_GROUPED_ROWS = 192,
+    HOPPER_GROUPED_STAGES = 6,
+    HOPPER_GROUPED_SLOTS = 3 /* the most in a ring */
+};
+
+/* A ring of Hopper's is two slots of 256 values, or three shorter ones if a type is larger than Q6_K. */
+ANYWHERE int hopper_slot_cols(int type) {
+    return type == BLOCK_H16 ? SLAB / 4 : type == TYPE_Q8_0 ? SLAB / 2 : SLAB;
+}
+ANYWHERE int hopper_slot_bytes(int type) { return (int)block_strip_bytes(type, hopper_slot_cols(type)); }
+ANYWHERE int hopper_ring_slots(int type) { return hopper_slot_cols(type) == SLAB ? 2 : HOPPER_GROUPED_SLOTS; }
+
+/* The start of Hopper's shared memory. The stages follow, aligned to 1024, and then the parts. */
+struct hopper_grouped_shared {
+    alignas(16) h16 staging[2][2 * STORE_BYTES]; /* for each warpgroup */
+    int32_t pairs[2][256];
+    uint64_t full[HOPPER_GROUPED_STAGES], empty[HOPPER_GROUPED_STAGES];
+    uint64_t landed[GROUPED_COLS / TILE][HOPPER_GROUPED_SLOTS];
 };
 
 enum grouped_form {

@@ -43,6 +43,13 @@ DEVICE const void *global_grid(int type) {
     }
 }
 
+/* Copies n_bytes of a codebook to this offset in shared memory, ready by the next barrier. */
+DEVICE void copy_grid(int type, int n_bytes, int offset, int n_threads) {
+    uint32_t *to = (uint32_t *)((uint8_t *)shared_memory() + offset);
+    for (int i = thread_index(); i < n_bytes / 4; i += n_threads)
+        to[i] = ((const uint32_t *)global_grid(type))[i];
+}
+
 /* The two-bit field that K-quants keep for group j in 64 bytes at `offset`. */
 DEVICE uint32_t two_bits_at(struct block_reader b, int offset, int j, int step) {
     return bits_of_bytes(quad_at(b, offset + j / 4 * 32 + 16 * step), j % 4 * 2, 2);

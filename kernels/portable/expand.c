@@ -1,25 +1,14 @@
 /* Writing quantized weights out as their 16-bit values. */
-#include "portable/decode.h"
+#include "portable/expand.h"
 
-DEVICE void expand_typed(int type, const uint8_t *strip, int row, int group, struct words4 runs[4]) {
-    UNROLL for (int quad = 0; quad < 4; quad++) {
-        uint32_t pairs[2][2];
-        decode_pairs(type, strip, global_grid(type), row, group, quad, pairs);
-        UNROLL for (int i = 0; i < 4; i++) {
-            struct pair_place place = place_pair(quad, i / 2, i % 2);
-            runs[place.run].w[place.word] = pairs[i / 2][i % 2];
-        }
-    }
-}
-
-/* One group of one row, as four runs of 8 values. */
+/* One group of one row, of any type. */
 DEVICE void expand_group(int type, const uint8_t *strip, int row, int group, struct words4 runs[4]) {
     switch (type) {
 #define EXPAND(id, ...)                                                                                      \
-    case id: expand_typed(id, strip, row, group, runs); break;
+    case id: expand_typed(id, strip, global_grid(id), row, group, runs); break;
         EACH_BLOCK_TYPE(EXPAND)
 #undef EXPAND
-    default: expand_typed(BLOCK_H16, strip, row, group, runs);
+    default: expand_typed(BLOCK_H16, strip, NULL, row, group, runs);
     }
 }
 

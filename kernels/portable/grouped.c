@@ -292,12 +292,8 @@ DEVICE void start_tile(const struct grouped_args *a, struct group_tile tile) {
             a->form == GROUPED_MIX ? entry
                                    : a->routing.lists[(size_t)tile.expert * a->routing.n_rows + entry];
     }
-    UNROLL for (int i = 0; i < GROUPED_STRIPS; i++) {
-        uint32_t *to = (uint32_t *)((uint8_t *)shared_memory() + a->parts[i].grid_offset);
-        const uint32_t *from = (const uint32_t *)global_grid(a->parts[i].type);
-        for (int word = thread_index(); word < a->parts[i].grid_bytes / 4; word += GROUPED_THREADS)
-            to[word] = from[word];
-    }
+    UNROLL for (int i = 0; i < GROUPED_STRIPS; i++)
+        copy_grid(a->parts[i].type, a->parts[i].grid_bytes, a->parts[i].grid_offset, GROUPED_THREADS);
     block_sync();
 }
 

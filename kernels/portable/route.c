@@ -60,16 +60,19 @@ KERNEL(route, ROUTE_THREADS, 8, route_args) {
     r->lists[(size_t)own.expert * r->n_rows + count_up(r->counts + own.expert)] = pair;
 }
 
-/* Cuts the lists into tiles, and zeroes the counts. One block, with a thread for each expert. */
+/* Cuts each list into tiles of about one height, and zeroes the counts. One block, with a thread for each
+ * expert. */
 KERNEL(list_tiles, ROUTE_MAX_EXPERTS, 1, route_args) {
     const struct routing *r = &a->routing;
     int32_t *totals = (int32_t *)shared_memory();
     int expert = thread_index(), count = expert < r->n_experts ? r->counts[expert] : 0;
-    int place = threads_before((count + r->tile_rows - 1) / r->tile_rows, totals);
+    int n_tiles = (count + r->tile_rows - 1) / r->tile_rows, place = threads_before(n_tiles, totals);
     if (count) r->counts[expert] = 0;
-    for (int first = 0; first < count; first += r->tile_rows) {
-        struct group_tile tile = {expert, first, min_int(count - first, r->tile_rows)};
+    for (int first = 0; first < count; n_tiles--) {
+        int n_steps = (count - first + n_tiles * a->row_step - 1) / (n_tiles * a->row_step);
+        struct group_tile tile = {expert, first, min_int(count - first, n_steps * a->row_step)};
         r->tiles[place++] = tile;
+        first += tile.n_rows;
     }
     struct group_tile none = {0, 0, 0};
     for (int i = sum_first(totals, ROUTE_MAX_EXPERTS / WAVE) + expert; i < r->max_tiles;

@@ -29,11 +29,9 @@ DEVICE struct strip find_strip(const struct strip_args *a) {
     while (!a->out.swiglu && first_part + 1 < a->n_parts && block_x() >= a->parts[first_part + 1].first_block)
         first_part++;
     for (const struct strip_part *part = &a->parts[first_part]; part < &a->parts[first_part + n_parts];
-         part++) {
-        uint32_t *to = (uint32_t *)(stage_at(a, a->n_stages) + part->grid_offset);
-        for (int i = thread_index(); i < part->grid_bytes / 4; i += a->n_threads)
-            to[i] = ((const uint32_t *)global_grid(part->type))[i];
-    }
+         part++)
+        copy_grid(part->type, part->grid_bytes, a->n_stages * a->stage_bytes + part->grid_offset,
+                  a->n_threads);
     const struct strip_part *part = &a->parts[first_part + wave_index() % n_parts];
     int index = ((block_x() - part->first_block) * part->n_waves + wave_index()) / n_parts;
     struct strip s;

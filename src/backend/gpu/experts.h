@@ -46,4 +46,8 @@ int gpu_grouped_rows(const struct gpu *gpu, const struct packed_part *first, con
 void gpu_multiply_grouped(struct gpu *gpu, struct grouped_args args, const struct packed_part *first,
                           const struct packed_part *second, int n_tiles);
 
+/* hopper_grouped.c: the same for experts, with tiles of any multiple of TILE up to HOPPER_GROUPED_ROWS. */
+void gpu_hopper_grouped(struct gpu *gpu, struct grouped_args args, const struct packed_part *first,
+                        const struct packed_part *second);
+
 #endif

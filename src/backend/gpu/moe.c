@@ -32,6 +32,20 @@ size_t gpu_plan_moe(const struct workload *workload) {
     return offsets[N_ARRAYS];
 }
 
+static void multiply_form(struct gpu *gpu, struct grouped_args args, const struct packed_part *first,
+                          const struct packed_part *second) {
+    if (gpu->hopper)
+        gpu_hopper_grouped(gpu, args, first, second);
+    else
+        gpu_multiply_grouped(gpu, args, first, second, args.routing.max_tiles);
+}
+
+static int choose_tile_rows(const struct gpu *gpu, const struct packed_part *parts, int n_rows) {
+    if (gpu->hopper) return MIN(ROUND_UP(n_rows, GROUPED_ROW_STEP), HOPPER_GROUPED_ROWS);
+    return MIN(gpu_grouped_rows(gpu, &parts[EXPERT_GATE], &parts[EXPERT_UP], n_rows),
+               gpu_grouped_rows(gpu, &parts[EXPERT_DOWN], &parts[EXPERT_DOWN], n_rows));
+}
+
 static void multiply(struct gpu *gpu, const struct experts *experts, struct routing routing, const h16 *in,
                      h16 *hidden, h16 *results) {
     const struct packed_part *parts = experts->parts;
@@ -43,32 +57,31 @@ static void multiply(struct gpu *gpu, const struct experts *experts, struct rout
                                 .out = hidden,
                                 .n_outputs = experts->shape.ffn_size};
     backend_mark(&gpu->base, "experts in");
-    gpu_multiply_grouped(gpu, args, &parts[EXPERT_GATE], &parts[EXPERT_UP], routing.max_tiles);
+    multiply_form(gpu, args, &parts[EXPERT_GATE], &parts[EXPERT_UP]);
     args.form = GROUPED_DOWN;
     args.in = hidden;
     args.n_cols = experts->shape.ffn_size;
     args.out = results;
     args.n_outputs = experts->shape.width;
     backend_mark(&gpu->base, "experts out");
-    gpu_multiply_grouped(gpu, args, &parts[EXPERT_DOWN], &parts[EXPERT_DOWN], routing.max_tiles);
+    multiply_form(gpu, args, &parts[EXPERT_DOWN], &parts[EXPERT_DOWN]);
 }
 
 void gpu_moe(struct backend *backend, const struct experts *experts, const float *routes, const void *in,
              int n_rows, void *out) {
     struct gpu *gpu = gpu_of(backend);
     const struct moe_shape *shape = &experts->shape;
-    const struct packed_part *parts = experts->parts;
     if (n_rows == 0) return;
     size_t offsets[N_ARRAYS + 1];
     lay_out(shape, n_rows, offsets);
-    int tile_rows = MIN(gpu_grouped_rows(gpu, &parts[EXPERT_GATE], &parts[EXPERT_UP], n_rows),
-                        gpu_grouped_rows(gpu, &parts[EXPERT_DOWN], &parts[EXPERT_DOWN], n_rows));
+    int tile_rows = choose_tile_rows(gpu, experts->parts, n_rows);
     h16 *results = (h16 *)(gpu->scratch + offsets[RESULTS]);
     struct route_args args = {
         .routing = {gpu->expert_counts, (int32_t *)(gpu->scratch + offsets[LISTS]),
                     (float *)(gpu->scratch + offsets[WEIGHTS]),
                     (struct group_tile *)(gpu->scratch + offsets[TILES]), n_rows, shape->n_experts,
                     shape->n_chosen, tile_rows, most_tiles(shape, n_rows, tile_rows)},
+        .row_step = gpu->hopper ? TILE : GROUPED_ROW_STEP,
         .logits = routes,
         .results = results,
         .out = out,
