@@ -48,6 +48,8 @@ class EngineOptions(Structure):
         ("cache_memory", c_uint64),
         ("cache_host_memory", c_uint64),
         ("kv", c_int),
+        ("kv_memory", c_uint64),
+        ("split", c_int32 * 8),
     ]
 
 

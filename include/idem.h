@@ -23,6 +23,7 @@ extern "C" {
 
 #define IDEM_VERSION "0.1.0"
 #define IDEM_MAX_TOP 64     /* most alternatives reported for one position */
+#define IDEM_MAX_DEVICES 8  /* of one engine */
 #define IDEM_MAX_LAST_IDS 8 /* most logits read at the end of a prompt */
 #define IDEM_MAX_NAME 256   /* most bytes in the name of a tool or of its argument */
 
@@ -201,7 +202,7 @@ typedef enum { IDEM_KV_AUTO, IDEM_KV_INT8 } idem_kv; /* auto: f32 on the CPU, an
 
 typedef struct {
     /* These three choose the bits, and so the fingerprint. */
-    const char *device; /* "auto", "cpu", "cuda[:N]" or "hip[:N]" */
+    const char *device; /* "auto", "cpu", "cuda[:N]" or "hip[:N]"; or a list, as "cuda:0,cuda:1" */
     idem_kernels kernels;
     idem_math math;
     /* These change speed and memory only. */
@@ -209,16 +210,27 @@ typedef struct {
     int32_t chunk;         /* most rows in one pass */
     int32_t max_sequences; /* jobs that run at once; the others wait */
     int32_t n_threads;
-    uint64_t gpu_memory; /* most bytes on a GPU, its driver's included; default: what is free */
+    uint64_t gpu_memory; /* most bytes on each GPU, its driver's included; default: what is free */
     bool no_cache;       /* never reuse the work of another job */
     /* Bytes for the prefix cache; the defaults are shares of what is free, and 1 takes nothing. */
     uint64_t cache_memory;      /* on the device, besides what the running jobs leave unused */
     uint64_t cache_host_memory; /* in host memory, for what a GPU has no room for */
     idem_kv kv;                 /* chooses the bits too */
+    uint64_t kv_memory;         /* most bytes of KV pages on each GPU; the others are in host memory */
+    /* Layers on each device, then zeros; by default they follow the free memory. If the devices are of
+     * different kinds, this chooses the bits too. */
+    int32_t split[IDEM_MAX_DEVICES];
 } idem_engine_options;
 
+/* One device's part of a plan. */
 typedef struct {
-    char device[128]; /* "cuda:0 (NVIDIA H100 80GB HBM3)" */
+    char device[128], kernels[32];
+    uint64_t total_bytes, available_bytes, streamed_bytes;
+} idem_share;
+
+/* Sizes are sums over the devices. */
+typedef struct {
+    char device[128]; /* "cuda:0 (NVIDIA H100 80GB HBM3)", or the list of several */
     char kernels[32]; /* "hopper", "portable", "avx2" */
     char math[8];     /* with `auto` resolved */
     int32_t context, chunk, max_sequences, n_threads;
@@ -233,6 +245,11 @@ typedef struct {
     int32_t streamed_layers;        /* whose dense matrices are streamed */
     int32_t streamed_expert_layers; /* whose experts are */
     int32_t cached_experts;         /* of each of those layers */
+    uint64_t kv_host_bytes;         /* pages in pinned host memory, besides kv_bytes */
+    int32_t n_devices;
+    int32_t piece_rows;              /* of a pass, that one device takes at a time */
+    int32_t split[IDEM_MAX_DEVICES]; /* as in the options */
+    idem_share shares[IDEM_MAX_DEVICES];
 } idem_plan;
 
 /* Resolves the options and plans the memory, as idem_engine_open would, without loading anything. */
@@ -246,7 +263,8 @@ const idem_plan *idem_engine_describe(const idem_engine *engine);
 
 #define IDEM_FINGERPRINT_SIZE 160
 /* Names where results are equal: weights, numerics version, device kind, kernel set, math mode and KV type.
- * It hashes all the weights, which takes about as long as reading them. */
+ * It hashes all the weights, which takes about as long as reading them. With devices of different kinds
+ * it also names the split, which follows the free memory unless the options give it: give them the plan's. */
 idem_status idem_fingerprint(const idem_model *model, const idem_engine_options *options,
                              char fingerprint[IDEM_FINGERPRINT_SIZE], idem_error *err);
 

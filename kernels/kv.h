@@ -35,4 +35,10 @@ struct stage_args {
     int32_t n_parts, head_size, is_int8, n_kept;
 };
 
+struct mapped_args {
+    void *to, *from;
+    uint64_t n_bytes;
+    int32_t exchanges;
+};
+
 #endif

@@ -140,3 +140,12 @@ KERNEL(stage_keys, STAGE_THREADS, 4, stage_args) {
     struct words4 *to = (struct words4 *)a->staged + (size_t)block_x() * STAGE_THREADS;
     to[thread_index()] = from[thread_index()];
 }
+
+/* A thread takes 16 bytes. */
+KERNEL(move_mapped, STAGE_THREADS, 4, mapped_args) {
+    size_t i = (size_t)block_x() * STAGE_THREADS + thread_index();
+    if (i * sizeof(struct words4) >= a->n_bytes) return;
+    struct words4 *to = (struct words4 *)a->to + i, *from = (struct words4 *)a->from + i, words = *from;
+    if (a->exchanges) *from = *to;
+    *to = words;
+}

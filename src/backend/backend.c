@@ -70,11 +70,15 @@ const char *kv_name(const struct backend *backend) {
     return backend->int8_kv ? "int8" : type == TYPE_F32 ? "f32" : type == TYPE_F16 ? "f16" : "bf16";
 }
 
-void backend_charge(struct backend *backend, const char *stage, double seconds) {
+void stages_add(idem_stage stages[MAX_STAGES], int *n_stages, idem_stage more) {
     int i = 0;
-    while (i < backend->n_stages && strcmp(backend->stages[i].name, stage) != 0) i++;
+    while (i < *n_stages && strcmp(stages[i].name, more.name) != 0) i++;
     if (i == MAX_STAGES) return;
-    if (i == backend->n_stages) backend->stages[backend->n_stages++] = (idem_stage){.name = stage};
-    backend->stages[i].seconds += seconds;
-    backend->stages[i].n_calls++;
+    if (i == *n_stages) stages[(*n_stages)++] = (idem_stage){.name = more.name};
+    stages[i].seconds += more.seconds;
+    stages[i].n_calls += more.n_calls;
+}
+
+void backend_charge(struct backend *backend, const char *stage, double seconds) {
+    stages_add(backend->stages, &backend->n_stages, (idem_stage){stage, seconds, 1});
 }

@@ -181,6 +181,12 @@ struct logit_summary {
     float top_logits[IDEM_MAX_TOP];
 };
 
+/* Pinned host memory with a device address. */
+struct mapping {
+    uint8_t *device, *host;
+    size_t n_bytes;
+};
+
 struct backend;
 
 struct backend_ops {
@@ -226,6 +232,12 @@ struct backend_ops {
     void (*download)(struct backend *backend, void *host, const void *device, size_t n_bytes);
     void (*copy)(struct backend *backend, void *to, const void *from, size_t n_bytes); /* no overlap */
     void (*fill)(struct backend *backend, void *device, uint8_t byte, size_t n_bytes);
+    /* GPUs only. Mapped memory serves as the workload's mapped pages and for move_mapped, and nothing else.
+     * Unmap it after a failure too. */
+    idem_status (*map)(struct backend *backend, size_t n_bytes, struct mapping *out, idem_error *err);
+    void (*unmap)(struct backend *backend, struct mapping *mapping);
+    /* Copies or exchanges two ranges, either of which may be mapped. All is in multiples of 16 bytes. */
+    void (*move_mapped)(struct backend *backend, void *to, void *from, size_t n_bytes, bool exchanges);
     /* Waits for all earlier operations. */
     idem_status (*sync)(struct backend *backend, idem_error *err);
 
@@ -341,6 +353,7 @@ static inline void backend_mark(struct backend *backend, const char *stage) {
     if (backend->profiling) backend->ops->mark(backend, stage);
 }
 
+void stages_add(idem_stage stages[MAX_STAGES], int *n_stages, idem_stage more);
 /* For back ends: adds one call of `seconds` to a stage of the profile. */
 void backend_charge(struct backend *backend, const char *stage, double seconds);
 

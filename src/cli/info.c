@@ -1,5 +1,6 @@
 /* idem info */
 #include <inttypes.h>
+#include <string.h>
 
 #include "base/json_writer.h"
 #include "base/size.h"
@@ -126,6 +127,35 @@ static void put_model(struct sheet *sheet, const idem_model_info *info) {
     end_section(sheet);
 }
 
+static void put_share(struct sheet *sheet, const idem_share *share, int first_layer, int n_layers) {
+    if (!sheet->json) {
+        char layers[32];
+        snprintf(layers, sizeof layers, "layers %d-%d", first_layer, first_layer + n_layers - 1);
+        buffer_printf(&sheet->out, "\n  %-18s%s, %s kernels, %s of %s", layers, share->device, share->kernels,
+                      size_text(share->total_bytes).text, size_text(share->available_bytes).text);
+        if (share->streamed_bytes)
+            buffer_printf(&sheet->out, ", %s streamed", size_text(share->streamed_bytes).text);
+        return;
+    }
+    begin_section(sheet, NULL);
+    put_text(sheet, "device", share->device);
+    put_text(sheet, "kernels", share->kernels);
+    put_count(sheet, "first_layer", first_layer);
+    put_count(sheet, "layers", n_layers);
+    put_size(sheet, "total_bytes", share->total_bytes);
+    put_size(sheet, "available_bytes", share->available_bytes);
+    put_size(sheet, "streamed_bytes", share->streamed_bytes);
+    end_section(sheet);
+}
+
+static void put_split(struct sheet *sheet, const idem_plan *plan) {
+    put_count(sheet, "piece_rows", plan->piece_rows);
+    if (sheet->json) json_begin(&sheet->out, "split", '[');
+    for (int i = 0, first = 0; i < plan->n_devices; first += plan->split[i++])
+        put_share(sheet, &plan->shares[i], first, plan->split[i]);
+    if (sheet->json) json_end(&sheet->out, ']');
+}
+
 static void put_plan(struct sheet *sheet, const idem_plan *plan) {
     begin_section(sheet, "plan");
     put_text(sheet, "device", plan->device);
@@ -146,6 +176,7 @@ static void put_plan(struct sheet *sheet, const idem_plan *plan) {
                  plan->cache_bytes);
     put_size(sheet, "available_bytes", plan->available_bytes);
     put_size(sheet, "cache_host_bytes", plan->cache_host_bytes);
+    if (plan->kv_host_bytes) put_size(sheet, "kv_host_bytes", plan->kv_host_bytes);
     if (plan->driver_bytes) put_size(sheet, "driver_bytes", plan->driver_bytes);
     if (plan->streamed_bytes) {
         put_size(sheet, "streamed_bytes", plan->streamed_bytes);
@@ -153,6 +184,7 @@ static void put_plan(struct sheet *sheet, const idem_plan *plan) {
         put_count(sheet, "expert_layers", plan->streamed_expert_layers);
         put_count(sheet, "cached_experts", plan->cached_experts);
     }
+    if (plan->n_devices > 1) put_split(sheet, plan);
     end_section(sheet);
 }
 
@@ -163,7 +195,9 @@ static idem_status put_engine(struct sheet *sheet, const idem_model *model,
     notice_device(&plan);
     put_plan(sheet, &plan);
     char fingerprint[IDEM_FINGERPRINT_SIZE];
-    TRY(idem_fingerprint(model, options, fingerprint, err));
+    idem_engine_options planned = *options;
+    memcpy(planned.split, plan.split, sizeof plan.split);
+    TRY(idem_fingerprint(model, &planned, fingerprint, err));
     if (sheet->json)
         json_put_text(&sheet->out, "fingerprint", fingerprint);
     else

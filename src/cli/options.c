@@ -70,7 +70,8 @@ static const struct option_spec OPTIONS[] = {
     {"shape", "NAME[:TYPE]", ALL, TEXT, AT(shape), .help = "random weights in place of a model, as 9b:bf16"},
     {"lora", "DIR", ALL, TEXT, AT(lora), .help = "a PEFT adapter to merge into the model's weights"},
     {"yarn", "FACTOR", ALL, REAL, AT(yarn), "stretch the model's context with YaRN", 1, 1024},
-    {"device", "auto|cpu|cuda[:N]", ALL, TEXT, AT(engine.device), .help = "where to run"},
+    {"device", "auto|cpu|cuda[:N]", ALL, TEXT, AT(engine.device), .help = "where to run; commas part several"},
+    {"split", "N,N...", ALL, INTEGERS, AT(split), "layers on each device (default: by free memory)", 1, 4096},
     {"kernels", "auto|portable", ALL, CHOICE, AT(engine.kernels), .help = "the kernel set"},
     {"math", MATH_MODES, ALL, CHOICE, AT(engine.math), .help = "the arithmetic of matrix products"},
     {"kv", "auto|int8", ALL, CHOICE, AT(engine.kv), .help = "the type of cached keys and values"},
@@ -80,6 +81,7 @@ static const struct option_spec OPTIONS[] = {
     {"sequences", "N", ALL, INTEGER, AT(engine.max_sequences), "most sequences that run at once", 1, 1024},
     {"threads", "N", ALL, INTEGER, AT(engine.n_threads), "default: one for each processor", 1, 1024},
     {"gpu-memory", "SIZE", ALL, SIZE, AT(engine.gpu_memory), .help = "most to take on a GPU, as 20G or 512M"},
+    {"kv-memory", "SIZE", ALL, SIZE, AT(engine.kv_memory), .help = "most KV on a GPU; the rest is in host memory"},
     {"cache-memory", "SIZE", ALL, SIZE, AT(engine.cache_memory), .help = "for the prefix cache, on the device"},
     {"cache-host-memory", "SIZE", ALL, SIZE, AT(engine.cache_host_memory),
      .help = "for what the cache has no room for there"},
@@ -243,6 +245,8 @@ static idem_status check_combination(const struct command *command, const struct
         problem = "--top adds to the replies to JSON Lines; plain text and comparisons have none";
     else if (options->window && options->format == FORMAT_JSONL)
         problem = "--window is for plain text";
+    else if (options->split.count > IDEM_MAX_DEVICES)
+        problem = "--split has more counts than there can be devices";
     return problem ? FAIL(err, IDEM_ERR_ARGUMENT, "%s", problem) : IDEM_OK;
 }
 
@@ -269,6 +273,7 @@ idem_status options_parse(enum command_id id, const struct command *command, cha
         else
             TRY(take_option(id, args, n_args, &at, options, err));
     }
+    memcpy(options->engine.split, options->split.values, sizeof options->engine.split);
     return options->help ? IDEM_OK : check_combination(command, options, err);
 }
 

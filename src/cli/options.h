@@ -24,6 +24,7 @@ struct options {
     const char *model, *shape, *lora;
     double yarn;
     idem_engine_options engine;
+    struct int_list split; /* on its way to `engine` */
     bool help, json;
     /* run */
     bool raw, ignore_eos;

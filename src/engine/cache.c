@@ -2,13 +2,13 @@
 
 #include "engine/scores.h"
 
-idem_status cache_open(struct cache *cache, const idem_model *model, struct backend *backend,
-                       const struct forward_memory *memory, const struct engine_limits *limits,
-                       idem_error *err) {
+idem_status cache_open(struct cache *cache, const idem_model *model, const struct forward_memory *memories,
+                       int n_devices, const struct engine_limits *limits, idem_error *err) {
     cache->rules = point_rules_make(model, limits->pass_rows);
     cache->enabled = limits->caches;
-    cache->has_state = memory->slot_bytes > 0;
-    return space_open(&cache->space, backend, memory, limits, err);
+    TRY(space_open(&cache->space, memories, n_devices, limits, err));
+    cache->has_state = cache->space.stores[STATE_BLOCK].block_bytes > 0;
+    return IDEM_OK;
 }
 
 void cache_close(struct cache *cache) { space_close(&cache->space); }

@@ -20,9 +20,8 @@ struct cache {
 };
 
 /* Close it after a failure too, and after every job. It must not move once open. */
-idem_status cache_open(struct cache *cache, const idem_model *model, struct backend *backend,
-                       const struct forward_memory *memory, const struct engine_limits *limits,
-                       idem_error *err);
+idem_status cache_open(struct cache *cache, const idem_model *model, const struct forward_memory *memories,
+                       int n_devices, const struct engine_limits *limits, idem_error *err);
 void cache_close(struct cache *cache);
 
 idem_status cache_add(struct cache *cache, idem_job *job, const char *salt, idem_error *err);

@@ -1,20 +1,22 @@
 /* The public calls of engines and jobs. */
 #include <stdlib.h>
 
+#include "engine/devices.h"
 #include "engine/plan.h"
 #include "engine/readout.h"
 #include "engine/scheduler.h"
 
 struct idem_engine {
     const idem_model *model;
-    struct backend *backend;
+    struct relay relay;
     idem_plan plan;
     struct engine_limits limits;
-    struct forward *forward;
     struct cache cache;
     struct scheduler scheduler;
     struct readout readout;
-    idem_error failure; /* of the device, which then stays failed */
+    idem_error failure;            /* of the device, which then stays failed */
+    idem_stage stages[MAX_STAGES]; /* the profiles of all devices, added up */
+    int n_stages;
 };
 
 static idem_status report(const idem_error *cause, idem_error *err) {
@@ -23,14 +25,16 @@ static idem_status report(const idem_error *cause, idem_error *err) {
 }
 
 static idem_status load(idem_engine *engine, const idem_engine_options *options, idem_error *err) {
-    TRY(plan_open_backend(engine->model, options, &engine->backend, err));
-    TRY(plan_make(engine->model, options, engine->backend, &engine->plan, &engine->limits, err));
+    struct relay *relay = &engine->relay;
+    TRY(devices_open(engine->model, options, relay, err));
+    TRY(plan_relay(engine->model, options, relay, &engine->plan, &engine->limits, err));
     const struct forward_limits *limits = &engine->limits.forward;
-    TRY(forward_open(engine->model, engine->backend, limits, &engine->forward, err));
-    struct forward_memory memory = forward_memory(engine->forward);
-    TRY(cache_open(&engine->cache, engine->model, engine->backend, &memory, &engine->limits, err));
+    TRY(relay_load(relay, err));
+    struct forward_memory memories[IDEM_MAX_DEVICES];
+    for (int i = 0; i < relay->n_legs; i++) memories[i] = forward_memory(relay->legs[i].forward);
+    TRY(cache_open(&engine->cache, engine->model, memories, relay->n_legs, &engine->limits, err));
     TRY(scheduler_open(&engine->scheduler, &engine->cache, limits, err));
-    return readout_open(&engine->readout, engine->model, engine->backend, engine->forward, limits, err);
+    return readout_open(&engine->readout, engine->model, relay, limits, err);
 }
 
 idem_status idem_engine_open(const idem_model *model, const idem_engine_options *options, idem_engine **out,
@@ -51,8 +55,7 @@ void idem_engine_close(idem_engine *engine) {
     readout_close(&engine->readout);
     scheduler_close(&engine->scheduler);
     cache_close(&engine->cache);
-    forward_close(engine->forward);
-    backend_close(engine->backend);
+    relay_close(&engine->relay);
     free(engine);
 }
 
@@ -60,11 +63,25 @@ const idem_plan *idem_engine_describe(const idem_engine *engine) { return &engin
 
 bool idem_engine_busy(const idem_engine *engine) { return scheduler_any(&engine->scheduler) != NULL; }
 
+static void add_profiles(idem_engine *engine) {
+    engine->n_stages = 0;
+    for (const struct leg *leg = engine->relay.legs; leg <= relay_last(&engine->relay); leg++)
+        for (int i = 0; i < leg->backend->n_stages; i++)
+            stages_add(engine->stages, &engine->n_stages, leg->backend->stages[i]);
+}
+
+static idem_status run_pass(idem_engine *engine, const struct pass *pass, idem_error *err) {
+    int first_read_row = readout_first_row(&engine->readout, pass);
+    TRY(relay_pass(&engine->relay, &pass->batch, pass->sequences, first_read_row, err));
+    TRY(readout_run(&engine->readout, pass, err));
+    if (engine->readout.backend->profiling) add_profiles(engine);
+    return IDEM_OK;
+}
+
 idem_status idem_engine_step(idem_engine *engine, idem_error *err) {
     if (!idem_engine_busy(engine)) return report(&engine->failure, err);
     const struct pass *pass = scheduler_pack(&engine->scheduler);
-    forward_pass(engine->forward, &pass->batch, pass->sequences, readout_first_row(&engine->readout, pass));
-    if (readout_run(&engine->readout, pass, &engine->failure) == IDEM_OK) {
+    if (run_pass(engine, pass, &engine->failure) == IDEM_OK) {
         scheduler_advance(&engine->scheduler);
         return IDEM_OK;
     }
@@ -88,19 +105,21 @@ idem_statistics idem_engine_statistics(const idem_engine *engine) {
     statistics.n_snapshots_used = states->device.capacity - states->device.n_free;
     statistics.host_bytes = (size_t)(pages->host.capacity - pages->host.n_free) * pages->block_bytes +
                             (size_t)(states->host.capacity - states->host.n_free) * states->block_bytes;
-    if (engine->backend->ops->count_streaming)
-        engine->backend->ops->count_streaming(engine->backend, &statistics);
+    for (const struct leg *leg = engine->relay.legs; leg <= relay_last(&engine->relay); leg++)
+        if (leg->backend->ops->count_streaming) leg->backend->ops->count_streaming(leg->backend, &statistics);
     return statistics;
 }
 
 void idem_engine_profile(idem_engine *engine, bool on) {
-    engine->backend->profiling = on;
-    if (on) engine->backend->n_stages = 0;
+    for (const struct leg *leg = engine->relay.legs; leg <= relay_last(&engine->relay); leg++) {
+        leg->backend->profiling = on;
+        if (on) engine->n_stages = leg->backend->n_stages = 0;
+    }
 }
 
 const idem_stage *idem_engine_stages(const idem_engine *engine, size_t *n_stages) {
-    *n_stages = (size_t)engine->backend->n_stages;
-    return engine->backend->stages;
+    *n_stages = (size_t)engine->n_stages;
+    return engine->stages;
 }
 
 idem_status idem_job_open(idem_engine *engine, const idem_request *request, idem_job **out, idem_error *err) {

@@ -1,19 +1,50 @@
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
+#include <xxhash.h>
 
 #include "base/numerics.h"
-#include "engine/plan.h"
+#include "engine/devices.h"
+
+static bool is_mixed(const struct relay *relay) {
+    for (const struct leg *leg = relay->legs + 1; leg <= relay_last(relay); leg++)
+        if (strcmp(leg->backend->kind, relay->legs[0].backend->kind) != 0) return true;
+    return false;
+}
+
+/* What decides the bits is the kind of device that runs each layer. */
+static uint64_t hash_kinds(const struct relay *relay) {
+    uint64_t hash = 0;
+    for (const struct leg *leg = relay->legs; leg <= relay_last(relay); leg++)
+        for (int i = 0; i < leg->model.config.n_layers; i++)
+            hash = XXH3_64bits_withSeed(leg->backend->kind, strlen(leg->backend->kind), hash);
+    return hash;
+}
+
+static idem_status describe(const idem_model *model, const idem_engine_options *options, struct relay *relay,
+                            char *fingerprint, idem_error *err) {
+    TRY(devices_open(model, options, relay, err));
+    const struct backend *backend = relay->legs[0].backend;
+    char kind[sizeof backend->kind];
+    memcpy(kind, backend->kind, sizeof kind);
+    if (is_mixed(relay)) {
+        size_t available[IDEM_MAX_DEVICES];
+        devices_available(relay, available);
+        TRY(devices_split(model, options, available, relay, err));
+        snprintf(kind, sizeof kind, "mixed-%016" PRIx64, hash_kinds(relay));
+    }
+    uint64_t hash;
+    TRY(model_hash(model, backend->pool, &hash, err));
+    snprintf(fingerprint, IDEM_FINGERPRINT_SIZE, "%016" PRIx64 "/n%d/%s/%s/kv-%s", hash, NUMERICS_VERSION,
+             kind, math_name(backend->math), kv_name(backend));
+    return IDEM_OK;
+}
 
 idem_status idem_fingerprint(const idem_model *model, const idem_engine_options *options,
                              char fingerprint[IDEM_FINGERPRINT_SIZE], idem_error *err) {
     fingerprint[0] = '\0';
-    struct backend *backend;
-    TRY(plan_open_backend(model, options, &backend, err));
-    uint64_t hash;
-    idem_status status = model_hash(model, backend->pool, &hash, err);
-    if (status == IDEM_OK)
-        snprintf(fingerprint, IDEM_FINGERPRINT_SIZE, "%016" PRIx64 "/n%d/%s/%s/kv-%s", hash, NUMERICS_VERSION,
-                 backend->kind, math_name(backend->math), kv_name(backend));
-    backend_close(backend);
+    struct relay relay = {0};
+    idem_status status = describe(model, options, &relay, fingerprint, err);
+    relay_close(&relay);
     return status;
 }

@@ -2,6 +2,7 @@
  * grows into the remaining memory, the context taking what the sequences and the chunk leave, and the cache
  * a share of what even the context leaves. */
 #include <stdio.h>
+#include <string.h>
 
 #include "backend/cpu/cpu.h"
 #include "base/size.h"
@@ -50,25 +51,30 @@ idem_status plan_open_backend(const idem_model *model, const idem_engine_options
 }
 
 /* A pass cannot hold more rows than the pages hold tokens, and every sequence needs a page. */
-static struct forward_limits limits_of(const struct planner *planner, struct sizes sizes) {
+struct forward_limits planner_limits(const struct planner *planner, struct sizes sizes) {
     int n_pages = CEIL_DIV(sizes.context, PAGE_TOKENS), max_rows = MIN(sizes.chunk, n_pages * PAGE_TOKENS);
-    int n_sequences = MIN(sizes.n_sequences, n_pages);
+    int n_sequences = MIN(sizes.n_sequences, n_pages), n_all_pages = n_pages + sizes.n_cache_pages;
+    int max_pass_rows = MIN(max_rows * planner->pieces.max_count, planner->pieces.max_pass_rows);
     return (struct forward_limits){.max_rows = max_rows,
                                    .max_logit_rows = MIN(planner->backend->default_logit_rows, max_rows),
                                    .max_context = MIN(sizes.context, planner->model->config.max_context),
                                    .max_sequences = n_sequences,
-                                   .n_pages = n_pages + sizes.n_cache_pages,
+                                   .n_pages = n_all_pages,
                                    .n_slots = n_sequences + sizes.n_snapshots,
-                                   .placement = planner->placement};
+                                   .placement = planner->placement,
+                                   .n_mapped_pages =
+                                       sizes.page_limit ? MAX(n_all_pages - sizes.page_limit, 0) : 0,
+                                   .max_pass_rows = MIN(max_pass_rows, n_pages * PAGE_TOKENS)};
 }
 
 idem_status planner_measure(const struct planner *planner, struct sizes sizes, struct bytes *bytes) {
-    struct forward_limits limits = limits_of(planner, sizes);
+    struct forward_limits limits = planner_limits(planner, sizes);
     TRY(forward_measure(planner->model, planner->backend, &limits, &bytes->parts, planner->err));
-    bytes->kv = (size_t)(limits.n_pages - sizes.n_cache_pages) * bytes->parts.page;
+    int n_cache_pages = MAX(sizes.n_cache_pages - limits.n_mapped_pages, 0);
+    bytes->kv = (size_t)(limits.n_pages - limits.n_mapped_pages - n_cache_pages) * bytes->parts.page;
+    bytes->mapped = (size_t)limits.n_mapped_pages * bytes->parts.page;
     bytes->states = (size_t)limits.max_sequences * bytes->parts.slot;
-    bytes->cache =
-        (size_t)sizes.n_cache_pages * bytes->parts.page + (size_t)sizes.n_snapshots * bytes->parts.slot;
+    bytes->cache = (size_t)n_cache_pages * bytes->parts.page + (size_t)sizes.n_snapshots * bytes->parts.slot;
     return IDEM_OK;
 }
 
@@ -84,7 +90,7 @@ idem_status planner_grow(struct planner *planner, int *size, int wanted, int ste
     for (*size = wanted; *size > fits; *size = (fits + (too_big - fits) / 2) / step * step) {
         struct bytes bytes;
         TRY(planner_measure(planner, planner->sizes, &bytes));
-        if (total_bytes(&bytes) <= budget) {
+        if (total_bytes(&bytes) <= budget && bytes.mapped + bytes.parts.host <= planner->host_room) {
             fits = *size;
             planner->n_bytes = total_bytes(&bytes);
         } else {
@@ -101,7 +107,8 @@ size_t planner_share(const struct planner *planner, size_t budget, size_t n_shar
 
 int planner_default_chunk(const struct planner *planner) {
     bool feeds_experts = planner->backend->is_gpu && planner->model->config.moe.n_experts;
-    return feeds_experts ? GPU_EXPERTS_CHUNK : MIN(planner->backend->default_chunk, MAX_CHUNK);
+    int chunk = feeds_experts ? GPU_EXPERTS_CHUNK : MIN(planner->backend->default_chunk, MAX_CHUNK);
+    return chunk / MAX(planner->pieces.chunk_share, 1);
 }
 
 static idem_status grow_defaults(struct planner *planner, const idem_engine_options *options, size_t budget,
@@ -109,7 +116,8 @@ static idem_status grow_defaults(struct planner *planner, const idem_engine_opti
     struct sizes *sizes = &planner->sizes;
     int max_context = MIN(planner->model->config.max_context, MAX_CONTEXT);
     int chunk = options->chunk ? options->chunk : planner_default_chunk(planner);
-    int n_sequences = MIN(MAX(chunk / ROWS_PER_SEQUENCE, MIN_DEFAULT_SEQUENCES), MAX_DEFAULT_SEQUENCES);
+    int pass_rows = chunk * MAX(planner->pieces.max_count, 1);
+    int n_sequences = MIN(MAX(pass_rows / ROWS_PER_SEQUENCE, MIN_DEFAULT_SEQUENCES), MAX_DEFAULT_SEQUENCES);
     /* The context caps the other two, so it must have its first share before they can be measured. */
     if (!options->context)
         TRY(planner_grow(planner, &sizes->context, max_context, PAGE_TOKENS,
@@ -131,28 +139,30 @@ static idem_status grow_defaults(struct planner *planner, const idem_engine_opti
         TRY(planner_grow(planner, &sizes->n_snapshots,
                          MIN(is_gpu ? MAX_GPU_SNAPSHOTS : MAX_CPU_SNAPSHOTS, n_pages), 1,
                          planner_share(planner, budget, SNAPSHOTS_SHARE)));
+    int n_cache_pages =
+        MIN(MAX_CACHE_CONTEXTS * n_pages, sizes->page_limit ? sizes->page_limit - n_pages : INT32_MAX);
     if (caches && is_gpu)
-        TRY(planner_grow(planner, &sizes->n_cache_pages, MAX_CACHE_CONTEXTS * n_pages, 1,
+        TRY(planner_grow(planner, &sizes->n_cache_pages, n_cache_pages, 1,
                          planner_share(planner, budget, CACHE_PAGES_SHARE)));
     return IDEM_OK;
 }
 
 static idem_status refuse(const struct planner *planner, const struct bytes *bytes, size_t available) {
-    struct forward_limits limits = limits_of(planner, planner->sizes);
+    struct forward_limits limits = planner_limits(planner, planner->sizes);
     char driver[64] = "";
     if (planner->backend->driver_bytes)
         snprintf(driver, sizeof driver, " besides %s for the driver",
                  size_text(planner->backend->driver_bytes).text);
     return FAIL(
         planner->err, IDEM_ERR_MEMORY,
-        "too little memory on %s: %s needed, %s available%s (weights %s%s, KV %s for a context of %d, "
+        "too little memory on %s: %s needed, %s available%s (weights %s%s, KV %s for a context of %d%s, "
         "states %s for %d sequence%s, scratch %s for a chunk of %d, cache %s); %s",
         planner->backend->device, size_text(total_bytes(bytes)).text, size_text(available).text, driver,
         size_text(bytes->parts.weights).text,
         placement_streams(planner->placement) ? " even when streamed" : "", size_text(bytes->kv).text,
-        planner->sizes.context, size_text(bytes->states).text, limits.max_sequences,
-        limits.max_sequences == 1 ? "" : "s", size_text(bytes->parts.scratch).text, limits.max_rows,
-        size_text(bytes->cache).text,
+        planner->sizes.context, bytes->mapped ? " with the rest in host memory" : "",
+        size_text(bytes->states).text, limits.max_sequences, limits.max_sequences == 1 ? "" : "s",
+        size_text(bytes->parts.scratch).text, limits.max_rows, size_text(bytes->cache).text,
         bytes->parts.weights < available
             ? "lower the context, the chunk, the number of sequences or the cache's memory"
             : "use a smaller model or type, or another device");
@@ -169,23 +179,22 @@ static struct sizes least_sizes(const idem_model *model, const idem_engine_optio
     return sizes;
 }
 
-/* On the CPU the device's memory is the host's, so by default nothing spills. */
-static idem_status plan_host(const struct planner *planner, const idem_engine_options *options,
-                             const struct forward_bytes *parts, struct engine_limits *limits) {
-    if (options->no_cache || !(options->cache_host_memory || planner->backend->is_gpu)) return IDEM_OK;
-    idem_device host;
-    cpu_describe(&host);
-    host.free_bytes -= MIN(host.free_bytes, parts->host);
-    if (options->cache_host_memory > host.free_bytes)
+static idem_status check_fit(struct planner *planner, size_t available, struct bytes *bytes) {
+    TRY(planner_measure(planner, planner->sizes, bytes));
+    planner->n_bytes = total_bytes(bytes);
+    if (bytes->mapped > planner->host_room)
         return FAIL(planner->err, IDEM_ERR_MEMORY,
-                    "too little host memory: %s asked for the cache, %s available; ask for less",
-                    size_text(options->cache_host_memory).text, size_text(host.free_bytes).text);
-    size_t on_device =
-        (size_t)limits->forward.n_pages * parts->page + (size_t)limits->forward.n_slots * parts->slot;
-    uint64_t by_default = MIN(host.free_bytes / HOST_SHARE, MAX_HOST_MULTIPLE * on_device);
-    divide(options->cache_host_memory ? options->cache_host_memory : by_default, parts, &limits->n_host_slots,
-           &limits->n_host_pages);
-    return IDEM_OK;
+                    "too little host memory: %s of the KV for a context of %d would be there, and %s can be "
+                    "pinned; lower the context, keep more of the KV on the device, or use an int8 KV",
+                    size_text(bytes->mapped).text, planner->sizes.context,
+                    size_text(planner->host_room).text);
+    if (planner->n_bytes <= available) return IDEM_OK;
+    TRY(planner_blame_host(planner, available, bytes));
+    return refuse(planner, bytes, available);
+}
+
+static size_t without_headroom(const struct planner *planner, size_t available) {
+    return available - (available - MIN(available, planner->n_bytes)) / HEADROOM_SHARE;
 }
 
 idem_status planner_choose(struct planner *planner, const idem_engine_options *options, size_t available) {
@@ -195,17 +204,105 @@ idem_status planner_choose(struct planner *planner, const idem_engine_options *o
     TRY(planner_measure(planner, *sizes, &bytes));
     if (!options->no_cache)
         divide(options->cache_memory, &bytes.parts, &sizes->n_snapshots, &sizes->n_cache_pages);
+    TRY(planner_limit_pages(planner, options, available));
     TRY(planner_start_streaming(planner, options, available));
-    TRY(planner_measure(planner, *sizes, &bytes));
-    planner->n_bytes = total_bytes(&bytes);
-    if (planner->n_bytes > available) {
-        TRY(planner_blame_host(planner, available, &bytes));
-        return refuse(planner, &bytes, available);
-    }
-    size_t budget = available - (available - planner->n_bytes) / HEADROOM_SHARE;
-    if (!placement_streams(planner->placement))
+    TRY(check_fit(planner, available, &bytes));
+    size_t budget = without_headroom(planner, available);
+    bool overflows = sizes->page_limit && !options->kv_memory;
+    if (!overflows && !placement_streams(planner->placement))
         return grow_defaults(planner, options, budget, bytes.parts.slot > 0);
-    return planner_grow_streaming(planner, options, options->gpu_memory ? available : budget);
+    if (options->gpu_memory) budget = available;
+    return (overflows ? planner_grow_overflowing : planner_grow_streaming)(planner, options, budget);
+}
+
+idem_status planner_confirm(struct planner *planner, const idem_engine_options *options, size_t available) {
+    struct bytes bytes;
+    bool has_headroom = placement_streams(planner->placement) && !options->gpu_memory;
+    TRY(planner_place(planner, has_headroom ? MIN(planner->n_bytes, available) : available));
+    return check_fit(planner, available, &bytes);
+}
+
+/* On the CPU the device's memory is the host's, so by default nothing spills. Nor do pages if some are
+ * mapped: idle ones end up among those. `parts` are those of all devices together. */
+static idem_status plan_host(const struct planner *planner, const idem_engine_options *options,
+                             struct forward_bytes parts, struct engine_limits *limits) {
+    if (options->no_cache || !(options->cache_host_memory || planner->backend->is_gpu)) return IDEM_OK;
+    idem_device host;
+    cpu_describe(&host);
+    host.free_bytes -= MIN(host.free_bytes, parts.host + (size_t)limits->forward.n_mapped_pages * parts.page);
+    if (options->cache_host_memory > host.free_bytes)
+        return FAIL(planner->err, IDEM_ERR_MEMORY,
+                    "too little host memory: %s asked for the cache, %s available; ask for less",
+                    size_text(options->cache_host_memory).text, size_text(host.free_bytes).text);
+    size_t on_device =
+        (size_t)limits->forward.n_pages * parts.page + (size_t)limits->forward.n_slots * parts.slot;
+    uint64_t by_default = MIN(host.free_bytes / HOST_SHARE, MAX_HOST_MULTIPLE * on_device);
+    if (limits->forward.n_mapped_pages) parts.page = 0;
+    divide(options->cache_host_memory ? options->cache_host_memory : by_default, &parts,
+           &limits->n_host_slots, &limits->n_host_pages);
+    return IDEM_OK;
+}
+
+static idem_status add_device(const struct planner *planner, size_t available, idem_plan *plan,
+                              struct forward_bytes *parts) {
+    const struct backend *backend = planner->backend;
+    struct bytes bytes;
+    TRY(planner_measure(planner, planner->sizes, &bytes));
+    parts->page += bytes.parts.page;
+    parts->slot += bytes.parts.slot;
+    parts->host += bytes.parts.host;
+    plan->weight_bytes += bytes.parts.weights;
+    plan->kv_bytes += bytes.kv;
+    plan->state_bytes += bytes.states;
+    plan->scratch_bytes += bytes.parts.scratch;
+    plan->available_bytes += available;
+    plan->cache_bytes += bytes.cache;
+    plan->driver_bytes += backend->driver_bytes;
+    plan->streamed_bytes += bytes.parts.host;
+    plan->streamed_layers += planner->placement.n_dense_layers;
+    if (planner->placement.n_expert_layers) {
+        int n_cached = planner->placement.n_cached_experts;
+        plan->cached_experts = plan->streamed_expert_layers ? MIN(plan->cached_experts, n_cached) : n_cached;
+    }
+    plan->streamed_expert_layers += planner->placement.n_expert_layers;
+    plan->kv_host_bytes += bytes.mapped;
+    if (backend->notice) plan->notice = backend->notice;
+
+    idem_share *share = &plan->shares[plan->n_devices];
+    plan->split[plan->n_devices++] = planner->model->config.n_layers;
+    *share = (idem_share){
+        .total_bytes = total_bytes(&bytes), .available_bytes = available, .streamed_bytes = bytes.parts.host};
+    snprintf(share->device, sizeof share->device, "%s", backend->device);
+    snprintf(share->kernels, sizeof share->kernels, "%s", backend->kernels);
+    bool is_other = *plan->kernels && strcmp(plan->kernels, backend->kernels) != 0;
+    snprintf(plan->kernels, sizeof plan->kernels, "%s", is_other ? "mixed" : backend->kernels);
+    return IDEM_OK;
+}
+
+idem_status planner_conclude(const struct planner *planners, const size_t *available, int n_devices,
+                             const idem_engine_options *options, idem_plan *plan,
+                             struct engine_limits *limits) {
+    const struct backend *backend = planners->backend;
+    *limits = (struct engine_limits){.forward = planner_limits(planners, planners->sizes),
+                                     .caches = !options->no_cache};
+    int piece_rows = limits->forward.max_rows;
+    limits->forward.max_rows = MAX(piece_rows, limits->forward.max_pass_rows);
+    *plan = (idem_plan){.context = planners->sizes.context,
+                        .chunk = limits->forward.max_rows,
+                        .max_sequences = limits->forward.max_sequences,
+                        .n_threads = pool_size(backend->pool),
+                        .piece_rows = piece_rows};
+    struct forward_bytes parts = {0};
+    for (int i = 0; i < n_devices; i++) TRY(add_device(&planners[i], available[i], plan, &parts));
+    /* The larger chunk of experts makes an extra pass no dearer, unless each pass has weights to bring. */
+    limits->pass_rows = plan->streamed_bytes ? piece_rows : MIN(plan->chunk, backend->default_chunk);
+    TRY(plan_host(planners, options, parts, limits));
+    plan->cache_host_bytes =
+        (size_t)limits->n_host_pages * parts.page + (size_t)limits->n_host_slots * parts.slot;
+    snprintf(plan->device, sizeof plan->device, "%s", n_devices > 1 ? options->device : backend->device);
+    snprintf(plan->kv, sizeof plan->kv, "%s", kv_name(backend));
+    snprintf(plan->math, sizeof plan->math, "%s", math_name(backend->math));
+    return IDEM_OK;
 }
 
 idem_status plan_make(const idem_model *model, const idem_engine_options *options, struct backend *backend,
@@ -213,47 +310,6 @@ idem_status plan_make(const idem_model *model, const idem_engine_options *option
     if (!options) options = &DEFAULT_OPTIONS;
     struct planner planner = {model, backend, planner_host_room(), .err = err};
     size_t available = backend->ops->available_bytes(backend);
-    struct bytes bytes;
     TRY(planner_choose(&planner, options, available));
-    TRY(planner_measure(&planner, planner.sizes, &bytes));
-    *limits =
-        (struct engine_limits){.forward = limits_of(&planner, planner.sizes), .caches = !options->no_cache};
-    /* The larger chunk of experts makes an extra pass no dearer, unless each pass has weights to bring. */
-    limits->pass_rows = placement_streams(planner.placement)
-                            ? limits->forward.max_rows
-                            : MIN(limits->forward.max_rows, backend->default_chunk);
-    TRY(plan_host(&planner, options, &bytes.parts, limits));
-    *plan = (idem_plan){.context = planner.sizes.context,
-                        .chunk = limits->forward.max_rows,
-                        .max_sequences = limits->forward.max_sequences,
-                        .n_threads = pool_size(backend->pool),
-                        .weight_bytes = bytes.parts.weights,
-                        .kv_bytes = bytes.kv,
-                        .state_bytes = bytes.states,
-                        .scratch_bytes = bytes.parts.scratch,
-                        .available_bytes = available,
-                        .cache_bytes = bytes.cache,
-                        .cache_host_bytes = (size_t)limits->n_host_pages * bytes.parts.page +
-                                            (size_t)limits->n_host_slots * bytes.parts.slot,
-                        .driver_bytes = backend->driver_bytes,
-                        .streamed_bytes = bytes.parts.host,
-                        .streamed_layers = planner.placement.n_dense_layers,
-                        .streamed_expert_layers = planner.placement.n_expert_layers,
-                        .cached_experts = planner.placement.n_cached_experts};
-    plan->notice = backend->notice;
-    snprintf(plan->device, sizeof plan->device, "%s", backend->device);
-    snprintf(plan->kernels, sizeof plan->kernels, "%s", backend->kernels);
-    snprintf(plan->kv, sizeof plan->kv, "%s", kv_name(backend));
-    snprintf(plan->math, sizeof plan->math, "%s", math_name(backend->math));
-    return IDEM_OK;
-}
-
-idem_status idem_engine_plan(const idem_model *model, const idem_engine_options *options, idem_plan *plan,
-                             idem_error *err) {
-    struct backend *backend;
-    struct engine_limits limits;
-    TRY(plan_open_backend(model, options, &backend, err));
-    idem_status status = plan_make(model, options, backend, plan, &limits, err);
-    backend_close(backend);
-    return status;
+    return planner_conclude(&planner, &available, 1, options, plan, limits);
 }

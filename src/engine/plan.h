@@ -3,10 +3,10 @@
 #ifndef IDEM_ENGINE_PLAN_H
 #define IDEM_ENGINE_PLAN_H
 
-#include "model/forward.h"
+#include "model/relay.h"
 
 struct engine_limits {
-    struct forward_limits forward; /* its pages and slots include the cache's */
+    struct forward_limits forward; /* of a whole pass; its pages and slots include the cache's */
     int n_host_pages, n_host_slots;
     int pass_rows; /* of a pass that uses the device as well as the chunk allows: the cache's measure of cost
                     */
@@ -19,5 +19,8 @@ idem_status plan_open_backend(const idem_model *model, const idem_engine_options
 /* The options are those that opened the back end. */
 idem_status plan_make(const idem_model *model, const idem_engine_options *options, struct backend *backend,
                       idem_plan *plan, struct engine_limits *limits, idem_error *err);
+/* The same for the devices of devices_open. Sets each leg's slice and limits. */
+idem_status plan_relay(const idem_model *model, const idem_engine_options *options, struct relay *relay,
+                       idem_plan *plan, struct engine_limits *limits, idem_error *err);
 
 #endif

@@ -34,19 +34,24 @@ idem_status planner_place(struct planner *planner, size_t budget) {
     struct bytes bytes;
     TRY(settle(planner, &bytes));
     size_t others = planner->n_bytes - bytes.parts.weights;
-    struct streaming_bytes room = {budget - MIN(budget, others), planner->host_room};
+    struct streaming_bytes room = {budget - MIN(budget, others),
+                                   planner->host_room - MIN(planner->host_room, bytes.mapped)};
     TRY(placement_choose(planner->model, planner->backend, room, &planner->placement, planner->err));
     return settle(planner, &bytes);
 }
 
-idem_status planner_start_streaming(struct planner *planner, const idem_engine_options *options,
-                                    size_t available) {
+struct sizes planner_useful_sizes(const struct planner *planner, const idem_engine_options *options) {
     struct sizes useful = planner->sizes;
     if (!options->context)
         useful.context = MAX(useful.context, MIN(USEFUL_CONTEXT, planner->model->config.max_context));
     if (!options->chunk) useful.chunk = USEFUL_CHUNK;
+    return useful;
+}
+
+idem_status planner_start_streaming(struct planner *planner, const idem_engine_options *options,
+                                    size_t available) {
     struct bytes bytes;
-    TRY(planner_measure(planner, useful, &bytes));
+    TRY(planner_measure(planner, planner_useful_sizes(planner, options), &bytes));
     return total_bytes(&bytes) <= available ? IDEM_OK : planner_place(planner, 0);
 }
 

@@ -4,13 +4,15 @@
 #include <stdlib.h>
 #include <string.h>
 
-idem_status readout_open(struct readout *readout, const idem_model *model, struct backend *backend,
-                         struct forward *forward, const struct forward_limits *limits, idem_error *err) {
+idem_status readout_open(struct readout *readout, const idem_model *model, struct relay *relay,
+                         const struct forward_limits *limits, idem_error *err) {
+    struct backend *backend = relay_last(relay)->backend;
     size_t n_rows = (size_t)limits->max_logit_rows, n_vocab = (size_t)model->config.n_vocab;
     *readout = (struct readout){
         .model = model,
+        .relay = relay,
         .backend = backend,
-        .forward = forward,
+        .forward = relay_last(relay)->forward,
         .max_rows = limits->max_logit_rows,
         .reads = malloc(n_rows * sizeof *readout->reads),
         .rows = malloc(n_rows * sizeof *readout->rows),
@@ -248,7 +250,7 @@ static idem_status read_hidden(struct readout *readout, const struct pass *pass,
 /* ---- The whole ---- */
 
 static idem_status count_saturated(struct readout *readout, const struct pass *pass, idem_error *err) {
-    readout->backend->ops->take_saturation(readout->backend, pass->batch.n_rows, readout->saturated);
+    relay_take_saturation(readout->relay, pass->batch.n_rows, readout->saturated);
     TRY(wait_for_device(readout->backend, err));
     for (int i = 0; i < pass->batch.n_spans; i++) {
         const struct span *span = &pass->batch.spans[i];

@@ -4,6 +4,7 @@
 #define IDEM_ENGINE_READOUT_H
 
 #include "engine/scheduler.h"
+#include "model/relay.h"
 
 struct read {
     idem_job *job;
@@ -12,7 +13,8 @@ struct read {
 
 struct readout {
     const idem_model *model;
-    struct backend *backend;
+    struct relay *relay;
+    struct backend *backend; /* this and the next: of its last leg */
     struct forward *forward;
     /* The tile being gathered: each array is [max_rows]. */
     int n_rows, max_rows, n_top;
@@ -31,12 +33,12 @@ struct readout {
 };
 
 /* Close it after a failure too. */
-idem_status readout_open(struct readout *readout, const idem_model *model, struct backend *backend,
-                         struct forward *forward, const struct forward_limits *limits, idem_error *err);
+idem_status readout_open(struct readout *readout, const idem_model *model, struct relay *relay,
+                         const struct forward_limits *limits, idem_error *err);
 void readout_close(struct readout *readout);
 /* No row of the pass before this one will be read. */
 int readout_first_row(const struct readout *readout, const struct pass *pass);
-/* Follows forward_pass, and waits for the device. Fails only if the device did. */
+/* Follows relay_pass, and waits for the device. Fails only if the device did. */
 idem_status readout_run(struct readout *readout, const struct pass *pass, idem_error *err);
 
 #endif

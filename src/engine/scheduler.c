@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/settle.h"
+
 enum { OLDEST_PROMPT_SHARE = 4 }; /* of a pass */
 
 idem_status scheduler_open(struct scheduler *scheduler, struct cache *cache,
@@ -196,6 +198,8 @@ const struct pass *scheduler_pack(struct scheduler *scheduler) {
         find_pages(scheduler, oldest);
         add_span(scheduler, oldest);
     }
+    settle_pages(&scheduler->cache->space.stores[KV_BLOCK], scheduler->pass.jobs,
+                 scheduler->pass.batch.n_spans);
     return &scheduler->pass;
 }
 

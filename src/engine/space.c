@@ -9,13 +9,18 @@ enum {
     SPILLED_PASS_SHARE = 4
 };
 
-idem_status space_open(struct space *space, struct backend *backend, const struct forward_memory *memory,
+idem_status space_open(struct space *space, const struct forward_memory *memories, int n_devices,
                        const struct engine_limits *limits, idem_error *err) {
     *space = (struct space){.min_spilled = limits->pass_rows / SPILLED_PASS_SHARE};
-    TRY(store_open(&space->stores[KV_BLOCK], backend, memory->pages, memory->page_bytes,
-                   limits->forward.n_pages, limits->n_host_pages, err));
-    return store_open(&space->stores[STATE_BLOCK], backend, memory->slots, memory->slot_bytes,
-                      memory->slot_bytes ? limits->forward.n_slots : 0, limits->n_host_slots, err);
+    struct store *pages = &space->stores[KV_BLOCK], *states = &space->stores[STATE_BLOCK];
+    for (const struct forward_memory *m = memories; m < memories + n_devices; m++) {
+        store_add_part(pages, (struct store_part){m->backend, m->pages, m->mapped_pages, m->page_bytes});
+        store_add_part(states, (struct store_part){m->backend, m->slots, NULL, m->slot_bytes});
+    }
+    TRY(store_open(pages, limits->forward.n_pages, limits->forward.n_mapped_pages, limits->n_host_pages,
+                   err));
+    return store_open(states, states->block_bytes ? limits->forward.n_slots : 0, 0, limits->n_host_slots,
+                      err);
 }
 
 /* Takes a block away from its nodes. A snapshot is of no use without its page. */

@@ -20,7 +20,7 @@ struct space {
 };
 
 /* Close it after a failure too, and after every job. It must not move once open. */
-idem_status space_open(struct space *space, struct backend *backend, const struct forward_memory *memory,
+idem_status space_open(struct space *space, const struct forward_memory *memories, int n_devices,
                        const struct engine_limits *limits, idem_error *err);
 void space_close(struct space *space);
 

@@ -24,16 +24,21 @@ static void fill_tier(struct tier *tier, struct block *blocks, int count) {
     }
 }
 
-idem_status store_open(struct store *store, struct backend *backend, void *memory, size_t block_bytes,
-                       int n_device, int n_host, idem_error *err) {
-    *store = (struct store){.backend = backend, .block_bytes = block_bytes, .device.memory = memory};
+void store_add_part(struct store *store, struct store_part part) {
+    if (part.block_bytes) store->parts[store->n_parts++] = part;
+    store->block_bytes += part.block_bytes;
+}
+
+idem_status store_open(struct store *store, int n_device, int n_mapped, int n_host, idem_error *err) {
+    assert(!n_mapped || !n_host);
+    store->n_mapped = n_mapped;
     TAILQ_INIT(&store->device.free);
     TAILQ_INIT(&store->device.idle);
     TAILQ_INIT(&store->host.free);
     TAILQ_INIT(&store->host.idle);
     store->blocks = malloc(MAX((size_t)n_device + (size_t)n_host, 1) * sizeof *store->blocks);
-    store->host.memory = malloc(MAX((size_t)n_host * block_bytes, 1));
-    if (!store->blocks || !store->host.memory)
+    store->host_memory = malloc(MAX((size_t)n_host * store->block_bytes, 1));
+    if (!store->blocks || !store->host_memory)
         return FAIL_NO_MEMORY(err, "the prefix cache; give it less host memory");
     fill_tier(&store->device, store->blocks, n_device);
     fill_tier(&store->host, store->blocks + n_device, n_host);
@@ -41,7 +46,7 @@ idem_status store_open(struct store *store, struct backend *backend, void *memor
 }
 
 void store_close(struct store *store) {
-    free(store->host.memory);
+    free(store->host_memory);
     free(store->blocks);
 }
 
@@ -53,25 +58,58 @@ struct block *store_take(struct store *store) {
     return block;
 }
 
-static void *address(const struct store *store, const struct block *block) {
-    return block->tier->memory + (size_t)block->index * store->block_bytes;
+static void *address(const struct store *store, const struct store_part *part, const struct block *block) {
+    int first_mapped = store->device.capacity - store->n_mapped;
+    if (block->index < first_mapped) return part->memory + (size_t)block->index * part->block_bytes;
+    return part->mapped + (size_t)(block->index - first_mapped) * part->block_bytes;
+}
+
+/* The last mark keeps a device from being charged for its wait until the pass reaches it. */
+static void transfer(const struct store *store, const struct block *to, const struct block *from,
+                     bool exchanges) {
+    for (const struct store_part *part = store->parts; part < store->parts + store->n_parts; part++) {
+        struct backend *backend = part->backend;
+        void *target = address(store, part, to), *source = address(store, part, from);
+        backend_mark(backend, exchanges ? "kv exchange" : "cache copy");
+        if (exchanges || store_is_mapped(store, to) || store_is_mapped(store, from))
+            backend->ops->move_mapped(backend, target, source, part->block_bytes, exchanges);
+        else
+            backend->ops->copy(backend, target, source, part->block_bytes);
+        backend_mark(backend, NULL);
+    }
 }
 
 void store_copy(const struct store *store, const struct block *to, const struct block *from) {
-    if (!store->block_bytes) return;
-    backend_mark(store->backend, "cache copy");
-    store->backend->ops->copy(store->backend, address(store, to), address(store, from), store->block_bytes);
+    transfer(store, to, from, false);
+}
+
+void store_exchange(const struct store *store, struct block *a, struct block *b) {
+    transfer(store, a, b, true);
+    int32_t index = a->index;
+    a->index = b->index;
+    b->index = index;
+}
+
+static void cross(const struct store *store, const struct block *on_device, const struct block *on_host,
+                  bool to_host) {
+    uint8_t *host = store->host_memory + (size_t)on_host->index * store->block_bytes;
+    for (const struct store_part *part = store->parts; part < store->parts + store->n_parts; part++) {
+        struct backend *backend = part->backend;
+        backend_mark(backend, "cache spill");
+        if (to_host)
+            backend->ops->download(backend, host, address(store, part, on_device), part->block_bytes);
+        else
+            backend->ops->upload(backend, address(store, part, on_device), host, part->block_bytes);
+        backend_mark(backend, NULL);
+        host += part->block_bytes;
+    }
 }
 
 void store_move(struct store *store, struct block *block) {
-    struct backend *backend = store->backend;
-    struct tier *from = block->tier, *to = from == &store->device ? &store->host : &store->device;
+    bool to_host = block->tier == &store->device;
+    struct tier *from = block->tier, *to = to_host ? &store->host : &store->device;
     struct block *place = take_free(to);
-    backend_mark(backend, "cache spill");
-    if (to == &store->host)
-        backend->ops->download(backend, address(store, place), address(store, block), store->block_bytes);
-    else
-        backend->ops->upload(backend, address(store, place), address(store, block), store->block_bytes);
+    cross(store, to_host ? block : place, to_host ? place : block, to_host);
 
     if (block->n_pins) {
         from->n_pinned--;

@@ -1,7 +1,10 @@
 /* Blocks of one size, KV pages or recurrent states, on the device and in host memory.
  *
  * A block is free, pinned by running jobs, or idle: only nodes of the prefix tree refer to it, and it may be
- * evicted. It keeps its identity when it moves between the device and the host. */
+ * evicted. It keeps its identity when it moves between the device and the host.
+ *
+ * With several devices a block has a part on each, at the same index. The device's last pages may lie in
+ * mapped host memory, where passes can use them (settle.h). */
 #ifndef IDEM_ENGINE_STORE_H
 #define IDEM_ENGINE_STORE_H
 
@@ -30,29 +33,44 @@ struct block {
 TAILQ_HEAD(block_queue, block);
 
 struct tier {
-    uint8_t *memory;
     int capacity, n_free, n_pinned;
     struct block_queue free; /* last in, first out, so host memory that is never needed is never touched */
     struct block_queue idle; /* the longest idle first */
 };
 
-struct store {
+struct store_part {
     struct backend *backend;
+    uint8_t *memory, *mapped;
     size_t block_bytes;
+};
+
+struct store {
+    struct store_part parts[IDEM_MAX_DEVICES];
+    int n_parts, n_mapped;
+    size_t block_bytes; /* of all parts */
+    uint8_t *host_memory;
     struct block *blocks;
     struct tier device, host;
 };
 
-/* `memory` holds the n_device blocks, and stays the caller's. Close the store after a failure too. It must
- * not move once open. */
-idem_status store_open(struct store *store, struct backend *backend, void *memory, size_t block_bytes,
-                       int n_device, int n_host, idem_error *err);
+/* Adds a device's part to a zeroed store. Its memory stays the caller's. */
+void store_add_part(struct store *store, struct store_part part);
+/* Of the n_device blocks, the last n_mapped are mapped; then n_host is 0. Close the store after a failure
+ * too. It must not move once open. */
+idem_status store_open(struct store *store, int n_device, int n_mapped, int n_host, idem_error *err);
 void store_close(struct store *store);
+
+/* For a block of the device's tier. */
+static inline bool store_is_mapped(const struct store *store, const struct block *block) {
+    return block->index >= store->device.capacity - store->n_mapped;
+}
 
 /* Pins a free block of the device, of which there must be one. */
 struct block *store_take(struct store *store);
 /* Queues a copy between two blocks on the device. */
 void store_copy(const struct store *store, const struct block *to, const struct block *from);
+/* Has two blocks of the device's tier trade places, and so indices. */
+void store_exchange(const struct store *store, struct block *a, struct block *b);
 /* Moves a block to the other tier, which must have a free one. No running job may be using it. */
 void store_move(struct store *store, struct block *block);
 

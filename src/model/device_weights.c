@@ -58,8 +58,9 @@ static size_t kept_matrix_bytes(const struct layer_weights *host, struct device_
 }
 
 static size_t kept_bytes(const idem_model *model, const struct backend *backend, struct placement placement) {
-    size_t n_bytes = vector_bytes(model) + backend->ops->matrix_bytes(backend, &model->embedding);
-    if (!model->tied) n_bytes += backend->ops->matrix_bytes(backend, &model->head);
+    size_t n_bytes = vector_bytes(model);
+    if (model->embedding.n_parts) n_bytes += backend->ops->matrix_bytes(backend, &model->embedding);
+    if (!model->tied && model->head.n_parts) n_bytes += backend->ops->matrix_bytes(backend, &model->head);
     for (int i = 0; i < model->config.n_layers; i++)
         n_bytes += kept_matrix_bytes(&model->layers[i], place_layer(model, placement, i), backend);
     return n_bytes + kept_matrix_bytes(&model->final, (struct device_layer){0}, backend);
@@ -126,10 +127,11 @@ idem_status device_weights_open(struct device_weights *weights, const idem_model
     TRY(ops->alloc(backend, vector_bytes(model), &weights->vectors, err));
     uint8_t *next_vector = weights->vectors;
 
-    TRY(ops->matrix_open(backend, &model->embedding, &weights->embedding, err));
+    if (model->embedding.n_parts) TRY(ops->matrix_open(backend, &model->embedding, &weights->embedding, err));
     for (int i = 0; i < weights->n_layers; i++)
         TRY(open_layer(&weights->layers[i], &model->layers[i], backend, &next_vector, err));
     TRY(open_layer(&weights->final, &model->final, backend, &next_vector, err));
+    if (!model->head.n_parts) return IDEM_OK;
     if (!model->tied) return ops->matrix_open(backend, &model->head, &weights->head, err);
     weights->head = weights->embedding;
     return IDEM_OK;

@@ -25,17 +25,48 @@ void forward_pass(struct forward *forward, const struct batch *batch, const int3
 
     backend_mark(backend, "embed");
     backend->ops->begin_pass(backend, batch);
-    embed(forward, batch->n_rows);
+    if (forward->weights.embedding) embed(forward, batch->n_rows);
+    if (!forward->weights.head) read = all;
     for (int i = 0; i < n_layers; i++)
         forward_layer(forward, i, batch, sequences, i + 1 < n_layers ? all : read);
-    forward_finish(forward, read);
+    if (forward->weights.head) forward_finish(forward, read);
+}
+
+size_t forward_carried_bytes(const struct forward *forward, int n_rows) {
+    const size_t *row_bytes = forward->layout.carried_row_bytes;
+    return (size_t)n_rows * (row_bytes[RESIDUAL] + row_bytes[DELTA] + row_bytes[LOW]);
+}
+
+void forward_send(struct forward *forward, int n_rows, uint8_t *host) {
+    backend_mark(forward->backend, "between devices");
+    for (enum array name = RESIDUAL; name <= LOW; name++) {
+        size_t n_bytes = (size_t)n_rows * forward->layout.carried_row_bytes[name];
+        forward->backend->ops->download(forward->backend, host, array(forward, name), n_bytes);
+        host += n_bytes;
+    }
+}
+
+void forward_receive(struct forward *forward, int n_rows, const uint8_t *host) {
+    backend_mark(forward->backend, "between devices");
+    for (enum array name = RESIDUAL; name <= LOW; name++) {
+        size_t n_bytes = (size_t)n_rows * forward->layout.carried_row_bytes[name];
+        forward->backend->ops->upload(forward->backend, array(forward, name), host, n_bytes);
+        host += n_bytes;
+    }
+}
+
+void forward_keep(struct forward *forward, int first_row, int n_rows) {
+    struct backend *backend = forward->backend;
+    size_t row_bytes = activation_row_bytes(backend, forward->model->config.hidden_size);
+    backend->ops->copy(backend, (uint8_t *)array(forward, KEPT) + (size_t)first_row * row_bytes,
+                       array(forward, NORMED), (size_t)n_rows * row_bytes);
 }
 
 static void gather(struct forward *forward, const int *rows, int n_rows) {
     struct backend *backend = forward->backend;
     size_t row_bytes = activation_row_bytes(backend, forward->model->config.hidden_size);
     uint8_t *to = array(forward, GATHERED);
-    const uint8_t *from = array(forward, NORMED);
+    const uint8_t *from = array(forward, forward->layout.head_input);
     backend_mark(backend, "gather");
     for (int first = 0, end; first < n_rows; first = end) {
         end = first + 1;

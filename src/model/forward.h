@@ -11,6 +11,8 @@ struct forward_limits {
     int max_sequences;  /* of a batch */
     int n_pages, n_slots;
     struct placement placement;
+    int n_mapped_pages; /* the last of n_pages, which are in host memory */
+    int max_pass_rows;  /* if a pass comes as several batches (relay.h); otherwise 0 */
 };
 
 struct forward_bytes {
@@ -24,6 +26,8 @@ struct forward_bytes {
 struct forward_memory {
     void *pages, *slots;
     size_t page_bytes, slot_bytes;
+    void *mapped_pages;
+    struct backend *backend;
 };
 
 struct forward;
@@ -48,5 +52,13 @@ const float *forward_logits(struct forward *forward, const int *rows, int n_rows
 /* Waits for the same rows as the head would take them, after the final norm, and writes them to `host` as
  * activations. */
 void forward_hidden(struct forward *forward, const int *rows, int n_rows, void *host);
+
+/* For a slice of a model (relay.h). Without the embedding, a pass starts from the rows that forward_receive
+ * brought. Without the head, it leaves all its rows to forward_send. Both are done with `host` on return. */
+size_t forward_carried_bytes(const struct forward *forward, int n_rows);
+void forward_send(struct forward *forward, int n_rows, uint8_t *host);
+void forward_receive(struct forward *forward, int n_rows, const uint8_t *host);
+/* With max_pass_rows: makes the last batch's rows readable, as those of the pass from first_row on. */
+void forward_keep(struct forward *forward, int first_row, int n_rows);
 
 #endif

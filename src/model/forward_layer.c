@@ -57,6 +57,11 @@ static void read_residual(struct forward *forward, struct inlet inlet, bool has_
     backend->ops->mix_streams(backend, inlet.up, low, wide, rows.count, out);
 }
 
+/* Is there a layer before this one, here or on another device? */
+static bool follows_layer(const struct forward *forward, int index) {
+    return index > 0 || !forward->weights.embedding;
+}
+
 /* The host decodes the table's rows while a GPU is still at work on the earlier layers. */
 static void add_ngrams(struct forward *forward, int index, const struct batch *batch,
                        const int32_t *const *sequences) {
@@ -72,7 +77,7 @@ static void add_ngrams(struct forward *forward, int index, const struct batch *b
         .states = forward->slots + forward->places[index].ple_history,
         .slot_bytes = forward->layout.slot_bytes,
     };
-    if (index > 0) {
+    if (follows_layer(forward, index)) {
         backend_mark(backend, "norm");
         backend->ops->add_norm_streams(backend, array(forward, RESIDUAL), array(forward, DELTA),
                                        array(forward, LOW), NULL, config->epsilon, batch->n_rows, NULL);
@@ -114,6 +119,7 @@ static void select_blocks(struct forward *forward, int index, int n_rows) {
         .epsilon = forward->model->config.epsilon,
         .rope = forward->rope.table,
         .keys = forward->pages + forward->places[index].block_keys,
+        .mapped_keys = mapped_part(forward, forward->places[index].block_keys),
         .page_bytes = forward->layout.page_bytes,
         .states = forward->slots + forward->places[index].mixer,
         .slot_bytes = forward->layout.slot_bytes,
@@ -134,6 +140,7 @@ static void mix_attention(struct forward *forward, int index, int n_rows) {
         .epsilon = forward->model->config.epsilon,
         .rope = forward->rope.table,
         .pages = forward->pages + forward->places[index].kv,
+        .mapped_pages = mapped_part(forward, forward->places[index].kv),
         .page_bytes = forward->layout.page_bytes,
         .selected = layer->matrices[INDEX_IN] ? array(forward, SELECTED) : NULL,
     };
@@ -163,7 +170,7 @@ void forward_layer(struct forward *forward, int index, const struct batch *batch
     struct backend *backend = forward->backend;
     if (layer_is_streamed(layer)) backend->ops->enter_layer(backend);
     if (host->ngrams) add_ngrams(forward, index, batch, sequences);
-    read_residual(forward, mixer_inlet(layer), index > 0 && !host->ngrams,
+    read_residual(forward, mixer_inlet(layer), follows_layer(forward, index) && !host->ngrams,
                   (struct row_range){0, batch->n_rows});
     if (host->kind == MIXER_GDN)
         mix_gdn(forward, index, batch->n_rows);

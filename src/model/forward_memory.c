@@ -48,15 +48,22 @@ static struct layout lay_out(const idem_model *model, const struct backend *back
     }
     size_t n_rows = (size_t)limits->max_rows, n_logit_rows = (size_t)limits->max_logit_rows;
     size_t hidden_bytes = activation_row_bytes(backend, config->hidden_size);
+    size_t *carried = layout.carried_row_bytes, n_pass_rows = (size_t)limits->max_pass_rows;
+    carried[RESIDUAL] = f32_row_bytes(residual_width(config));
+    carried[DELTA] = hidden_bytes;
+    carried[LOW] = config->streams.width ? f32_row_bytes(streams_low_width(&config->streams)) : 0;
+    if (!model->head.n_parts) n_logit_rows = n_pass_rows = 0;
+    layout.head_input = n_pass_rows ? KEPT : NORMED;
     const size_t sizes[N_ARRAYS] = {
-        [RESIDUAL] = n_rows * f32_row_bytes(residual_width(config)),
-        [DELTA] = n_rows * hidden_bytes,
-        [LOW] = config->streams.width ? n_rows * f32_row_bytes(streams_low_width(&config->streams)) : 0,
+        [RESIDUAL] = n_rows * carried[RESIDUAL],
+        [DELTA] = n_rows * carried[DELTA],
+        [LOW] = n_rows * carried[LOW],
         [NORMED] = n_rows * hidden_bytes,
         [WIDE] = n_rows * activation_row_bytes(backend, wide),
         [HEADS] = n_rows * activation_row_bytes(backend, heads),
         [ROUTES] = config->moe.n_experts ? n_rows * f32_row_bytes(config->moe.n_experts + 1) : 0,
         [SELECTED] = n_rows * (size_t)config->attention.n_kept_blocks * sizeof(int32_t),
+        [KEPT] = n_pass_rows * hidden_bytes,
         [GATHERED] = n_logit_rows * hidden_bytes,
         [LOGITS] = n_logit_rows * f32_row_bytes(config->n_vocab),
     };
@@ -82,18 +89,24 @@ static struct matrix_spec *describe_workload(const idem_model *model, const stru
     for (int i = 0; i < config->n_layers; i++)
         n_matrices += list_matrices(&model->layers[i], matrices + n_matrices);
     n_matrices += list_matrices(&model->final, matrices + n_matrices);
-    matrices[n_matrices++] = model->head;
-    *workload = (struct workload){.max_rows = limits->max_rows,
-                                  .max_spans = MIN(limits->max_sequences, limits->max_rows),
-                                  .max_context = limits->max_context,
-                                  .max_logit_rows = limits->max_logit_rows,
-                                  .gdn = config->gdn,
-                                  .attention = config->attention,
-                                  .matrices = matrices,
-                                  .n_matrices = n_matrices,
-                                  .moe = config->moe,
-                                  .streams = config->streams,
-                                  .n_pages = limits->n_pages};
+    if (model->head.n_parts) matrices[n_matrices++] = model->head;
+    *workload = (struct workload){
+        .max_rows = limits->max_rows,
+        .max_spans = MIN(limits->max_sequences, limits->max_rows),
+        .max_context = limits->max_context,
+        .max_logit_rows = limits->max_logit_rows,
+        .gdn = config->gdn,
+        .attention = config->attention,
+        .matrices = matrices,
+        .n_matrices = n_matrices,
+        .moe = config->moe,
+        .streams = config->streams,
+    };
+    for (int i = 0; i < config->n_layers; i++) {
+        if (model->layers[i].kind != MIXER_ATTENTION) continue; /* a slice may have none */
+        workload->n_pages = limits->n_pages;
+        workload->n_mapped_pages = limits->n_mapped_pages;
+    }
     return matrices;
 }
 
@@ -144,7 +157,10 @@ static idem_status take_memory(struct forward *forward, const struct forward_lim
     free(matrices);
     TRY(status);
     TRY(take_bytes(backend, layout->array_bytes, &forward->arrays, err));
-    TRY(take_bytes(backend, (size_t)limits->n_pages * layout->page_bytes, &forward->pages, err));
+    size_t mapped_bytes = (size_t)limits->n_mapped_pages * layout->page_bytes;
+    TRY(take_bytes(backend, (size_t)limits->n_pages * layout->page_bytes - mapped_bytes, &forward->pages,
+                   err));
+    if (mapped_bytes) TRY(backend->ops->map(backend, mapped_bytes, &forward->mapped_pages, err));
     TRY(take_bytes(backend, (size_t)limits->n_slots * layout->slot_bytes, &forward->slots, err));
     TRY(rope_open(&forward->rope, config, limits->max_context, backend, err));
     TRY(device_weights_open(&forward->weights, forward->model, backend, limits->placement, err));
@@ -171,6 +187,7 @@ void forward_close(struct forward *forward) {
     rope_close(&forward->rope, backend);
     backend->ops->release(backend, forward->slots);
     backend->ops->release(backend, forward->pages);
+    if (forward->mapped_pages.host) backend->ops->unmap(backend, &forward->mapped_pages);
     backend->ops->release(backend, forward->arrays);
     free(forward->ngram_embeddings);
     free(forward->places);
@@ -178,6 +195,10 @@ void forward_close(struct forward *forward) {
 }
 
 struct forward_memory forward_memory(const struct forward *forward) {
-    return (struct forward_memory){forward->pages, forward->slots, forward->layout.page_bytes,
-                                   forward->layout.slot_bytes};
+    return (struct forward_memory){forward->pages,
+                                   forward->slots,
+                                   forward->layout.page_bytes,
+                                   forward->layout.slot_bytes,
+                                   forward->mapped_pages.device,
+                                   forward->backend};
 }

@@ -18,6 +18,7 @@ enum array {
     HEADS,    /* a mixer's heads, or the n-gram embeddings */
     ROUTES,   /* f32 [rows][n_experts + 1] */
     SELECTED, /* int32 [rows][n_kept_blocks] */
+    KEPT,     /* [pass rows][hidden]: the head's input, if a pass comes as several batches */
     GATHERED, /* [logit rows][hidden] */
     LOGITS,   /* f32 [logit rows][vocab] */
     N_ARRAYS
@@ -34,6 +35,8 @@ struct layer_place {
 struct layout {
     size_t page_bytes, slot_bytes;
     size_t offsets[N_ARRAYS], array_bytes;
+    size_t carried_row_bytes[LOW + 1];
+    enum array head_input;
 };
 
 struct forward {
@@ -44,11 +47,16 @@ struct forward {
     struct device_weights weights;
     struct rope rope;
     uint8_t *pages, *slots, *arrays; /* device */
-    void *ngram_embeddings;          /* host [rows][ngram_width], on their way to HEADS */
+    struct mapping mapped_pages;
+    void *ngram_embeddings; /* host [rows][ngram_width], on their way to HEADS */
 };
 
 static inline void *array(const struct forward *forward, enum array name) {
     return forward->arrays + forward->layout.offsets[name];
+}
+
+static inline void *mapped_part(const struct forward *forward, size_t offset) {
+    return forward->mapped_pages.device ? forward->mapped_pages.device + offset : NULL;
 }
 
 /* The rows from `first` to the end of a batch. */

@@ -23,6 +23,15 @@ static void *hash_weights(void *argument) {
     return NULL;
 }
 
+/* The split follows the free memory, which loading changes, and the fingerprint may name it. */
+static idem_status fix_split(const idem_model *model, idem_engine_options *options, idem_error *err) {
+    if (!options->device || !strchr(options->device, ',')) return IDEM_OK;
+    idem_plan plan;
+    TRY(idem_engine_plan(model, options, &plan, err));
+    memcpy(options->split, plan.split, sizeof plan.split);
+    return IDEM_OK;
+}
+
 /* The fingerprint and the engine both read every weight. Side by side, the disk is read once. */
 static idem_status load_engine(struct service *service, const idem_engine_options *options, idem_error *err) {
     struct hashing hashing = {.service = service, .options = options};
@@ -45,7 +54,9 @@ idem_status service_open(struct service *service, const idem_model *model, const
                     [BUDGET_BYTES] = {.what = "bytes of memory", .limit = MAX_RESERVED_BYTES}},
     };
     TRY(decider_open(model, &service->decider, err));
-    TRY(load_engine(service, options, err));
+    idem_engine_options fixed = *options;
+    TRY(fix_split(model, &fixed, err));
+    TRY(load_engine(service, &fixed, err));
     service->context = (size_t)MIN(runner_plan(service->runner)->context, service->info->max_context);
     return IDEM_OK;
 }

@@ -42,11 +42,11 @@ static struct rig *rig_open(const idem_model *model, struct sizes sizes) {
                                          .caches = true};
     rig->pages = calloc((size_t)sizes.n_pages, sizeof *rig->pages);
     rig->slots = calloc((size_t)rig->limits.forward.n_slots, sizeof *rig->slots);
-    struct forward_memory memory = {rig->pages, rig->slots, sizeof *rig->pages,
-                                    sizes.attention_only ? 0 : sizeof *rig->slots};
     const idem_engine_options options = {.device = "cpu", .n_threads = 1};
     assert_int_equal(plan_open_backend(model, &options, &rig->backend, NULL), IDEM_OK);
-    assert_int_equal(cache_open(&rig->cache, model, rig->backend, &memory, &rig->limits, NULL), IDEM_OK);
+    struct forward_memory memory = {rig->pages, rig->slots, sizeof *rig->pages,
+                                    sizes.attention_only ? 0 : sizeof *rig->slots, .backend = rig->backend};
+    assert_int_equal(cache_open(&rig->cache, model, &memory, 1, &rig->limits, NULL), IDEM_OK);
     assert_int_equal(scheduler_open(&rig->scheduler, &rig->cache, &rig->limits.forward, NULL), IDEM_OK);
     return rig;
 }

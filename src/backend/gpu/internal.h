@@ -138,6 +138,11 @@ void gpu_redirect_attention(const struct gpu *gpu, struct attention_args *args);
 void gpu_stage_pages(struct gpu *gpu, const struct attention_layer *layer);
 void gpu_stage_keys(struct gpu *gpu, const struct index_layer *layer, struct select_args *select);
 
+/* mapped.c */
+idem_status gpu_map(struct backend *backend, size_t n_bytes, struct mapping *out, idem_error *err);
+void gpu_unmap(struct backend *backend, struct mapping *mapping);
+void gpu_move_mapped(struct backend *backend, void *to, void *from, size_t n_bytes, bool exchanges);
+
 /* attention.c */
 /* Returns the bytes of scratch that it needs. */
 size_t gpu_plan_attention(const struct gpu *gpu, const struct workload *workload, struct capacity *capacity);

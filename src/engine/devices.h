@@ -1,0 +1,16 @@
+/* The devices that an engine's options name, and the layers that each gets. */
+#ifndef IDEM_ENGINE_DEVICES_H
+#define IDEM_ENGINE_DEVICES_H
+
+#include "model/relay.h"
+
+/* Gives a zeroed relay a leg with an open back end for each device. Close it after a failure too. */
+idem_status devices_open(const idem_model *model, const idem_engine_options *options, struct relay *relay,
+                         idem_error *err);
+/* What each leg may take. A device that is named several times is shared evenly. */
+void devices_available(const struct relay *relay, size_t available[IDEM_MAX_DEVICES]);
+/* Sets each leg's slice: as the options say, or so that the fullest device is as empty as can be. */
+idem_status devices_split(const idem_model *model, const idem_engine_options *options,
+                          const size_t available[IDEM_MAX_DEVICES], struct relay *relay, idem_error *err);
+
+#endif
