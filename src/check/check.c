@@ -1,16 +1,17 @@
 /* idem_check: the self-test of a device. */
 #include <stdio.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "check/suites.h"
-#include "model/model.h"
+#include "engine/devices.h"
 
 static idem_status conclude(const struct harness *harness, idem_error *err) {
     if (harness->n_selected == 0)
         return FAIL(
             err, IDEM_ERR_ARGUMENT,
             "no check has '%s' in its name: names start with embed, add_norm, summarize, matmul, gdn, "
-            "attention, moe, streams, ple, qsa, kv-int8, kernels, promise, cache or memory",
+            "attention, moe, streams, ple, qsa, kv-int8, kernels, promise, cache, memory, split or kv-host",
             harness->options.only);
     if (harness->n_failed == 0) return IDEM_OK;
     return FAIL(err, IDEM_ERR_CHECK, "%d of %d checks failed%s; the first was %s", harness->n_failed,
@@ -65,24 +66,56 @@ static idem_status sample_other_modes(struct harness *harness, idem_engine_optio
     return IDEM_OK;
 }
 
-static idem_status check_device(struct harness *harness, const idem_model *model, idem_engine_options engine,
+/* For a list of devices: settles the math and the split as an engine would, since neither may then change. */
+static idem_status settle_list(const idem_model *model, idem_engine_options *engine, bool *is_mixed,
+                               idem_error *err) {
+    struct relay relay = {0};
+    idem_status status =
+        devices_open(model ? model : &(idem_model){.weight_type = TYPE_BF16}, engine, &relay, err);
+    if (status == IDEM_OK) {
+        engine->math = relay.legs[0].backend->math;
+        *is_mixed = devices_are_mixed(&relay);
+    }
+    relay_close(&relay);
+    if (status != IDEM_OK || !model) return status;
+    idem_plan plan;
+    TRY(idem_engine_plan(model, engine, &plan, err));
+    memcpy(engine->split, plan.split, sizeof plan.split);
+    return IDEM_OK;
+}
+
+/* Of several devices, the first is checked alone, and all of them with the caller's model and in check_split.
+ */
+static idem_status check_device(struct harness *harness, const idem_model *model, idem_engine_options all,
                                 idem_error *err) {
+    bool is_list = all.device && strchr(all.device, ','), is_mixed = false,
+         picks_math = all.math == IDEM_MATH_AUTO;
+    if (is_list) TRY(settle_list(model, &all, &is_mixed, err));
+    if (!is_list || !model) memset(all.split, 0, sizeof all.split);
+    idem_engine_options engine = all;
+    memset(engine.split, 0, sizeof engine.split);
+    char name[sizeof harness->backend->device];
+    if (is_list) snprintf(name, sizeof name, "%.*s", (int)strcspn(all.device, ","), all.device);
+    if (is_list) engine.device = name;
     TRY(open_backend(harness, engine, model ? model->weight_type : TYPE_BF16, err));
-    bool is_gpu = harness->backend->is_gpu, real_gpu = is_gpu && !harness->backend->is_emulated;
-    bool every_mode = is_gpu && !model && engine.math == IDEM_MATH_AUTO;
+    const struct backend *backend = harness->backend;
+    bool is_gpu = backend->is_gpu, real_gpu = is_gpu && !backend->is_emulated;
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(backend->device, " "), backend->device);
+    if (!is_list) all.device = name;
     idem_check_size size = harness->options.size;
     harness->full = size == IDEM_CHECK_AUTO ? real_gpu : size == IDEM_CHECK_FULL;
-    report_device(&harness->report, harness->backend, harness->full);
+    report_device(&harness->report, backend, harness->full);
 
     check_operations(harness);
     if (harness->options.on_report) measure_speeds(harness);
-    engine.math = harness->backend->math;
+    all.math = engine.math = backend->math;
     close_backend(harness);
     if (!is_gpu) TRY(check_kernel_sets(harness, engine, err));
-    check_promise(harness, model, &engine, is_gpu);
-    check_cache(harness, model, &engine, is_gpu && !real_gpu);
+    check_promise(harness, model, model ? &all : &engine, is_gpu);
+    check_cache(harness, model, model ? &all : &engine, is_gpu && !real_gpu);
     if (is_gpu) check_memory(harness, model, &engine);
-    return every_mode ? sample_other_modes(harness, engine, err) : IDEM_OK;
+    check_split(harness, model, &all, (struct device_traits){is_gpu, is_mixed});
+    return is_gpu && !model && picks_math ? sample_other_modes(harness, engine, err) : IDEM_OK;
 }
 
 static idem_status send_report(const struct harness *harness, double seconds, idem_error *err) {

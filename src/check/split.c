@@ -4,7 +4,7 @@
 
 #include "check/script.h"
 #include "check/suites.h"
-#include "engine/devices.h"
+#include "model/model.h"
 
 enum { N_SHORT = 3, N_MORE = 2, MAX_LIST = IDEM_MAX_DEVICES * 32, LARGE_MODEL = 50000000 /* parameters */ };
 
@@ -74,8 +74,8 @@ static const char *name_devices(struct trial *trial, const char *list, int n_dev
     return names;
 }
 
-/* A short request and a long one share passes. Two more then push the long one's last page and its state out to
- * the host, from where its second turn must get them. */
+/* A short request and a long one share passes. Two more then push the long one's last page and its state out
+ * to the host, from where its second turn must get them. */
 enum { SHORT, LONG, OTHER, SECOND_TURN };
 
 static void record_turns(struct script *script, idem_engine_options options, struct lengths lengths) {
@@ -99,7 +99,8 @@ static void play_turns(struct script *script, idem_engine_options options) {
     size_t n_cached = line_finish(script, &lines[SECOND_TURN]);
     const idem_plan *plan = idem_engine_describe(script->engine);
     size_t n_spills = idem_engine_statistics(script->engine).n_spills;
-    if (n_cached + 1 != lines[LONG].n_tokens || !n_spills || plan->piece_rows >= (int)lines[LONG].request.n_prompt)
+    if (n_cached + 1 != lines[LONG].n_tokens || !n_spills ||
+        plan->piece_rows >= (int)lines[LONG].request.n_prompt)
         trial_fail(script->trial, "too little was tested: %zu tokens reused, %zu spills, pieces of %d rows",
                    n_cached, n_spills, plan->piece_rows);
 }
@@ -136,7 +137,6 @@ static void split_layers(struct trial *trial, const void *parameters) {
     if (!s->is_mixed) record_turns(script, alone, lengths);
 
     if (s->model) {
-        if (count_devices(options.device) == 1) memset(options.split, 0, sizeof options.split);
         options.device = name_devices(trial, s->options.device, MAX(count_devices(s->options.device), 2));
         try_split(script, s, options, lengths);
         return;
@@ -184,7 +184,8 @@ static void limit_pages(struct trial *trial, const void *parameters) {
         play_together(script, line, twin);
         size_t n_reused = idem_engine_statistics(script->engine).n_reused;
         if (!idem_engine_describe(script->engine)->kv_host_bytes || n_reused < PAGE_TOKENS)
-            trial_fail(trial, "too little was tested: no page was on the host, or %zu tokens were reused", n_reused);
+            trial_fail(trial, "too little was tested: no page was on the host, or %zu tokens were reused",
+                       n_reused);
     }
 }
 
@@ -193,10 +194,14 @@ static void check_subject(struct harness *harness, struct subject s, const char 
     /* Two of the tiny models have all that pages can differ in.  */
     bool is_sparse = s.tiny && s.tiny->budget;
     if (!is_gpu || (s.tiny && !is_sparse && !harness->full && strcmp(name, "tiny-plain") != 0)) return;
+    char first_device[MAX_LIST];
+    snprintf(first_device, sizeof first_device, "%.*s", (int)strcspn(s.options.device, ","),
+             s.options.device);
     if (s.model) {
         trial_run(harness, limit_pages, &s, "kv-host/model");
         return;
     }
+    s.options.device = first_device;
     for (s.options.kv = IDEM_KV_AUTO; s.options.kv <= IDEM_KV_INT8; s.options.kv++)
         trial_run(harness, limit_pages, &s, "kv-host/%s/%s", name, s.options.kv ? "int8" : "plain");
 }

@@ -29,4 +29,12 @@ void check_cache(struct harness *harness, const idem_model *model, const idem_en
 /* For a GPU. */
 void check_memory(struct harness *harness, const idem_model *model, const idem_engine_options *options);
 
+struct device_traits {
+    bool is_gpu, is_mixed;
+};
+
+/* options->device names one device or several, and never `auto`. */
+void check_split(struct harness *harness, const idem_model *model, const idem_engine_options *options,
+                 struct device_traits traits);
+
 #endif

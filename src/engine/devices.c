@@ -69,6 +69,12 @@ idem_status devices_open(const idem_model *model, const idem_engine_options *opt
                 misfit->device, math_name(first->math));
 }
 
+bool devices_are_mixed(const struct relay *relay) {
+    for (const struct leg *leg = relay->legs + 1; leg <= relay_last(relay); leg++)
+        if (strcmp(leg->backend->kind, relay->legs[0].backend->kind) != 0) return true;
+    return false;
+}
+
 void devices_available(const struct relay *relay, size_t available[IDEM_MAX_DEVICES]) {
     for (int i = 0; i < relay->n_legs; i++) {
         struct backend *backend = relay->legs[i].backend;

@@ -6,12 +6,6 @@
 #include "base/numerics.h"
 #include "engine/devices.h"
 
-static bool is_mixed(const struct relay *relay) {
-    for (const struct leg *leg = relay->legs + 1; leg <= relay_last(relay); leg++)
-        if (strcmp(leg->backend->kind, relay->legs[0].backend->kind) != 0) return true;
-    return false;
-}
-
 /* What decides the bits is the kind of device that runs each layer. */
 static uint64_t hash_kinds(const struct relay *relay) {
     uint64_t hash = 0;
@@ -27,7 +21,7 @@ static idem_status describe(const idem_model *model, const idem_engine_options *
     const struct backend *backend = relay->legs[0].backend;
     char kind[sizeof backend->kind];
     memcpy(kind, backend->kind, sizeof kind);
-    if (is_mixed(relay)) {
+    if (devices_are_mixed(relay)) {
         size_t available[IDEM_MAX_DEVICES];
         devices_available(relay, available);
         TRY(devices_split(model, options, available, relay, err));

@@ -19,12 +19,22 @@ struct rig {
     struct cache cache;
     struct scheduler scheduler;
     bool checks_every_page;
+    struct backend_ops ops; /* the CPU's, as if some of the pages were mapped */
 };
 
 struct sizes {
     int n_pages, n_sequences, chunk, n_snapshots, n_host;
     bool attention_only;
+    int n_mapped;
 };
+
+static void move_mapped(struct backend *backend, void *to, void *from, size_t n_bytes, bool exchanges) {
+    (void)backend;
+    uint64_t old[PAGE_TOKENS];
+    memcpy(old, to, n_bytes);
+    memcpy(to, from, n_bytes);
+    if (exchanges) memcpy(from, old, n_bytes);
+}
 
 static struct rig *rig_open(const idem_model *model, struct sizes sizes) {
     struct rig *rig = calloc(1, sizeof *rig);
@@ -35,8 +45,9 @@ static struct rig *rig_open(const idem_model *model, struct sizes sizes) {
                                                      .max_context = sizes.n_pages * PAGE_TOKENS,
                                                      .max_sequences = sizes.n_sequences,
                                                      .n_pages = sizes.n_pages,
-                                                     .n_slots = sizes.n_sequences + sizes.n_snapshots},
-                                         .n_host_pages = 4 * sizes.n_host,
+                                                     .n_slots = sizes.n_sequences + sizes.n_snapshots,
+                                                     .n_mapped_pages = sizes.n_mapped},
+                                         .n_host_pages = sizes.n_mapped ? 0 : 4 * sizes.n_host,
                                          .n_host_slots = sizes.attention_only ? 0 : sizes.n_host,
                                          .pass_rows = sizes.chunk,
                                          .caches = true};
@@ -44,8 +55,15 @@ static struct rig *rig_open(const idem_model *model, struct sizes sizes) {
     rig->slots = calloc((size_t)rig->limits.forward.n_slots, sizeof *rig->slots);
     const idem_engine_options options = {.device = "cpu", .n_threads = 1};
     assert_int_equal(plan_open_backend(model, &options, &rig->backend, NULL), IDEM_OK);
-    struct forward_memory memory = {rig->pages, rig->slots, sizeof *rig->pages,
-                                    sizes.attention_only ? 0 : sizeof *rig->slots, .backend = rig->backend};
+    struct forward_memory memory = {rig->pages,
+                                    rig->slots,
+                                    sizeof *rig->pages,
+                                    sizes.attention_only ? 0 : sizeof *rig->slots,
+                                    rig->pages + sizes.n_pages - sizes.n_mapped,
+                                    rig->backend};
+    rig->ops = *rig->backend->ops;
+    rig->ops.move_mapped = move_mapped;
+    rig->backend->ops = &rig->ops;
     assert_int_equal(cache_open(&rig->cache, model, &memory, 1, &rig->limits, NULL), IDEM_OK);
     assert_int_equal(scheduler_open(&rig->scheduler, &rig->cache, &rig->limits.forward, NULL), IDEM_OK);
     return rig;
@@ -223,6 +241,7 @@ static void any_budget_gives_every_job_its_own_prefix(void **state) {
         sizes.chunk = 1 + draw(&key, seed % 10 ? 300 : 8);
         sizes.n_snapshots = draw(&key, 6);
         sizes.n_host = draw(&key, 4);
+        if (seed % 5 == 1) sizes.n_mapped = draw(&key, sizes.n_pages);
         struct rig *rig = rig_open(*state, sizes);
         play(rig, key, 150);
         n_reused += rig->scheduler.statistics.n_reused;
@@ -247,6 +266,24 @@ static void memory_is_flat_over_10000_requests(void **state) {
     for (uint64_t round = 1; round < 10; round++) {
         play(rig, round, 1000);
         assert_in_range(mallinfo2().uordblks, 0, n_bytes + 100000);
+    }
+    rig_close(rig);
+}
+
+/* Cached pages give up the device to a running job, which then keeps its newest pages there. */
+static void older_pages_are_the_mapped_ones(void **state) {
+    enum { N_PAGES = 24, N_ON_DEVICE = 4, N_TOKENS = 12 * PAGE_TOKENS };
+    struct rig *rig = rig_open(*state, (struct sizes){N_PAGES, 2, 100, 4, .n_mapped = N_PAGES - N_ON_DEVICE});
+    for (uint64_t key = 1; key <= 3; key++) {
+        int32_t *ids = make_ids(key, N_TOKENS);
+        idem_job *job = submit(rig, (idem_request){ids, N_TOKENS, .max_tokens = 2});
+        while (job->position < N_TOKENS) {
+            step(rig);
+            for (int i = 0; i < job->n_pages; i++)
+                assert_int_equal(job->pages[i] < N_ON_DEVICE, i >= job->n_pages - N_ON_DEVICE);
+        }
+        finish(rig, job);
+        free(ids);
     }
     rig_close(rig);
 }
@@ -416,6 +453,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_budget_gives_every_job_its_own_prefix),
         cmocka_unit_test(memory_is_flat_over_10000_requests),
+        cmocka_unit_test(older_pages_are_the_mapped_ones),
         cmocka_unit_test(a_prefix_that_arrives_together_is_read_once),
         cmocka_unit_test(a_lone_prompt_takes_one_more_pass_and_can_change_its_tail),
         cmocka_unit_test(snapshots_lie_at_turns_forks_and_strides),
