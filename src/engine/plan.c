@@ -257,7 +257,9 @@ static idem_status add_device(const struct planner *planner, size_t available, i
     plan->scratch_bytes += bytes.parts.scratch;
     plan->available_bytes += available;
     plan->cache_bytes += bytes.cache;
-    plan->driver_bytes += backend->driver_bytes;
+    bool is_new = true;
+    for (int i = 0; i < plan->n_devices; i++) is_new &= strcmp(plan->shares[i].device, backend->device) != 0;
+    if (is_new) plan->driver_bytes += backend->driver_bytes;
     plan->streamed_bytes += bytes.parts.host;
     plan->streamed_layers += planner->placement.n_dense_layers;
     if (planner->placement.n_expert_layers) {

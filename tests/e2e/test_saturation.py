@@ -32,6 +32,7 @@ def command(request, idem, loud_model):
         done = idem(name, *options, stdin=stdin, env={"LD_LIBRARY_PATH": str(EMULATOR)})
         return [json.loads(line) for line in done.stdout.splitlines()], done.stderr
 
+    run.device = request.param
     return run
 
 
@@ -39,7 +40,12 @@ def test_score_counts_saturated_tokens(command):
     shared = [1, LOUD, 2, LOUD, 3, 4]
     prompts = [[*shared, LOUD], [*shared, 5], shared[:3], [8, 9]]
     stdin = "\n".join(json.dumps(ids) for ids in prompts)
-    for options, cached in [([], [0, 5, 2, 0]), (["--no-cache", "--chunk", 3], [0] * 4)]:
+    split = ["--device", f"{command.device},{command.device}", "--chunk", 16]
+    for options, cached in [
+        ([], [0, 5, 2, 0]),
+        (["--no-cache", "--chunk", 3], [0] * 4),
+        (split, [0, 5, 2, 0]),
+    ]:
         replies, stderr = command("score", "f16", *options, stdin=stdin)
         assert [reply.get("saturated_tokens") for reply in replies] == [3, 2, 1, None]
         assert [reply["cached_tokens"] for reply in replies] == cached
