@@ -20,6 +20,7 @@ from typing import Any
 import operations
 import prefill
 import report_moe
+import report_streaming
 import torch
 from networks import Shape, describe_host, hide_fla, random_network
 
@@ -179,6 +180,12 @@ def kernel_suite(suite: Callable[[argparse.Namespace], Any], args: argparse.Name
     return {"table": suite(argparse.Namespace(timer=args.timer, device=args.device, kernels="auto"))}
 
 
+def streaming(args: argparse.Namespace) -> Results:
+    if args.trial:
+        raise Unavailable("needs a GPU")
+    return report_streaming.measure(args)
+
+
 def flashqla(args: argparse.Namespace) -> Results:
     if not importlib.util.find_spec("flash_qla"):
         raise Unavailable("not installed")
@@ -221,6 +228,7 @@ MEASURES: dict[str, Callable[[argparse.Namespace], Results]] = {
     "experts": report_moe.experts,
     "prefill-moe": report_moe.moe_prefill,
     "prefill-next": report_moe.flash_next_prefill,
+    "streaming": streaming,
     "llama.cpp": llama_cpp,
     "flashqla": flashqla,
 }

@@ -151,6 +151,43 @@ def long_prompts_table(results: Results) -> Table:
     ]
 
 
+def phase_speed(phase: Results) -> float:
+    return float(1e3 * phase["tokens"] / phase["ms"])
+
+
+def streaming_table(results: Results) -> Table:
+    runs = results["runs"]
+
+    def streamed(label: str, phase: str, figure: Callable[[Results], float], form: str) -> list[str]:
+        phases = [run["timed"][phase] for run in runs]
+        return [label, *(form.format(figure(p)) if p["uses"] and p["bytes"] else "" for p in phases)]
+
+    def bus_limit(phase: Results) -> float:
+        return float(phase["tokens"] * results["bus_bytes_per_s"] / phase["bytes"])
+
+    table = [
+        ["`--gpu-memory`", f"{results['budget_bytes'] / GIB:g} GiB", "not given"],
+        row("Peak by the driver's count, GiB", [run["peak_bytes"] / GIB for run in runs], "{:.2f}"),
+        row("Pinned on the host, GiB", [run["streamed_bytes"] / GIB for run in runs], "{:.2f}"),
+        [
+            "Cached experts of each layer",
+            *(str(run["cached_experts"]) if run["streamed_bytes"] else "all" for run in runs),
+        ],
+        row("Chunk", [run["chunk"] for run in runs], "{}"),
+        row("Loading, s", [run["load_seconds"] for run in runs], "{:.1f}"),
+    ]
+    for phase, form in {"prefill": "{:,.0f}", "decode": "{:.1f}"}.items():
+        phases = [run["timed"][phase] for run in runs]
+        table += [
+            row(f"{phase.title()} of {phases[0]['tokens']}, tokens/s", list(map(phase_speed, phases)), form),
+            streamed("The bus's limit for it, tokens/s", phase, bus_limit, form),
+            streamed("Its hit rate", phase, lambda p: p["hits"] / p["uses"], "{:.1%}"),
+        ]
+    short = [run["short"]["prefill"] for run in runs]
+    table.append(row(f"A prompt of {short[0]['tokens']}, ms", [phase["ms"] for phase in short], "{:.0f}"))
+    return [*table, ["Digest of the logits", *(f"`{run['digest']}`" for run in runs)]]
+
+
 # In the order in which they run. None stands for prefill_table, which joins sections.
 SECTIONS: dict[str, Callable[[Results], Table] | None] = {
     "prefill-9b": None,
@@ -168,6 +205,7 @@ SECTIONS: dict[str, Callable[[Results], Table] | None] = {
     "experts": experts_table,
     "prefill-moe": long_prompts_table,
     "prefill-next": long_prompts_table,
+    "streaming": streaming_table,
     "llama.cpp": None,
     "flashqla": kernel_table,
 }
@@ -301,6 +339,30 @@ BARS = [
         False,
         0.7,
         "{:.1%}",
+    ),
+    Bar(
+        "Streaming Flash-Next in 16 GiB, 32768 tokens: tokens/s",
+        "streaming",
+        lambda results: phase_speed(results["runs"][0]["timed"]["prefill"]),
+        False,
+        6000,
+        "{:,.0f}",
+    ),
+    Bar(
+        "The same: peak by the driver's count",
+        "streaming",
+        lambda results: results["runs"][0]["peak_bytes"] / GIB,
+        True,
+        16,
+        "{:.2f} GiB",
+    ),
+    Bar(
+        "The same: digests of the logits, with and without the budget",
+        "streaming",
+        lambda results: len({run["digest"] for run in results["runs"]}),
+        True,
+        1,
+        "{}",
     ),
 ]
 

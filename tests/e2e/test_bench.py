@@ -123,6 +123,21 @@ def test_long_prompt_targets(render):
     assert "| Stage `moe`, ms | 1,024.0 | 12,000.0 | 150.0 |" in page
 
 
+def test_streaming_targets(render):
+    def run(ms, n_bytes, digest):
+        phase = {"tokens": 32768, "ms": ms, "bytes": n_bytes, "uses": n_bytes and 8, "hits": 1}
+        sizes = {"peak_bytes": 17 << 30, "streamed_bytes": n_bytes, "cached_experts": 64, "chunk": 16384}
+        jobs = {"timed": {"prefill": phase, "decode": phase}, "short": {"prefill": phase}}
+        return {**sizes, **jobs, "load_seconds": 9, "digest": digest}
+
+    runs = [run(4096, 80e9, "a"), run(2048, 0, "b")]
+    page = render({"streaming": measured(budget_bytes=16 << 30, bus_bytes_per_s=40e9, runs=runs)})
+    assert verdict(page, "Streaming") == ("8,000", "met")
+    assert verdict(page, "The same: peak") == ("17.00 GiB", "**missed**")
+    assert verdict(page, "The same: digests") == ("2", "**missed**")
+    assert "| The bus's limit for it, tokens/s | 16,384 |  |\n| Its hit rate | 12.5% |  |" in page
+
+
 def test_follow_ups_come_from_the_cache():
     command = [BUILD / "bench_long", "cpu", "tiny-next"]
     steps = map(json.loads, subprocess.check_output([*command, "40", "150", "70+9", "150+9"]).splitlines())
