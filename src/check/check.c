@@ -27,6 +27,7 @@ static void check_operations(struct harness *harness) {
     check_gdn(harness);
     check_attention(harness);
     check_moe(harness);
+    check_expert_cache(harness);
     check_streams(harness);
     check_ple(harness);
     check_index(harness);

@@ -59,7 +59,7 @@ static struct budgets list_budgets(struct trial *trial, const idem_model *model,
     return budgets;
 }
 
-/* The short request changes which experts are cached before the second long one has the others copied. */
+/* The first request changes which experts are cached before the long one has the others copied. */
 static void write_script(struct script *script, struct lengths lengths) {
     int32_t *ids = trial_host(script->trial, (size_t)lengths.long_prompt, sizeof *ids);
     const int n_prompts[N_LINES] = {lengths.short_prompt, lengths.long_prompt, 1};

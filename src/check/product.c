@@ -114,3 +114,16 @@ void product_rerun(struct trial *trial, const struct product *product, int first
     expect_same(trial, what, &out, &product->out, first_row);
     trial_release(trial, mark);
 }
+
+const struct tensor *random_experts(struct trial *trial, enum tensor_type type, int n_experts, int n_rows,
+                                    int n_cols) {
+    struct tensor all = random_tensor(trial, type, n_experts * n_rows, n_cols);
+    struct tensor *experts = trial_host(trial, (size_t)n_experts, sizeof *experts);
+    for (int e = 0; e < n_experts; e++) {
+        experts[e] = all;
+        experts[e].n_rows = n_rows;
+        experts[e].seed = trial_key(trial);
+        if (!all.n_windows) experts[e].data = tensor_row(&all, e * n_rows);
+    }
+    return experts;
+}

@@ -6,6 +6,8 @@
 
 /* Weights that turn inputs of unit variance into outputs of unit variance. */
 struct tensor random_tensor(struct trial *trial, enum tensor_type type, int n_rows, int n_cols);
+const struct tensor *random_experts(struct trial *trial, enum tensor_type type, int n_experts, int n_rows,
+                                    int n_cols); /* [n_experts] */
 /* Goes round all the types. */
 enum tensor_type next_type(enum tensor_type type);
 
