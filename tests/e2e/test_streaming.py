@@ -32,7 +32,9 @@ def budget_below(whole, n_bytes):
     return whole["driver_bytes"] + whole["total_bytes"] - n_bytes
 
 
-@pytest.mark.parametrize(("math", "only"), [("bf16", "memory/tiny/"), ("f16", "memory/tiny-next/")])
+@pytest.mark.parametrize(
+    ("math", "only"), [("bf16", "memory/cache"), ("bf16", "memory/tiny/"), ("f16", "memory/tiny-next/")]
+)
 def test_self_test(gpu, math, only):
     assert "1 passed, 0 failed, 0 skipped" in gpu("check", "--math", math, "--only", only).stdout
 
@@ -64,6 +66,16 @@ def test_only_routed_experts_cross_the_bus(plan):
     decode = streamed["timed"]["decode"]
     assert decode["uses"] == 3 * 3 * 3 and 0 < decode["hits"] < decode["uses"]
     assert decode["bytes"] == (decode["uses"] - decode["hits"]) * record_bytes
+
+
+def test_bench_gives_the_hit_rate(gpu, plan):
+    """The warm-up has cached the experts of the one token."""
+    options = ["--shape", "tiny-next", "--context", 2, "--sequences", 1, "--no-cache"]
+    budget = budget_below(plan(*options, "--gpu-memory", "2G"), 3 * MIB)
+    command = ["bench", *options, "--gpu-memory", budget, "--prompt", 1, "--generate", 0, "--repeat", 1]
+    [line] = json.loads(gpu(*command, "--json").stdout)
+    assert line["streaming"] == {"prefill": {"bytes": 0, "hit_rate": 1}}
+    assert "prefill streamed 0 B, and found 100.0% of its experts cached" in gpu(*command).stdout
 
 
 def test_plan_of_a_real_shape(plan):
