@@ -5,7 +5,7 @@ project(idem VERSION ${version} LANGUAGES C
         DESCRIPTION "Inference engine whose logits depend only on the tokens before them")
 
 option(IDEM_CUDA "Compile and embed the NVIDIA kernels if nvcc is found" ON)
-option(IDEM_AMD "Compile and embed the AMD kernels if clang-19 is found, and emulate them in tests" OFF)
+option(IDEM_AMD "Compile and embed the AMD kernels if clang-19 is found, and emulate them in tests" ON)
 option(IDEM_TESTS "Build the tests and the GPU emulator" ${PROJECT_IS_TOP_LEVEL})
 option(IDEM_WERROR "Treat warnings as errors" OFF)
 option(IDEM_FUZZ "Link the targets of tests/fuzz with libFuzzer, which needs Clang" OFF)

@@ -12,6 +12,12 @@ has_venv() { python3 -c 'import ensurepip, venv' &>/dev/null; }
 # need PACKAGE TEST...: PACKAGE is missing unless TEST succeeds.
 need() { "${@:2}" || missing+=("$1"); }
 
+# Before its first update, apt knows of no package at all.
+offered() { [[ -n $(apt-cache madison "$1") || -z $(apt-cache madison bash) ]]; }
+can_install() { has_program apt-get && { [[ $EUID -eq 0 ]] || has_program sudo; }; }
+# The same for what the build can do without: it is missing only where it can be installed.
+want() { if ! "${@:2}" && can_install && offered "$1"; then missing+=("$1"); fi; }
+
 find_missing() {
     missing=()
     need gcc has_program "${CC:-cc}"
@@ -34,6 +40,11 @@ find_missing() {
         need file has_program file
     fi
     if [[ ${1:-} == --python ]]; then need pkg-config has_program pkg-config; fi
+    if [[ ${CMAKE_FLAGS:-} != *IDEM_AMD=OFF* ]]; then
+        want clang-19 has_program clang-19
+        want lld-19 has_program ld.lld-19
+        if [[ ${1:-} == --python ]]; then want llvm-19 has_program llvm-objdump-19; fi
+    fi
     if [[ ${1:-} == --fuzz ]] && ! fuzz_compiler >/dev/null; then missing+=(clang-19 libclang-rt-19-dev); fi
     if [[ ${1:-} == --python ]]; then need python3-venv has_venv; fi
 }
@@ -53,6 +64,7 @@ say "Installing with ${as_root[*]:+sudo }apt-get: ${missing[*]}"
 # A machine that has just started often runs its own updates, so wait for the lock.
 apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
 "${apt[@]}" update || say "Some package lists could not be updated; going on with the others"
+find_missing "$@"
 "${apt[@]}" install --no-install-recommends "${missing[@]}" >/dev/null ||
     die "apt-get could not install: ${missing[*]}"
 

@@ -46,7 +46,7 @@ DEVICE struct words4 widen_codes(struct codes codes, uint32_t scale_bits) {
 DEVICE void fetch_runs(const struct stage_args *a, const struct place places[TOGETHER]) {
     if (!a->is_int8) {
         struct words4 words[TOGETHER];
-        UNROLL for (int i = 0; i < TOGETHER; i++) words[i] = *(const struct words4 *)places[i].stored;
+        UNROLL for (int i = 0; i < TOGETHER; i++) words[i] = run_at(places[i].stored);
         UNROLL for (int i = 0; i < TOGETHER; i++) * (struct words4 *)places[i].staged = words[i];
         return;
     }

@@ -21,6 +21,8 @@ struct frag_b {
     uint32_t r[4];
 };
 
+DEVICE struct words4 run_at(const void *place) { return *(const struct words4 *)place; }
+
 DEVICE int acc_slot(int element) { return element / 2 % 2; }
 DEVICE int slot_row(int slot) { return lane_index() / 4 + 8 * slot; }
 DEVICE int acc_row(int element) { return slot_row(acc_slot(element)); }

@@ -11,6 +11,7 @@
  *                                        computed there, where AMD would run out of registers to keep it
  *   lane_read, wave_any, wave_ballot     exchange between lanes
  *   count_bits, count_up                 the ones in a word; an atomic increment that returns the old count
+ *   run_at                               16 bytes in registers; AMD may keep a copied struct in memory
  *   copy_async, copy_commit, copy_wait   16-byte copies from global to shared memory, in groups
  *   pack_pair, pack_pair_saturated, unpack_low, unpack_high   two h16 in a word
  *   fast_exp2, fast_log2, fast_rcp, fast_rsqrt                the card's approximations: fixed for one kind

@@ -70,7 +70,7 @@ static const struct option_spec OPTIONS[] = {
     {"shape", "NAME[:TYPE]", ALL, TEXT, AT(shape), .help = "random weights in place of a model, as 9b:bf16"},
     {"lora", "DIR", ALL, TEXT, AT(lora), .help = "a PEFT adapter to merge into the model's weights"},
     {"yarn", "FACTOR", ALL, REAL, AT(yarn), "stretch the model's context with YaRN", 1, 1024},
-    {"device", "auto|cpu|cuda[:N]", ALL, TEXT, AT(engine.device), .help = "where to run; commas part several"},
+    {"device", "auto|cpu|cuda[:N]|hip[:N]", ALL, TEXT, AT(engine.device), .help = "where to run; commas part several"},
     {"split", "N,N...", ALL, INTEGERS, AT(split), "layers on each device (default: by free memory)", 1, 1024},
     {"kernels", "auto|portable", ALL, CHOICE, AT(engine.kernels), .help = "the kernel set"},
     {"math", MATH_MODES, ALL, CHOICE, AT(engine.math), .help = "the arithmetic of matrix products"},
