@@ -28,7 +28,8 @@ def wait_until(condition):
 
 def encode_request(path, body):
     data = json.dumps(body).encode()
-    return f"POST {path} HTTP/1.1\r\nHost: idem\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+    head = f"POST {path} HTTP/1.1\r\nHost: idem\r\nContent-Type: application/json\r\n"
+    return f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data
 
 
 def read_response(connection):
@@ -67,12 +68,9 @@ def join_chunks(chunks):
     return list(choices.values())
 
 
-class Server:
-    def __init__(self, process, log_path):
-        self.process, self.log_path = process, log_path
-        self.url = process.stdout.readline().strip()
-        assert self.url.startswith("http://127.0.0.1:"), log_path.read_text()
-        self.port = int(self.url.rpartition(":")[2])
+class Client:
+    def __init__(self, port):
+        self.port = port
 
     def connect(self, data=b""):
         connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
@@ -82,8 +80,9 @@ class Server:
     def fetch(self, path, body=None, headers=None, method=None):
         """(status, bytes). A body that is a dict is sent as JSON."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body
+        headers = ({"Content-Type": "application/json"} if isinstance(body, dict) else {}) | (headers or {})
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, PATIENCE)) as connection:
-            connection.request(method or ("GET" if body is None else "POST"), path, data, headers or {})
+            connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
             response = connection.getresponse()
             return response.status, response.read()
 
@@ -100,6 +99,14 @@ class Server:
 
     def complete(self, prompt, **fields):
         return self.call("/v1/completions", {"prompt": prompt, **fields})
+
+
+class Server(Client):
+    def __init__(self, process, log_path):
+        self.process, self.log_path = process, log_path
+        self.url = process.stdout.readline().strip()
+        assert self.url.startswith("http://127.0.0.1:"), log_path.read_text()
+        super().__init__(int(self.url.rpartition(":")[2]))
 
     def metrics(self):
         lines = self.fetch("/metrics")[1].decode().splitlines()

@@ -404,6 +404,11 @@ def user(*blocks):
         (MESSAGES, {"stop_sequences": [""]}, "'stop_sequences'"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "'previous_response_id' is not supported"),
         (RESPONSES, {"text": {"format": {"type": "json_object"}}}, "'text.format' is not supported"),
+        (
+            RESPONSES,
+            {"tools": [{"type": "function", "namespace": "a" * 128, "name": "b" * 128}]},
+            "1 to 256 bytes",
+        ),
         (RESPONSES, {"truncation": "auto"}, "'truncation' is not supported"),
         (RESPONSES, {"input": []}, "'input'"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "'input[0].type' is 'item_reference'"),

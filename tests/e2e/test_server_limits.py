@@ -112,6 +112,13 @@ def test_field_limits(server, key, most, past):
     assert f"'{key}'" in server.refusal(400, COMPLETIONS, {"prompt": "a", key: past})
 
 
+def test_stop_sequences(server):
+    body = protocols.request(MESSAGES, ASKED, max_tokens=0)
+    server.call(MESSAGES, body | {"stop_sequences": ["a" * 256] * 64})
+    for past in (["a"] * 65, ["a" * 257]):
+        assert "'stop_sequences'" in server.refusal(400, MESSAGES, body | {"stop_sequences": past})
+
+
 def test_number_of_biases(server):
     assert "at most 4096" in server.refusal(
         400, COMPLETIONS, {"prompt": "a", "logit_bias": dict.fromkeys(range(4097), 1)}
