@@ -50,9 +50,16 @@ struct sizes planner_useful_sizes(const struct planner *planner, const idem_engi
 
 idem_status planner_start_streaming(struct planner *planner, const idem_engine_options *options,
                                     size_t available) {
+    struct planner useful = *planner;
+    useful.sizes = planner_useful_sizes(planner, options);
     struct bytes bytes;
-    TRY(planner_measure(planner, planner_useful_sizes(planner, options), &bytes));
-    return total_bytes(&bytes) <= available ? IDEM_OK : planner_place(planner, 0);
+    TRY(settle(&useful, &bytes));
+    if (useful.n_bytes <= available) return IDEM_OK;
+    if (!options->chunk) useful.sizes.chunk = planner->backend->default_chunk;
+    TRY(planner_place(&useful, available));
+    if (useful.n_bytes > available || useful.placement.n_dense_layers) return planner_place(planner, 0);
+    planner->placement = (struct placement){.n_expert_layers = useful.placement.n_expert_layers};
+    return IDEM_OK;
 }
 
 idem_status planner_grow_streaming(struct planner *planner, const idem_engine_options *options,

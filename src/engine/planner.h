@@ -77,8 +77,8 @@ size_t planner_host_room(void);
 /* Keeps as much of the weights on the device as fits `budget` beside the sizes, or else as little as can be.
  */
 idem_status planner_place(struct planner *planner, size_t budget);
-/* With the least sizes: keeps the least of the weights on the device, unless all of them leave enough room.
- */
+/* With the least sizes: places the weights that no default may displace. Those are all of them if that leaves
+ * enough room, or else all but the experts if that does, or else as few as can be. */
 idem_status planner_start_streaming(struct planner *planner, const idem_engine_options *options,
                                     size_t available);
 /* Then grows what the options leave open, and gives the rest back to the weights. */

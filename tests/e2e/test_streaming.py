@@ -28,6 +28,11 @@ def plan(gpu):
     return lambda *args, **options: json.loads(gpu("info", "--json", *args, **options).stdout)["plan"]
 
 
+@pytest.fixture
+def host_bytes(idem):
+    return json.loads(idem("info", "--json").stdout)["devices"][0]["free_bytes"]
+
+
 def budget_below(whole, n_bytes):
     return whole["driver_bytes"] + whole["total_bytes"] - n_bytes
 
@@ -78,6 +83,13 @@ def test_bench_gives_the_hit_rate(gpu, plan):
     assert "prefill streamed 0 B, and found 100.0% of its experts cached" in gpu(*command).stdout
 
 
+def test_defaults_displace_experts_only(plan, host_bytes):
+    if host_bytes < 8 * GIB:
+        pytest.skip("the plan needs 8 GiB of free host memory")
+    found = plan("--shape", "35b-a3b:iq1_s", "--gpu-memory", "3G", card_mib=24 << 10)
+    assert (found["expert_layers"], found["streamed_layers"]) == (40, 0) and found["chunk"] >= 4096
+
+
 def test_plan_of_a_real_shape(plan):
     def within(budget):
         found = plan("--shape", "2b:q8_0", "--gpu-memory", budget, card_mib=24 << 10)
@@ -105,9 +117,8 @@ def test_plan_of_a_real_shape(plan):
         ),
     ],
 )
-def test_refusals_give_the_numbers(gpu, idem, shape, budget, message):
-    host = json.loads(idem("info", "--json").stdout)["devices"][0]
-    if "host" in message and host["free_bytes"] > 200 * GIB:
+def test_refusals_give_the_numbers(gpu, host_bytes, shape, budget, message):
+    if "host" in message and host_bytes > 200 * GIB:
         pytest.skip("this host has room for it")
     done = gpu("score", "--shape", shape, "--gpu-memory", budget, card_mib=32 << 10, stdin="[1, 2]", status=1)
     assert re.search(message, done.stderr) and not done.stdout
