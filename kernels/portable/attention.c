@@ -1,7 +1,34 @@
 /* The tiled part of attention (see attention.h). Block (item and KV head); a wave takes 16 queries. */
+#include "portable/kv_int8.h"
 #include "portable/softmax.h"
 
 enum { KEY_TILES = ATTENTION_KEYS / TILE };
+
+/* A tile of an int8 page. Its loaders leave in shared memory what those of 16-bit pages would. */
+struct coded_tile {
+    uint8_t *page;
+    int n_parts, first_part, first_token, n_keys;
+};
+
+DEVICE struct coded_run load_coded(struct coded_tile tile, int kind, int row, int col, int size) {
+    return load_codes(
+        find_codes(tile.page, tile.n_parts, size, tile.first_part + kind, tile.first_token + row, col),
+        row < tile.n_keys);
+}
+
+/* The keys, and with n_kinds of 2 the values after them, a row for each token. */
+DEVICE void widen_rows(h16 *to, struct coded_tile tile, int n_kinds, int size) {
+    enum { MAX_RUNS = 2 * ATTENTION_KEYS * MAX_HEAD_TILES * TILE / RUN / ATTENTION_THREADS };
+    int lanes = size / RUN, step = ATTENTION_THREADS / lanes;
+    int row = thread_index() / lanes, col = thread_index() % lanes * RUN;
+    struct coded_run runs[MAX_RUNS];
+    UNROLL for (int r = 0; r < n_kinds * ATTENTION_KEYS; r += step) {
+        runs[r / step] = load_coded(tile, r / ATTENTION_KEYS, row + r % ATTENTION_KEYS, col, size);
+    }
+    UNROLL for (int r = 0; r < n_kinds * ATTENTION_KEYS; r += step) {
+        *(struct words4 *)(to + (row + r) * (size + SHARED_PAD) + col) = widen_codes(runs[r / step]);
+    }
+}
 
 #if WAVE_RDNA
 
@@ -24,6 +51,16 @@ DEVICE void load_keys(h16 *to, const h16 *page, int key, int end, int size) {
     struct words4 runs[4];
     UNROLL for (int r = 0; r < 4; r++) runs[r] =
         load_or_zeros(from + KV_PAGE * size + panel_place(row + r, col), key + row + r < end);
+    store_transposed(to + ATTENTION_KEYS * (size + SHARED_PAD) + col * VALUE_STRIDE + row, VALUE_STRIDE,
+                     runs);
+}
+
+DEVICE void widen_keys(h16 *to, struct coded_tile tile, int size) {
+    widen_rows(to, tile, 1, size);
+    int row = thread_index() % (ATTENTION_KEYS / 4) * 4, col = thread_index() / (ATTENTION_KEYS / 4) * RUN;
+    if (col >= size) return;
+    struct words4 runs[4];
+    UNROLL for (int r = 0; r < 4; r++) runs[r] = widen_codes(load_coded(tile, 1, row + r, col, size));
     store_transposed(to + ATTENTION_KEYS * (size + SHARED_PAD) + col * VALUE_STRIDE + row, VALUE_STRIDE,
                      runs);
 }
@@ -56,6 +93,8 @@ DEVICE void load_keys(h16 *to, const h16 *page, int key, int end, int size) {
         }
     }
 }
+
+DEVICE void widen_keys(h16 *to, struct coded_tile tile, int size) { widen_rows(to, tile, 2, size); }
 
 DEVICE struct frag_b load_values(const h16 *keys, int t, int d, int size) {
     return load_b_transposed(keys + (ATTENTION_KEYS + t * TILE) * (size + SHARED_PAD) + d * TILE,
@@ -102,7 +141,7 @@ DEVICE void take_tile(struct softmax *s, const struct lean_a *q, const h16 *keys
     }
 }
 
-DEVICE void attend(const struct attention_args *a, int size) {
+DEVICE void attend(const struct attention_args *a, int size, bool is_int8) {
     enum { AHEAD = (N_STAGES - 1) * ATTENTION_KEYS };
     struct assignment job = find_assignment(a);
     /* A wave skips the tiles from here on, which none of its queries sees. */
@@ -117,12 +156,19 @@ DEVICE void attend(const struct attention_args *a, int size) {
     start_segment(&s, size);
     for (int key = job.begin - AHEAD; key < job.end; key += ATTENTION_KEYS) {
         bool loads = key + AHEAD < job.end;
-        const h16 *page = kv_page(a, job.span, job.kv_head, loads ? key + AHEAD : job.begin);
+        const h16 *page = kv_page(a, job.span, is_int8 ? 0 : job.kv_head, loads ? key + AHEAD : job.begin);
         if (key >= job.begin) {
             copy_wait(N_STAGES - 2);
             block_sync();
         }
-        if (loads) load_keys((h16 *)shared_memory() + filled * stage_size, page, key + AHEAD, job.end, size);
+        h16 *stage = (h16 *)shared_memory() + filled * stage_size;
+        if (loads && is_int8) {
+            struct coded_tile tile = {(uint8_t *)page, 2 * a->n_kv_heads, 2 * job.kv_head,
+                                      (key + AHEAD) % KV_PAGE, job.end - (key + AHEAD)};
+            widen_keys(stage, tile, size);
+        } else if (loads) {
+            load_keys(stage, page, key + AHEAD, job.end, size);
+        }
         copy_commit();
         if (N_STAGES == 1) block_sync();
         filled = (filled + 1) % N_STAGES;
@@ -137,6 +183,10 @@ DEVICE void attend(const struct attention_args *a, int size) {
     }
 }
 
-KERNEL(attention_64, ATTENTION_THREADS, 2, attention_args) { attend(a, 64); }
-KERNEL(attention_128, ATTENTION_THREADS, 1, attention_args) { attend(a, 128); }
-KERNEL(attention_256, ATTENTION_THREADS, 1, attention_args) { attend(a, 256); }
+KERNEL(attention_64, ATTENTION_THREADS, 2, attention_args) { attend(a, 64, false); }
+KERNEL(attention_128, ATTENTION_THREADS, 1, attention_args) { attend(a, 128, false); }
+KERNEL(attention_256, ATTENTION_THREADS, 1, attention_args) { attend(a, 256, false); }
+/* Every block widens the keys for itself, so these are for few queries. */
+KERNEL(attention_int8_64, ATTENTION_THREADS, 2, attention_args) { attend(a, 64, true); }
+KERNEL(attention_int8_128, ATTENTION_THREADS, 1, attention_args) { attend(a, 128, true); }
+KERNEL(attention_int8_256, ATTENTION_THREADS, 1, attention_args) { attend(a, 256, true); }

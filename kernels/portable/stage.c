@@ -1,71 +1,49 @@
 /* Staging KV pages (see kv.h). The pass's own tokens arrive in the scratch, and go the other way.
  *
- * int8: backend.h defines a group's scale and codes. The 16-bit value of a code is code * scale, which is
- * exact in f32, rounded. The pass's own tokens take that value too, so no cut shows. */
+ * backend.h defines the scales and codes of int8. The pass's own tokens take the values of their codes too,
+ * so no cut shows. */
+#include "portable/kv_int8.h"
 #include "portable/pages.h"
-#include "portable/values.h"
 #include "sparse.h"
 
 enum { TOGETHER = 4, GROUP_RUNS = KV_GROUP / RUN }; /* a thread has TOGETHER loads on their way */
 
 #define ROUNDER 12582912.0f /* adding it rounds to an integer, and leaves that in the low bits */
 
-struct codes {
-    alignas(8) uint32_t w[2];
-};
-
-/* A run of one token. */
+/* A run of one token. It is stored in one of the first two. */
 struct place {
-    uint8_t *stored;
-    uint16_t *scale;
-    h16 *staged;
+    struct words4 *plain;
+    struct coded_place coded;
+    struct words4 *staged;
 };
 
 DEVICE struct place find_place(const struct stage_args *a, int number, int part, int token, int col) {
     uint8_t *page = page_address(&a->stored, a->live[number].page);
-    int part_size = KV_PAGE * a->head_size, page_size = a->n_parts * part_size;
-    int in_panels = part * part_size + panel_place(token, col);
-    int in_rows = part * part_size + token * a->head_size + col;
-    struct place place = {page + (a->is_int8 ? in_rows : in_panels * (int)sizeof(h16)),
-                          (uint16_t *)(page + page_size) + in_rows / KV_GROUP,
-                          a->staged + (size_t)number * page_size + in_panels};
+    int part_size = KV_PAGE * a->head_size, at = part * part_size + panel_place(token, col);
+    struct place place = {(struct words4 *)((h16 *)page + at),
+                          find_codes(page, a->n_parts, a->head_size, part, token, col),
+                          (struct words4 *)(a->staged + (size_t)number * a->n_parts * part_size + at)};
     return place;
-}
-
-DEVICE struct words4 widen_codes(struct codes codes, uint32_t scale_bits) {
-    float scale = bits_to_float(scale_bits << 16);
-    struct words4 words;
-    UNROLL for (int i = 0; i < RUN / 2; i++) {
-        uint32_t pair = codes.w[i / 2] >> i % 2 * 16;
-        words.w[i] = pack_pair_saturated((float)(int8_t)pair * scale, (float)(int8_t)(pair >> 8) * scale);
-    }
-    return words;
 }
 
 /* A place may come twice. */
 DEVICE void fetch_runs(const struct stage_args *a, const struct place places[TOGETHER]) {
     if (!a->is_int8) {
         struct words4 words[TOGETHER];
-        UNROLL for (int i = 0; i < TOGETHER; i++) words[i] = run_at(places[i].stored);
-        UNROLL for (int i = 0; i < TOGETHER; i++) * (struct words4 *)places[i].staged = words[i];
+        UNROLL for (int i = 0; i < TOGETHER; i++) words[i] = run_at(places[i].plain);
+        UNROLL for (int i = 0; i < TOGETHER; i++) { *places[i].staged = words[i]; }
         return;
     }
-    struct codes codes[TOGETHER];
-    uint32_t scales[TOGETHER];
-    UNROLL for (int i = 0; i < TOGETHER; i++) {
-        codes[i] = *(const struct codes *)places[i].stored;
-        scales[i] = *places[i].scale;
-    }
-    UNROLL for (int i = 0; i < TOGETHER; i++) {
-        *(struct words4 *)places[i].staged = widen_codes(codes[i], scales[i]);
-    }
+    struct coded_run runs[TOGETHER];
+    UNROLL for (int i = 0; i < TOGETHER; i++) runs[i] = load_codes(places[i].coded, true);
+    UNROLL for (int i = 0; i < TOGETHER; i++) { *places[i].staged = widen_codes(runs[i]); }
 }
 
 DEVICE void quantize_group(const struct place places[GROUP_RUNS]) {
     struct run x[GROUP_RUNS];
     float largest = 0, poison = 0; /* NaN if any value is not finite */
     UNROLL for (int r = 0; r < GROUP_RUNS; r++) {
-        x[r] = load_run(places[r].staged);
+        x[r] = unpack_run(*places[r].staged);
         UNROLL for (int i = 0; i < RUN; i++) {
             largest = fmaxf(largest, fabsf(x[r].v[i]));
             poison = fmaf(x[r].v[i], 0, poison);
@@ -74,14 +52,14 @@ DEVICE void quantize_group(const struct place places[GROUP_RUNS]) {
     uint32_t scale = largest > 1e-30f ? (float_to_bits(largest / 127) + 0xFFFF) >> 16 : 0;
     float inverse = scale ? 1 / bits_to_float(scale << 16) : 0;
     if (poison != 0) scale = 0x7FC0;
-    *places[0].scale = (uint16_t)scale;
+    *places[0].coded.scale = (uint16_t)scale;
     UNROLL for (int r = 0; r < GROUP_RUNS; r++) {
-        struct codes codes = {{0}};
+        struct coded_run run = {{{0}}, scale};
         UNROLL for (int i = 0; i < RUN; i++) {
-            codes.w[i / 4] |= (float_to_bits(fmaf(x[r].v[i], inverse, ROUNDER)) & 0xFF) << i % 4 * 8;
+            run.codes.w[i / 4] |= (float_to_bits(fmaf(x[r].v[i], inverse, ROUNDER)) & 0xFF) << i % 4 * 8;
         }
-        *(struct codes *)places[r].stored = codes;
-        *(struct words4 *)places[r].staged = widen_codes(codes, scale);
+        *places[r].coded.codes = run.codes;
+        *places[r].staged = widen_codes(run);
     }
 }
 
@@ -92,9 +70,7 @@ DEVICE void store_group(const struct stage_args *a, int number, int part, int to
         quantize_group(places);
         return;
     }
-    UNROLL for (int r = 0; r < GROUP_RUNS; r++) {
-        *(struct words4 *)places[r].stored = *(const struct words4 *)places[r].staged;
-    }
+    UNROLL for (int r = 0; r < GROUP_RUNS; r++) { *places[r].plain = *places[r].staged; }
 }
 
 /* Block (live page, part). */
@@ -145,7 +121,8 @@ KERNEL(stage_keys, STAGE_THREADS, 4, stage_args) {
 KERNEL(move_mapped, STAGE_THREADS, 4, mapped_args) {
     size_t i = (size_t)block_x() * STAGE_THREADS + thread_index();
     if (i * sizeof(struct words4) >= a->n_bytes) return;
-    struct words4 *to = (struct words4 *)a->to + i, *from = (struct words4 *)a->from + i, words = *from;
-    if (a->exchanges) *from = *to;
+    struct words4 *to = (struct words4 *)a->to + i, *from = (struct words4 *)a->from + i,
+                  words = run_at(from);
+    if (a->exchanges) *from = run_at(to);
     *to = words;
 }

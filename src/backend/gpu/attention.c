@@ -8,6 +8,11 @@ enum {
     SPLIT_ITEMS = 16384
 };
 
+static const char *const KERNELS[2][3] = {
+    {"attention:attention_64", "attention:attention_128", "attention:attention_256"},
+    {"attention:attention_int8_64", "attention:attention_int8_128", "attention:attention_int8_256"},
+};
+
 static int group_size(const struct attention_shape *shape) {
     return shape->n_heads ? shape->n_heads / shape->n_kv_heads : 0;
 }
@@ -104,6 +109,7 @@ void gpu_attention(struct backend *backend, const struct attention_layer *layer,
         .epsilon = layer->epsilon,
         .scale = 1.44269504f / sqrtf((float)size),
     };
+    const struct attention_args unstaged = args;
     gpu_redirect_attention(gpu, &args);
     int n_runs = CEIL_DIV(shape->n_heads + 2 * shape->n_kv_heads, PREPARE_HEADS) * size / 8;
     card_launch(&gpu->card,
@@ -111,11 +117,10 @@ void gpu_attention(struct backend *backend, const struct attention_layer *layer,
                                 CEIL_DIV(n_runs, PREPARE_THREADS), .threads = PREPARE_THREADS},
                 &args);
     gpu_stage_pages(gpu, layer);
+    if (pass->stage.reads_in_place) args = unstaged;
     backend_mark(backend, "attention keys");
     struct launch attend = {
-        .kernel = size == 64    ? "attention:attention_64"
-                  : size == 128 ? "attention:attention_128"
-                                : "attention:attention_256",
+        .kernel = KERNELS[pass->stage.reads_in_place][size / 128],
         .grid_x = pass->n_items * shape->n_kv_heads,
         .threads = ATTENTION_THREADS,
         .shared_bytes = ATTENTION_STAGES * 2 * ATTENTION_KEYS * (size + SHARED_PAD) * (int)sizeof(h16),
@@ -123,7 +128,7 @@ void gpu_attention(struct backend *backend, const struct attention_layer *layer,
     if (gpu->card.rdna)
         attend.shared_bytes =
             (ATTENTION_KEYS * (size + SHARED_PAD) + size * (ATTENTION_KEYS + SHARED_PAD)) * (int)sizeof(h16);
-    if (gpu->hopper && size == 256) {
+    if (gpu_attends_on_hopper(gpu)) {
         attend.kernel = "hopper_attention:hopper_attention";
         attend.threads = HOPPER_ATTENTION_THREADS;
         attend.shared_bytes = HOPPER_ATTENTION_SHARED_BYTES;

@@ -23,6 +23,7 @@ struct stage {
     int32_t *numbers; /* host [n_pages]: where a page was last in `live` */
     int n_live, n_rows;
     bool meets_mapped;
+    bool reads_in_place; /* only the new tokens go through the scratch, and attention reads the codes */
     const struct live_page *live; /* on the card, as stage_args has them */
     const int32_t *pages, *rows;
 };
@@ -146,6 +147,9 @@ void gpu_move_mapped(struct backend *backend, void *to, void *from, size_t n_byt
 /* attention.c */
 /* Returns the bytes of scratch that it needs. */
 size_t gpu_plan_attention(const struct gpu *gpu, const struct workload *workload, struct capacity *capacity);
+static inline bool gpu_attends_on_hopper(const struct gpu *gpu) {
+    return gpu->hopper && gpu->attention.head_size == 256;
+}
 /* Lists the pass's items, and after them those that attention_fold finishes. Sets the pass's counts. */
 void gpu_list_attention(struct gpu *gpu, const struct batch *batch, struct attention_item *items);
 void gpu_attention(struct backend *backend, const struct attention_layer *layer, const void *in, void *out);

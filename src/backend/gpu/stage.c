@@ -45,18 +45,27 @@ static bool fetches_by_row(const struct gpu *gpu, const struct span *span) {
            span->n_rows * gpu->attention.n_kept_blocks < span->position / QSA_BLOCK;
 }
 
+/* The portable dense kernel can widen the codes itself. That pays if it reads each page once. */
+static bool reads_in_place(const struct gpu *gpu, const struct batch *batch) {
+    const struct attention_shape *shape = &gpu->attention;
+    if (gpu->pass.stage.meets_mapped || shape->n_kept_blocks || gpu_attends_on_hopper(gpu)) return false;
+    for (const struct span *span = batch->spans; span < batch->spans + batch->n_spans; span++)
+        if (span->n_rows * (shape->n_heads / shape->n_kv_heads) > ATTENTION_QUERIES) return false;
+    return true;
+}
+
 /* A page that spans share is listed once. An entry of stage->numbers counts only if the list confirms it, so
  * they are never cleared. */
 static void list_pages(struct gpu *gpu, const struct span *span, struct live_page *live, int32_t *numbers) {
     struct stage *stage = &gpu->pass.stage;
-    bool by_row = fetches_by_row(gpu, span);
+    bool skips_old = stage->reads_in_place || fetches_by_row(gpu, span);
     for (int i = 0; i < count_pages(span); i++) {
         int32_t page = span->pages[i], *number = &stage->numbers[page];
         if (*number >= stage->n_live || live[*number].page != page)
             live[ *number = stage->n_live++] = (struct live_page){.page = page};
         numbers[i] = *number;
         int n_old = span->position - i * PAGE_TOKENS;
-        if (by_row && n_old >= PAGE_TOKENS) continue;
+        if (skips_old && n_old >= PAGE_TOKENS) continue;
         live[*number].n_old = (int16_t)MIN(MAX(n_old, 0), PAGE_TOKENS);
         live[*number].n_tokens = (int16_t)MIN(n_old + span->n_rows, PAGE_TOKENS);
     }
@@ -64,10 +73,11 @@ static void list_pages(struct gpu *gpu, const struct span *span, struct live_pag
 
 void *gpu_list_stage(struct gpu *gpu, const struct batch *batch, void *lists) {
     struct stage *stage = &gpu->pass.stage;
-    stage->n_live = stage->n_rows = 0;
+    *stage = (struct stage){.numbers = stage->numbers};
     if (!gpu->capacity.staged_bytes) return lists;
     stage->meets_mapped = meets_mapped_page(gpu, batch);
     if (!gpu->base.int8_kv && !stage->meets_mapped) return lists;
+    stage->reads_in_place = reads_in_place(gpu, batch);
     int32_t *rows = lists;
     int n_listed = 0;
     for (const struct span *span = batch->spans; span < batch->spans + batch->n_spans; span++) {
