@@ -250,6 +250,8 @@ typedef struct {
     int32_t piece_rows;              /* of a pass, that one device takes at a time */
     int32_t split[IDEM_MAX_DEVICES]; /* as in the options */
     idem_share shares[IDEM_MAX_DEVICES];
+    /* Float weights beyond the range of f16, on a card without bf16. Known once an engine has loaded them. */
+    uint64_t n_clamped_weights;
 } idem_plan;
 
 /* Resolves the options and plans the memory, as idem_engine_open would, without loading anything. */

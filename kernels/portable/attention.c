@@ -125,6 +125,7 @@ DEVICE void take_tile(struct softmax *s, const struct lean_a *q, const h16 *keys
     struct acc scores[KEY_TILES];
     UNROLL for (int t = 0; t < KEY_TILES; t++) scores[t] = acc_zero();
     UNROLL for (int d = 0; d < size / TILE; d++) {
+        pace(d * KEY_TILES);
         struct frag_a query = lean_to_a(q[d]);
         UNROLL for (int t = 0; t < KEY_TILES; t++) {
             acc_step(&scores[t], query, load_b(keys + t * TILE * stride + d * TILE, stride));
@@ -136,6 +137,7 @@ DEVICE void take_tile(struct softmax *s, const struct lean_a *q, const h16 *keys
     UNROLL for (int i = 0; i < KEY_TILES * size / TILE; i++) {
         int t = WAVE_RDNA ? i % KEY_TILES : i / (size / TILE),
             d = WAVE_RDNA ? i / KEY_TILES : i % (size / TILE);
+        pace(i);
         if (d == 0) weights[t] = acc_to_a(scores[t]);
         acc_step(&s->values[d], weights[t], load_values(keys, t, d, size));
     }

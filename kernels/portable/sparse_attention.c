@@ -179,8 +179,10 @@ DEVICE struct frag_b load_values(const block_memory *shared, int stage, int d) {
 DEVICE struct acc score_tile(const struct lean_a *q, const h16 *keys,
                              float exchange[SPARSE_WAVES][TILE * TILE]) {
     struct acc chains[2] = {acc_zero(), acc_zero()};
-    UNROLL for (int d = 0; d < PART_TILES; d++)
+    UNROLL for (int d = 0; d < PART_TILES; d++) {
+        pace(d);
         acc_step(&chains[d % 2], lean_to_a(q[d]), load_b(keys + d * TILE, PART_STRIDE));
+    }
     struct floats4 *own = (struct floats4 *)exchange[wave_index()] + lane_index();
     const struct floats4 *other = (const struct floats4 *)exchange[1 - wave_index()] + lane_index();
     UNROLL for (int e = 0; e < ACC_SIZE; e++) own[e / 4 * WAVE].v[e % 4] = chains[0].v[e] += chains[1].v[e];
@@ -245,8 +247,10 @@ KERNEL(sparse_attention, SPARSE_THREADS, 5, sparse_args) {
         struct acc scores = score_tile(q, tile_keys(shared, stage), shared->scores[stage]);
         shrink_values(&s, weigh_scores(&s, &scores, 1, key, last_keys, scale), SPARSE_PART);
         struct frag_a weights = acc_to_a(scores);
-        UNROLL for (int d = 0; d < PART_TILES; d++)
+        UNROLL for (int d = 0; d < PART_TILES; d++) {
+            pace(d);
             acc_step(&s.values[d], weights, load_values(shared, stage, d));
+        }
         wave_sync();
         if (key + TILE < end && (segment == last_segment || key + TILE < (segment + 1) * segment_keys))
             continue;

@@ -67,7 +67,11 @@ DEVICE void wave_sync(void) {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
+/* The scheduler moves nothing across this line. */
+DEVICE void keep_order(void) { __builtin_amdgcn_sched_barrier(0); }
+
 DEVICE int afresh(int value) {
+    value = to_scalar(value);
     asm("" : "+s"(value));
     return value;
 }
@@ -84,6 +88,7 @@ DEVICE int count_up(int32_t *counter) {
 
 /* The value of lane ^ 16. */
 DEVICE uint32_t other_half(uint32_t value) {
+    PIN(value);
     value = __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xFEDCBA98, true, false);
     PIN(value);
     return value;
@@ -176,10 +181,10 @@ DEVICE int32_t dot_run_int8(struct words4 a, struct words4 b, int32_t sum) {
  * reads the other lane itself, a form that the compiler does not find. */
 #define LENT_DOT(op, e, i)                                                                                   \
     op "_dpp %" #e ", %[lent" #i "], %[own" #i "] row_share:%[first]+" #e " row_mask:15 bank_mask:15\n\t"
-#define LENT_WORD(op, i)                                                                                     \
-    LENT_DOT(op, 0, i)                                                                                       \
-    LENT_DOT(op, 1, i) LENT_DOT(op, 2, i) LENT_DOT(op, 3, i) LENT_DOT(op, 4, i) LENT_DOT(op, 5, i)           \
-        LENT_DOT(op, 6, i) LENT_DOT(op, 7, i)
+/* clang-format off */
+#define LENT_WORD(op, i) LENT_DOT(op, 0, i) LENT_DOT(op, 1, i) LENT_DOT(op, 2, i) LENT_DOT(op, 3, i) \
+                         LENT_DOT(op, 4, i) LENT_DOT(op, 5, i) LENT_DOT(op, 6, i) LENT_DOT(op, 7, i)
+/* clang-format on */
 #define LENT_INPUTS(i) [lent##i] "v"(lent[i]), [own##i] "v"(own[i])
 #define LENT_DOTS(op)                                                                                        \
     asm(LENT_WORD(op, 0) LENT_WORD(op, 1) LENT_WORD(op, 2) LENT_WORD(op, 3)                                  \

@@ -7,6 +7,7 @@
 #define PIN(value) (void)(value)
 
 DEVICE int to_scalar(int value) { return value; }
+DEVICE void keep_order(void) {}
 DEVICE uint32_t other_half(uint32_t value) { return emulate_shuffle(value, emulated.thread % WAVE ^ TILE); }
 
 DEVICE struct words4 run_at(const void *place) {

@@ -40,7 +40,9 @@ DEVICE struct acc acc_zero(void) {
     return zero;
 }
 
-DEVICE void settle(struct acc *acc) { (void)acc; } /* see rdna.h */
+/* See rdna.h. */
+DEVICE void settle(struct acc *acc) { (void)acc; }
+DEVICE void pace(int n) { (void)n; }
 
 DEVICE void acc_step(struct acc *acc, struct frag_a a, struct frag_b b) { ptx_mma(acc->v, a.r, b.r); }
 

@@ -94,6 +94,12 @@ DEVICE struct acc acc_zero(void) {
  * keeps their operands in registers until then. */
 DEVICE void settle(struct acc *acc) { UNROLL for (int e = 0; e < ACC_SIZE; e++) PIN(acc->v[e]); }
 
+/* Comes before step n of a long row that each load an operand, where registers are short: it bounds how many
+ * of the loads start early. */
+DEVICE void pace(int n) {
+    if (n % (WAVE_RDNA == 4 ? 8 : 4) == 0) keep_order();
+}
+
 DEVICE void acc_step(struct acc *acc, struct frag_a a, struct frag_b b) {
 #if WAVE_RDNA == 2
     UNROLL for (int run = 0; run < A_RUNS; run++) amd_lent_dots(acc->v, a.r + 4 * run, b.r, 8 * run);

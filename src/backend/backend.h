@@ -322,9 +322,10 @@ struct backend {
     idem_math math;                   /* never auto */
     enum tensor_type activation_type; /* F32, F16 or BF16; also the type of the KV, unless: */
     bool int8_kv;
-    int default_chunk;      /* rows per pass that use the device well */
-    int default_logit_rows; /* the same for the output head */
-    size_t driver_bytes;    /* what available_bytes leaves to a GPU's driver */
+    int default_chunk;        /* rows per pass that use the device well */
+    int default_logit_rows;   /* the same for the output head */
+    size_t driver_bytes;      /* what available_bytes leaves to a GPU's driver */
+    size_t n_clamped_weights; /* of those opened so far, to the range of f16 */
 
     bool profiling;
     idem_stage stages[MAX_STAGES];

@@ -2,13 +2,17 @@
 
 #include <math.h>
 
+#include "base/half.h"
 #include "check/reference.h"
 
 void operand_weights(const struct backend *backend, const struct tensor *tensor, int row, float *weights) {
     tensor_decode_row(tensor, row, weights);
     enum tensor_type type = operand_type(backend);
-    if (backend->math != IDEM_MATH_INT8 && type != tensor->type)
-        for (int i = 0; i < tensor->n_cols; i++) weights[i] = round_to_type(type, weights[i]);
+    if (backend->math == IDEM_MATH_INT8 || type == tensor->type) return;
+    for (int i = 0; i < tensor->n_cols; i++) {
+        bool saturates = type == TYPE_F16 && fabsf(weights[i]) > F16_MAX;
+        weights[i] = saturates ? copysignf(F16_MAX, weights[i]) : round_to_type(type, weights[i]);
+    }
 }
 
 void operand_inputs(const struct backend *backend, const struct rows *in, int row, float *x) {

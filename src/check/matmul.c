@@ -68,6 +68,20 @@ static void one_hot(struct trial *trial, const void *parameters) {
     for (int row = 0; row < n_cols; row += 16) product_rerun(trial, &product, row, MIN(16, n_cols - row));
 }
 
+/* A quantized weight beyond the range of f16 is clamped, whether it is decoded for few rows or for many. */
+static void huge_weights(struct trial *trial, const void *parameters) {
+    enum { N_OUTPUTS = 27, N_COLS = 256 };
+    const struct type_info *info = type_info(as_type(parameters));
+    size_t n_blocks = (size_t)(N_OUTPUTS * N_COLS / info->block_values);
+    uint8_t *blocks = trial_host(trial, n_blocks, (size_t)info->block_bytes);
+    type_randomize(as_type(parameters), trial_key(trial), F16_MAX / 1.5f, n_blocks, blocks);
+    struct tensor tensor = {
+        .type = as_type(parameters), .n_rows = N_OUTPUTS, .n_cols = N_COLS, .data = blocks};
+    struct product product = {.spec = {.parts = {tensor}, .n_parts = 1}, .f32_out = true, .exact = true};
+    product_run(trial, &product, N_COLS, shape_one_hot);
+    product_rerun(trial, &product, 30, 40);
+}
+
 /* Their sum does not fit in f16, where some engines keep the sum of a block. */
 static void shape_outliers(const void *context, int row, int width, float *values) {
     (void)context;
@@ -208,6 +222,8 @@ void check_matmul(struct harness *harness) {
         if (type_is_float(type) || type == TYPE_Q8_0)
             trial_run(harness, integers, &type, "matmul/%s/integers", name);
         trial_run(harness, one_hot, &type, "matmul/%s/one-hot", name);
+        if (harness->backend->math == IDEM_MATH_F16 && (type == TYPE_Q8_0 || type == TYPE_Q4_K))
+            trial_run(harness, huge_weights, &type, "matmul/%s/huge-weights", name);
         trial_run(harness, widths, &type, "matmul/%s/widths", name);
         trial_run(harness, row_counts, &type, "matmul/%s/row-counts", name);
         trial_run(harness, outliers, &type, "matmul/%s/outliers", name);

@@ -55,6 +55,10 @@ int open_engine(const idem_model *model, const idem_engine_options *options, ide
 void notice_device(const idem_plan *plan) {
     static const char *shown;
     if (plan->notice && plan->notice != shown) notice("%s", shown = plan->notice);
+    if (plan->n_clamped_weights)
+        notice("%llu weight%s beyond the range of f16 and clamped, as this card has no bf16, so the results "
+               "may be poor",
+               (unsigned long long)plan->n_clamped_weights, plan->n_clamped_weights == 1 ? " is" : "s are");
     if (plan->streamed_bytes)
         notice("the weights do not all fit on %s: %s are streamed from host memory", plan->device,
                size_text(plan->streamed_bytes).text);
@@ -64,7 +68,7 @@ void notice_saturation(size_t n_tokens) {
     if (n_tokens)
         notice(
             "activations went beyond the range of f16 at %zu token%s and were clamped, so the results may be "
-            "poor; use --math bf16",
+            "poor; use --math bf16 if the device has it",
             n_tokens, n_tokens == 1 ? "" : "s");
 }
 

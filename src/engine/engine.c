@@ -31,7 +31,10 @@ static idem_status load(idem_engine *engine, const idem_engine_options *options,
     const struct forward_limits *limits = &engine->limits.forward;
     TRY(relay_load(relay, err));
     struct forward_memory memories[IDEM_MAX_DEVICES];
-    for (int i = 0; i < relay->n_legs; i++) memories[i] = forward_memory(relay->legs[i].forward);
+    for (int i = 0; i < relay->n_legs; i++) {
+        memories[i] = forward_memory(relay->legs[i].forward);
+        engine->plan.n_clamped_weights += relay->legs[i].backend->n_clamped_weights;
+    }
     TRY(cache_open(&engine->cache, engine->model, memories, relay->n_legs, &engine->limits, err));
     TRY(scheduler_open(&engine->scheduler, &engine->cache, limits, err));
     return readout_open(&engine->readout, engine->model, relay, limits, err);

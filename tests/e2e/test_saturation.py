@@ -65,3 +65,19 @@ def test_run_tells_of_saturation(command, idem, loud_model):
     assert json.loads(idem("tokenize", "-m", loud_model, stdin=text).stdout) == [LOUD]
     (reply,), stderr = command("run", "f16", "--raw", "--json", "--max-tokens", 1, text)
     assert reply["saturated_tokens"] == 1 and "f16 at 1 token " in stderr
+
+
+@pytest.mark.skipif(not (EMULATOR / "rdna2.so").exists(), reason="RDNA2 is not emulated in this build")
+def test_a_card_without_bf16_clamps_huge_weights_and_says_so(idem, models, tmp_path):
+    def score(weight, card, status=0):
+        contents = models("llama").to_gguf()
+        gate = contents.tensors["blk.0.ffn_gate.weight"] = contents.tensors["blk.0.ffn_gate.weight"].copy()
+        gate[0, :2] = [weight, -weight]
+        options = ["-m", contents.write(tmp_path / "huge.gguf"), "--device", "hip", "--math", "f16"]
+        env = {"LD_LIBRARY_PATH": str(EMULATOR), "IDEM_EMULATE": card}
+        return idem("score", *options, stdin="[1, 2, 3]", env=env, status=status)
+
+    clamped, largest = score(1e6, "gfx1030"), score(65504, "gfx1030")
+    assert clamped.stdout == largest.stdout and len(json.loads(clamped.stdout)["logprobs"]) == 3
+    assert "2 weights are beyond the range of f16" in clamped.stderr and "weights are" not in largest.stderr
+    assert "use bf16 math" in score(1e6, "gfx1100", status=1).stderr

@@ -60,8 +60,9 @@ static void narrow_values(struct narrowing *n, const struct tensor *tensor, int 
         float values[WIDTH_MULTIPLE];
         type_decode(tensor->type, from + (size_t)first * (size_t)info->block_bytes, WIDTH_MULTIPLE, values);
         for (int i = 0; i < WIDTH_MULTIPLE; i++) {
-            to[first + i] = n->type == TYPE_F16 ? f16_from_f32(values[i]) : bf16_from_f32(values[i]);
-            if (n->type == TYPE_F16 && fabsf(values[i]) > F16_MAX) atomic_store(&n->overflowed, true);
+            to[first + i] =
+                n->type == TYPE_F16 ? f16_from_f32_saturated(values[i]) : bf16_from_f32(values[i]);
+            if (n->type == TYPE_F16 && fabsf(values[i]) > F16_MAX) atomic_fetch_add(&n->n_clamped, 1);
         }
     }
 }
@@ -128,7 +129,9 @@ idem_status gpu_check_columns(int n_cols, idem_error *err) {
 }
 
 idem_status gpu_end_packing(struct gpu *gpu, const struct narrowing *narrowing, idem_error *err) {
-    if (atomic_load(&narrowing->overflowed))
+    size_t n_clamped = atomic_load(&narrowing->n_clamped);
+    gpu->base.n_clamped_weights += n_clamped;
+    if (n_clamped && gpu->card.rdna != 2) /* which has no bf16 to turn to */
         return FAIL(err, IDEM_ERR_UNSUPPORTED,
                     "a weight is beyond 65504, the range of f16 math; use bf16 math");
     return gpu->card.failure.status == IDEM_OK ? IDEM_OK : card_sync(&gpu->card, err);

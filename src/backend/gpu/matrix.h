@@ -37,7 +37,7 @@ static inline size_t gpu_allocation_bytes(size_t n_bytes) {
 /* Rounding float weights to the card's 16-bit type, on many threads. */
 struct narrowing {
     enum tensor_type type;
-    atomic_bool overflowed; /* a weight does not fit f16 */
+    atomic_size_t n_clamped; /* weights that do not fit f16 */
 };
 
 /* matrix.c */
