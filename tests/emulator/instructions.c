@@ -62,7 +62,25 @@ void emulate_ldmatrix(uint32_t r[4], const void *row, bool transposed) {
 static int sum_row(int lane, int e) { return lane / 4 + e / 2 % 2 * 8; }
 static int sum_col(int lane, int e) { return e / 4 * 8 + lane % 4 * 2 + e % 2; }
 
-/* Hardware sums a step in its own way; this adds the exact products in order. */
+/* Most of an emulated model's time goes here, hence vectors, and no sanitizer on these whole tiles. */
+__attribute__((no_sanitize("address", "undefined"))) void emulate_tile_product(float *c, const float *a,
+                                                                               const float *b) {
+    typedef float quad __attribute__((vector_size(16), aligned(4)));
+    for (int i = 0; i < SIDE; i += 2) {
+        quad *first = (quad *)(c + i * SIDE), sums[8]; /* two rows */
+#pragma GCC unroll 8
+        for (int q = 0; q < 8; q++) sums[q] = first[q];
+#pragma GCC unroll 1
+        for (int k = 0; k < SIDE; k++) {
+#pragma GCC unroll 8
+            for (int q = 0; q < 8; q++)
+                sums[q] += a[(i + q / 4) * SIDE + k] * ((const quad *)b)[4 * k + q % 4];
+        }
+#pragma GCC unroll 8
+        for (int q = 0; q < 8; q++) first[q] = sums[q];
+    }
+}
+
 static void multiply(int f16) {
     float a[SIDE][SIDE], b[SIDE][SIDE], c[SIDE][SIDE]; /* [i][k], [k][j], [i][j] */
     for (int lane = 0; lane < LANES; lane++) {
@@ -74,9 +92,7 @@ static void multiply(int f16) {
             c[sum_row(lane, e)][sum_col(lane, e)] = ((const float *)lane_operands[lane].result)[e];
         }
     }
-    for (int i = 0; i < SIDE; i++)
-        for (int k = 0; k < SIDE; k++)
-            for (int j = 0; j < SIDE; j++) c[i][j] += a[i][k] * b[k][j];
+    emulate_tile_product((float *)c, (const float *)a, (const float *)b);
     for (int lane = 0; lane < LANES; lane++)
         for (int e = 0; e < 8; e++)
             ((float *)lane_operands[lane].result)[e] = c[sum_row(lane, e)][sum_col(lane, e)];

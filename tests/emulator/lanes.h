@@ -49,6 +49,8 @@ extern struct lane_operands {
 } lane_operands[];
 void emulate_instruction(enum lane_exchange kind, void (*combine)(int detail), int detail, void *result,
                          const void *first, const void *second);
+/* c[i][j] += a[i][k] * b[k][j] on 16 x 16 tiles, k ascending. Hardware sums a step in its own way. */
+void emulate_tile_product(float *c, const float *a, const float *b);
 bool emulate_any(bool value);
 uint32_t emulate_shuffle(uint32_t value, int lane);
 void emulate_ldmatrix(uint32_t r[4], const void *row, bool transposed);

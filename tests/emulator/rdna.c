@@ -94,9 +94,7 @@ static void multiply(int f16) {
     for (int lane = 0; lane < LANES; lane++)
         for (int e = 0; e < SUMS; e++)
             c[sum_row(lane, e)][lane % SIDE] = ((const float *)lane_operands[lane].result)[e];
-    for (int i = 0; i < SIDE; i++)
-        for (int k = 0; k < SIDE; k++)
-            for (int j = 0; j < SIDE; j++) c[i][j] += a[i][k] * b[k][j];
+    emulate_tile_product((float *)c, (const float *)a, (const float *)b);
     for (int lane = 0; lane < LANES; lane++)
         for (int e = 0; e < SUMS; e++)
             ((float *)lane_operands[lane].result)[e] = c[sum_row(lane, e)][lane % SIDE];
