@@ -99,7 +99,8 @@ static void play_turns(struct script *script, idem_engine_options options) {
     size_t n_cached = line_finish(script, &lines[SECOND_TURN]);
     const idem_plan *plan = idem_engine_describe(script->engine);
     size_t n_spills = idem_engine_statistics(script->engine).n_spills;
-    if (n_cached + 1 != lines[LONG].n_tokens || !n_spills ||
+    /* The last state is not worth spilling if there is a snapshot shortly before it (engine/points.c). */
+    if (!n_cached || n_cached + 2 * PAGE_TOKENS < lines[LONG].n_tokens || !n_spills ||
         plan->piece_rows >= (int)lines[LONG].request.n_prompt)
         trial_fail(script->trial, "too little was tested: %zu tokens reused, %zu spills, pieces of %d rows",
                    n_cached, n_spills, plan->piece_rows);
@@ -119,7 +120,8 @@ static void try_split(struct script *script, const struct subject *s, idem_engin
 }
 
 static void split_layers(struct trial *trial, const void *parameters) {
-    static const struct lengths BRIEF = {22, 1, 48}, SMALL = {150, 3, 128}, FULL = {2200, 8, 2048};
+    /* On a real card a piece has 256 rows or more. */
+    static const struct lengths BRIEF = {22, 1, 48}, SMALL = {270, 3, 512}, FULL = {2200, 8, 2048};
     const struct subject *s = parameters;
     struct lengths lengths = trial->full ? FULL : s->is_brief ? BRIEF : SMALL;
     struct script *script = open_script(trial, s, lengths);
@@ -209,7 +211,7 @@ static void check_subject(struct harness *harness, struct subject s, const char 
 void check_split(struct harness *harness, const idem_model *model, const idem_engine_options *options,
                  struct device_traits traits) {
     struct subject s = {.model = model, .options = *options, .is_mixed = traits.is_mixed};
-    s.is_brief = traits.is_gpu || (model && model->info.n_parameters > LARGE_MODEL);
+    s.is_brief = traits.is_gpu ? traits.is_emulated : model && model->info.n_parameters > LARGE_MODEL;
     s.is_brief &= !harness->full;
     if (model) check_subject(harness, s, "model", traits.is_gpu);
     for (int i = 0; !model && i < count_tiny_models(harness); i++) {

@@ -31,7 +31,7 @@ void check_cache(struct harness *harness, const idem_model *model, const idem_en
 void check_memory(struct harness *harness, const idem_model *model, const idem_engine_options *options);
 
 struct device_traits {
-    bool is_gpu, is_mixed;
+    bool is_gpu, is_emulated, is_mixed;
 };
 
 /* options->device names one device or several, and never `auto`. */
