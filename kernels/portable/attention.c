@@ -70,6 +70,31 @@ DEVICE struct frag_b load_values(const h16 *keys, int t, int d, int size) {
                   VALUE_STRIDE);
 }
 
+/* A query at an even position has its own key in one pair with the next, whose value must not show even by
+ * its sign (see ZEROS_HAVE_SIGNS). So that key's weight is taken out of the matrix step and applied here. */
+DEVICE void take_own_key(struct softmax *s, struct acc *weights, const h16 *keys, int own, int size) {
+    bool is_here = own >= 0 && own < ATTENTION_KEYS && own % 2 == 0;
+    if (!ZEROS_HAVE_SIGNS || !wave_any(is_here)) return;
+    float weight = 0;
+    UNROLL for (int i = 0; i < KEY_TILES * ACC_SIZE; i += 2) {
+        float *element = &weights[i / ACC_SIZE].v[i % ACC_SIZE];
+        bool is_own = i / ACC_SIZE * TILE + acc_col(i % ACC_SIZE) == own;
+        weight = is_own ? *element : weight;
+        *element = is_own ? 0 : *element;
+    }
+    weight = row_sum(weight);
+    if (!is_here) return;
+    const h16 *values = keys + ATTENTION_KEYS * (size + SHARED_PAD) + own;
+    UNROLL for (int d = 0; d < size / TILE; d++) {
+        pace(2 * d);
+        UNROLL for (int e = 0; e < ACC_SIZE; e++) {
+            s->values[d].v[e] =
+                fmaf(weight, widen(values[(d * TILE + acc_col(e)) * VALUE_STRIDE]), s->values[d].v[e]);
+        }
+        settle(&s->values[d]);
+    }
+}
+
 /* Rows past the item's last repeat it, and are never stored. */
 DEVICE void load_queries(const struct attention_args *a, struct assignment job, struct lean_a *q, int size) {
     int row = min_int(slot_row(0), job.item.n_queries - 1 - wave_index() * TILE);
@@ -132,6 +157,9 @@ DEVICE void take_tile(struct softmax *s, const struct lean_a *q, const h16 *keys
         }
     }
     shrink_values(s, weigh_scores(s, scores, KEY_TILES, key, positions, scale), size);
+#if WAVE_RDNA
+    take_own_key(s, scores, keys, positions[0] - key, size);
+#endif
     /* Each sum takes its steps in the same order, but the loop follows the order of the values in memory. */
     struct frag_a weights[KEY_TILES];
     UNROLL for (int i = 0; i < KEY_TILES * size / TILE; i++) {

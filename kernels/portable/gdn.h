@@ -137,6 +137,14 @@ DEVICE void decay_state(struct acc state[DIM_TILES], const struct gdn_decays *de
     }
 }
 
+/* A step with a tile of a triangular matrix. On the diagonal, its zeros hide later rows. */
+DEVICE void triangle_step(struct acc *acc, struct frag_a a, struct frag_b b, bool is_diagonal) {
+    if (is_diagonal)
+        acc_step_masked(acc, a, b);
+    else
+        acc_step(acc, a, b);
+}
+
 /* Tile t of v - e^G k S, as [value][position]. */
 DEVICE struct frag_a unexplained(struct acc v, struct acc recalled, const struct gdn_decays *decays, int t) {
     UNROLL for (int e = 0; e < ACC_SIZE; e++) {

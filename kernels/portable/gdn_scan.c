@@ -59,7 +59,8 @@ DEVICE void finish_outputs(const struct gdn_scan_stage *stage, const struct acc 
     UNROLL for (int j = 0; j < CHUNK_TILES; j++) {
         struct frag_b updates = acc_to_b(u[j]);
         UNROLL for (int t = j; t < CHUNK_TILES; t++) {
-            acc_step(&o[t], load_a(&stage->tiles[0][mix_tile(MATRIX_P, t, j)], MIX_STRIDE), updates);
+            triangle_step(&o[t], load_a(&stage->tiles[0][mix_tile(MATRIX_P, t, j)], MIX_STRIDE), updates,
+                          t == j);
         }
     }
 }
@@ -104,7 +105,8 @@ KERNEL(gdn_scan, GDN_THREADS, 2, gdn_args) {
             if (N_STAGES == 1) v[j] = load_v(shared, j);
             struct frag_a rest = unexplained(v[j], recalled[j], &stage->decays, j);
             UNROLL for (int t = j; t < CHUNK_TILES; t++) {
-                acc_step(&u[t], rest, load_b(&stage->tiles[0][mix_tile(MATRIX_T, t, j)], MIX_STRIDE));
+                triangle_step(&u[t], rest, load_b(&stage->tiles[0][mix_tile(MATRIX_T, t, j)], MIX_STRIDE),
+                              t == j);
             }
         }
         finish_outputs(stage, u, o);

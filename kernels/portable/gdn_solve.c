@@ -118,12 +118,14 @@ DEVICE void decay_dots(struct gdn_solve_shared *s, int wave, const struct acc *k
     invert_diagonal(s, wave);
 }
 
-/* sum += x times the shared tile (row, col), leaving out only the product of the two second parts. */
+/* sum += x times the shared tile (row, col), leaving out only the product of the two second parts. x may be a
+ * diagonal tile. */
 DEVICE void add_product(struct acc *sum, struct acc x, const struct gdn_solve_shared *s, int row, int col) {
     struct frag_b first = load_b_transposed(&s->work.parts[0][row * TILE][col * TILE], PART_STRIDE);
-    acc_step(sum, acc_to_a(x), load_b_transposed(&s->work.parts[1][row * TILE][col * TILE], PART_STRIDE));
-    acc_step(sum, acc_rest_to_a(x), first);
-    acc_step(sum, acc_to_a(x), first);
+    acc_step_masked(sum, acc_to_a(x),
+                    load_b_transposed(&s->work.parts[1][row * TILE][col * TILE], PART_STRIDE));
+    acc_step_masked(sum, acc_rest_to_a(x), first);
+    acc_step_masked(sum, acc_to_a(x), first);
 }
 
 /* With X the inverse of I + A, from the diagonal leftwards: X[i][j] = (sum over m > j of X[i][m] (-A)[m][j])

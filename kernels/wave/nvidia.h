@@ -46,6 +46,8 @@ DEVICE void pace(int n) { (void)n; }
 
 DEVICE void acc_step(struct acc *acc, struct frag_a a, struct frag_b b) { ptx_mma(acc->v, a.r, b.r); }
 
+DEVICE void acc_step_masked(struct acc *acc, struct frag_a a, struct frag_b b) { acc_step(acc, a, b); }
+
 /* The byte offset of this lane's row in a tile, for quarters listed down first or across first. */
 DEVICE int quarter_row(int stride, bool down_first) {
     int lane = lane_index(), first = lane & 8, second = (lane & 16) / 2;

@@ -108,6 +108,24 @@ DEVICE void acc_step(struct acc *acc, struct frag_a a, struct frag_b b) {
 #endif
 }
 
+/* RDNA3 adds products in adjacent pairs, and where just one of a pair is zero, the sign of that zero can move
+ * the sum by a bit. So a mask of zeros would not hide the signs of what it covers. RDNA2 is taken to do the
+ * same. */
+enum { ZEROS_HAVE_SIGNS = WAVE_RDNA < 4 };
+
+/* A step in which one operand has zeros where the other has values that must leave no trace. Even and odd k
+ * then go apart, each paired with +0. */
+DEVICE void acc_step_masked(struct acc *acc, struct frag_a a, struct frag_b b) {
+    UNROLL for (int odd = 0; odd <= ZEROS_HAVE_SIGNS; odd++) {
+        uint32_t keep = !ZEROS_HAVE_SIGNS ? ~0U : odd ? 0xFFFF0000 : 0xFFFF;
+        struct frag_a left;
+        struct frag_b right;
+        UNROLL for (int i = 0; i < 4 * A_RUNS; i++) left.r[i] = a.r[i] & keep;
+        UNROLL for (int i = 0; i < 4 * B_RUNS; i++) right.r[i] = b.r[i] & keep;
+        acc_step(acc, left, right);
+    }
+}
+
 /* ---- Operands from memory, as nvidia.h describes them ---- */
 
 DEVICE void load_words(uint32_t r[4], const h16 *from) {

@@ -312,6 +312,7 @@ struct backend {
     const struct backend_ops *ops;
     struct pool *pool; /* host threads; callers may use them between operations */
     bool is_gpu, is_emulated;
+    bool has_inexact_sums;             /* its 16-bit products can be a few bits off even on small integers */
     char device[128];                  /* for people */
     char architecture[24], driver[48]; /* of a GPU: "gfx1100", "HIP 6.3.42134" */
     const char *notice;                /* static text that whoever uses this device should see, or NULL */

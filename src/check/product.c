@@ -46,6 +46,12 @@ struct sample {
     int n_rows; /* of each column; the next column goes on with the next rows */
 };
 
+/* Sums of int8 products are exact on every device. */
+static bool is_exact(const struct product *product) {
+    bool in_int8 = product->backend->math == IDEM_MATH_INT8 && !type_is_float(product->spec.parts[0].type);
+    return product->exact && (in_int8 || !product->backend->has_inexact_sums);
+}
+
 static void judge_column(const struct sample *sample, int column, float *scratch, struct verdict *verdict) {
     const struct product *product = sample->product;
     const struct rows *out = &product->out;
@@ -60,7 +66,7 @@ static void judge_column(const struct sample *sample, int column, float *scratch
         struct bounded want = bounded_sum(product->backend, weights, x, n);
         if (product->spec.swiglu)
             want = bounded_swiglu(want, bounded_sum(product->backend, up_weights, x, n));
-        if (product->exact)
+        if (is_exact(product))
             verdict_add_exact(verdict, row, column, want.value);
         else
             verdict_add(verdict, row, column, want.value, want.error);

@@ -50,6 +50,7 @@ struct selection {
 struct scoring {
     const struct select_case *c;
     enum tensor_type operand;
+    bool is_exact;
     struct sequences spans;  /* of the queries */
     struct sequences blocks; /* whole ones, of which `keys` holds the sequences' end to end */
     struct rows queries, keys;
@@ -220,7 +221,7 @@ static void judge_scores(const void *context, int row, float *scratch, struct ve
             want += fmax(sum.value, 0);
             error += summing_error(SIZE, sum.scale);
         }
-        if (s->c->data == DATA_INTEGERS)
+        if (s->is_exact)
             verdict_add_exact(verdict, row, block, want);
         else
             verdict_add(verdict, row, block, want, error + 3 * rounding_error(TYPE_F32, want));
@@ -301,6 +302,7 @@ static void run_case(struct trial *trial, const void *parameters) {
     int count = c->contexts.count;
     struct scoring s = {
         .c = c, .operand = operand_type(trial->backend), .spans.count = count, .blocks.count = count};
+    s.is_exact = c->data == DATA_INTEGERS && !trial->backend->has_inexact_sums;
     for (int i = 0; i < count; i++) {
         s.spans.lengths[i] = c->n_queries[i];
         s.blocks.lengths[i] = c->contexts.lengths[i] / INDEX_BLOCK;

@@ -86,3 +86,28 @@ def test_the_report_names_the_card_and_covers_every_math_mode(on):
         "int8/matmul",
     ]
     assert NOTICE in report and "say nothing of a card" in report and "TFLOP/s" in report
+
+
+@pytest.mark.parametrize(("card", "math"), [("gfx1030", "f16"), ("gfx1100", "bf16")])
+def test_masks_hide_the_signs_of_later_rows(idem, card, math):
+    """These cards let the sign of a zero product move a sum, which the emulator here exaggerates."""
+    env = {"LD_LIBRARY_PATH": str(EMULATOR), "IDEM_EMULATE": card, "IDEM_EMULATE_ZERO_SIGNS": "1"}
+    only = "gdn/chunks,attention/head-64/group-3/chunks"
+    report = idem("check", "--device", "hip", "--math", math, "--only", only, env=env).stdout
+    assert report.endswith("2 passed, 0 failed, 0 skipped\n")
+
+
+@pytest.mark.parametrize(("card", "moves"), [("gfx1100", True), ("gfx1201", False)])
+def test_the_emulated_signs_of_zeros_move_sums(idem, card, moves):
+    env = {"LD_LIBRARY_PATH": str(EMULATOR), "IDEM_EMULATE": card, "IDEM_EMULATE_ZERO_SIGNS": "1"}
+    idem(
+        "check",
+        "--device",
+        "hip",
+        "--math",
+        "f16",
+        "--only",
+        "matmul/F16/integers",
+        env=env,
+        status=int(moves),
+    )

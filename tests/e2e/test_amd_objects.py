@@ -119,6 +119,16 @@ def test_the_compiled_target_gets_llvms_code_for_the_whole_generation(rdna):
     assert own == generic and len(own) > 100
 
 
+def test_rdna4_turns_sums_into_operands_where_they_lie():
+    def exchanges(rdna):
+        return sum(
+            amd_table.count(instructions(rdna)["gdn_scan_f16"], name)
+            for name in ["v_permlane", "ds_bpermute"]
+        )
+
+    assert exchanges(4) == 0 and exchanges(3) > 0
+
+
 def test_the_table_finds_the_innermost_matrix_loop():
     listing = [("v_wmma", None), ("v_add", None), ("v_wmma", None), ("s_cbranch_scc0", 5), ("v_wmma", None)]
     listing += [

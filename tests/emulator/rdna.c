@@ -3,14 +3,26 @@
  * order. */
 #include "emulator/rdna.h"
 
+#include <math.h>
+#include <stdlib.h>
+
 #include "base/half.h"
 
 enum { LANES = 32, SIDE = 16, SUMS = 8 };
 
 static float f16_values[1 << 16];
+static bool zeros_have_signs;
 
-__attribute__((constructor)) static void list_f16_values(void) {
+__attribute__((constructor)) static void start(void) {
+    zeros_have_signs = WAVE_RDNA < 4 && getenv("IDEM_EMULATE_ZERO_SIGNS");
     for (int bits = 0; bits < 1 << 16; bits++) f16_values[bits] = f16_to_f32((uint16_t)bits);
+}
+
+/* On RDNA3 the sign of a pair's only zero can move the sum by a bit, which rounding to 16 bits nearly always
+ * hides. With IDEM_EMULATE_ZERO_SIGNS it moves it so far that a small test notices. */
+static float add_signed_pair(float sum, float first, float second) {
+    sum = sum + first + second;
+    return (first == 0) != (second == 0) && signbit(first == 0 ? first : second) ? sum * (1 + 0x1p-10f) : sum;
 }
 
 #if WAVE_RDNA == 2
@@ -40,8 +52,13 @@ static void lend(int first) {
     for (int lane = 0; lane < LANES; lane++) {
         float c[SUMS];
         memcpy(c, lane_operands[lane].result, sizeof c);
-        for (int k = 0; k < 8; k++) {
-            float own = f16_values[((const uint16_t *)lane_operands[lane].first)[k]];
+        const uint16_t *halves = lane_operands[lane].first;
+        for (int k = 0; zeros_have_signs && k < 8; k += 2)
+            for (int e = 0; e < SUMS; e++)
+                c[e] = add_signed_pair(c[e], f16_values[halves[k]] * lent[lane / SIDE][k][e],
+                                       f16_values[halves[k + 1]] * lent[lane / SIDE][k + 1][e]);
+        for (int k = 0; !zeros_have_signs && k < 8; k++) {
+            float own = f16_values[halves[k]];
             for (int e = 0; e < SUMS; e++) c[e] += own * lent[lane / SIDE][k][e];
         }
         memcpy(lane_operands[lane].result, c, sizeof c);
@@ -94,7 +111,11 @@ static void multiply(int f16) {
     for (int lane = 0; lane < LANES; lane++)
         for (int e = 0; e < SUMS; e++)
             c[sum_row(lane, e)][lane % SIDE] = ((const float *)lane_operands[lane].result)[e];
-    emulate_tile_product((float *)c, (const float *)a, (const float *)b);
+    for (int i = 0; zeros_have_signs && i < SIDE; i++)
+        for (int k = 0; k < SIDE; k += 2)
+            for (int j = 0; j < SIDE; j++)
+                c[i][j] = add_signed_pair(c[i][j], a[i][k] * b[k][j], a[i][k + 1] * b[k + 1][j]);
+    if (!zeros_have_signs) emulate_tile_product((float *)c, (const float *)a, (const float *)b);
     for (int lane = 0; lane < LANES; lane++)
         for (int e = 0; e < SUMS; e++)
             ((float *)lane_operands[lane].result)[e] = c[sum_row(lane, e)][lane % SIDE];

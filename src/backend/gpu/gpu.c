@@ -139,6 +139,7 @@ static void describe(struct gpu *gpu, const idem_engine_options *options, enum t
     snprintf(b->device, sizeof b->device, "%s (%s)", card->id, card->name);
     snprintf(b->architecture, sizeof b->architecture, "%s", card->architecture);
     driver_describe(&card->driver, b->driver, sizeof b->driver);
+    b->has_inexact_sums = (card->rdna == 2 || card->rdna == 3) && !b->is_emulated;
     if (card->rdna) b->notice = AMD_NOTICE;
     snprintf(b->kernels, sizeof b->kernels, "%s", gpu->hopper ? "hopper" : "portable");
     snprintf(b->kind, sizeof b->kind, "%s-%s-%s",
