@@ -2,6 +2,6 @@
 # Runs the tests that take minutes, or that need lm-evaluation-harness.
 source "$(dirname "$0")/common.sh"
 
-scripts/build.sh build idem
+scripts/build.sh build idem emulator
 venv=$(scripts/venv.sh tests/requirements.txt tests/long-requirements.txt)
 "$venv/bin/python" -m pytest -m long -rP

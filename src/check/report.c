@@ -35,9 +35,10 @@ static struct check_group *find_group(struct check_report *report, const char *n
 }
 
 void report_check(struct check_report *report, const char *name, size_t group_length, idem_outcome outcome,
-                  const char *detail, struct findings findings) {
+                  const char *detail, struct findings findings, double seconds) {
     struct check_group *group = find_group(report, name, group_length);
     group->counts[outcome]++;
+    group->seconds += seconds;
     if (outcome == IDEM_CHECK_FAILED && report->n_failures++ < MAX_LISTED_FAILURES)
         buffer_printf(&report->failures, "failure   %s: %s\n", name, detail);
     if (outcome != IDEM_CHECK_PASSED) return;
@@ -66,16 +67,17 @@ static void write_group(const struct check_group *group, struct buffer *text) {
     else
         buffer_printf(text, "%15s%14s", "-", "-");
     if (found->n_identical)
-        buffer_printf(text, "%13zu\n", found->n_identical);
+        buffer_printf(text, "%13zu", found->n_identical);
     else
-        buffer_printf(text, "%13s\n", "-");
+        buffer_printf(text, "%13s", "-");
+    buffer_printf(text, "%9.1f\n", group->seconds);
 }
 
 void report_write(const struct check_report *report, double seconds, struct buffer *text) {
     append(text, &report->head);
     if (report->n_groups) {
-        buffer_printf(text, "%-18s%7s%8s%9s%15s%14s%13s\n", "checks", "passed", "failed", "skipped",
-                      "largest error", "of tolerance", "same bits");
+        buffer_printf(text, "%-18s%7s%8s%9s%15s%14s%13s%9s\n", "checks", "passed", "failed", "skipped",
+                      "largest error", "of tolerance", "same bits", "seconds");
         for (int i = 0; i < report->n_groups; i++) write_group(&report->groups[i], text);
         buffer_append_text(text, "\n");
     }

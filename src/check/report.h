@@ -20,6 +20,7 @@ struct check_report {
         char name[32];
         int counts[IDEM_CHECK_SKIPPED + 1];
         struct findings findings;
+        double seconds;
     } groups[MAX_CHECK_GROUPS];
     int n_groups, n_failures;
 };
@@ -27,7 +28,7 @@ struct check_report {
 void report_device(struct check_report *report, const struct backend *backend, bool full);
 /* The check's group is the first group_length bytes of its name. */
 void report_check(struct check_report *report, const char *name, size_t group_length, idem_outcome outcome,
-                  const char *detail, struct findings findings);
+                  const char *detail, struct findings findings, double seconds);
 void report_speed(struct check_report *report, const char *name, const char *figure);
 /* Appends the block to `text`. */
 void report_write(const struct check_report *report, double seconds, struct buffer *text);

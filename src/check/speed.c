@@ -50,7 +50,9 @@ static double best_seconds(struct trial *trial, void (*run)(struct trial *, cons
         run(trial, subject);
         trial_release(trial, mark);
         trial_sync(trial);
-        best = fmin(best, backend->stages[0].seconds);
+        double seconds = 0; /* an operation may mark stages of its own */
+        for (int stage = 0; stage < backend->n_stages; stage++) seconds += backend->stages[stage].seconds;
+        best = fmin(best, seconds);
     }
     return best;
 }

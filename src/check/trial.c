@@ -6,6 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
+
 enum { GUARD_BYTES = 4096 };
 
 /* One of a matrix, experts, guarded device memory, or an object with its `close`. */
@@ -201,7 +203,7 @@ bool name_selected(const char *name, const char *list) {
     return false;
 }
 
-static void record(const struct trial *trial, const char *name) {
+static void record(const struct trial *trial, const char *name, double seconds) {
     struct harness *harness = trial->harness;
     const struct ending *ending = trial->ending;
     if (harness->measuring && (ending->outcome != IDEM_CHECK_FAILED || !harness->device_failed)) {
@@ -216,7 +218,8 @@ static void record(const struct trial *trial, const char *name) {
     if (options->on_report)
         report_check(
             &harness->report, name, n_prefix + strcspn(name + n_prefix, "/"), ending->outcome, ending->detail,
-            (struct findings){trial->n_measured, trial->n_identical, trial->worst_error, trial->worst_share});
+            (struct findings){trial->n_measured, trial->n_identical, trial->worst_error, trial->worst_share},
+            seconds);
     if (options->on_result) options->on_result(options->user, name, ending->outcome, ending->detail);
 }
 
@@ -235,8 +238,9 @@ void trial_run(struct harness *harness, trial_body *body, const void *parameters
     struct trial trial = {
         .harness = harness, .backend = harness->backend, .full = harness->full, .ending = &ending};
     for (const char *c = text; *c; c++) trial.seed = random_bits(trial.seed, (uint8_t)*c);
+    double start = clock_seconds();
     attempt(&trial, body, parameters);
     settle(&trial);
     while (trial.holdings) pop_holding(&trial);
-    record(&trial, text);
+    record(&trial, text, clock_seconds() - start);
 }

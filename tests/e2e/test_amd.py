@@ -111,3 +111,75 @@ def test_the_emulated_signs_of_zeros_move_sums(idem, card, moves):
         env=env,
         status=int(moves),
     )
+
+
+CARDS = ["gfx1030", "gfx1100", "gfx1201"]
+# Every type is decoded, and a few go through every shape and row count. The long test leaves nothing out.
+OPERATIONS = [
+    "embed/",
+    "add_norm/",
+    "summarize/vocabulary-259",
+    "gdn/",
+    "attention/",
+    "streams/",
+    "ple/",
+    "qsa/",
+]
+OPERATIONS += ["/integers", "/one-hot", "/widths", "matmul/F16/", "matmul/Q4_K/", "matmul/IQ3_S/", "kv-int8/"]
+OPERATIONS += ["/one-type", "moe/Q4_K/", "moe/router/", "moe/counts/"]
+# Within a generation the two 16-bit types differ only in conversions and in the instruction's name.
+SAMPLE = ["/integers", "Q4_K/widths", "gdn/length-65", "attention/head-64/group-1", "moe/Q4_K/one-type"]
+IN_INT8 = ["/integers", "/widths", "Q4_K/", "Q6_K/row-counts", "IQ3_S/"]
+
+
+def expect_checks(on, card, math, names):
+    output = on(card, "check", "--device", "hip", "--math", math, "--only", ",".join(names)).stdout
+    passed = dict(re.findall(r"^ok +(\S+): (.*)", output, re.MULTILINE))
+    assert all(any(name in check for check in passed) for name in names)
+    assert all(
+        math == "int8" and "/one-hot" in line for line in re.findall("^skipped.*", output, re.MULTILINE)
+    )
+    exact = [detail for check, detail in passed.items() if re.fullmatch(r"matmul/\w+/integers", check)]
+    assert all(re.match(r"[1-9]\d* values exact", detail) for detail in exact)
+
+
+@pytest.mark.parametrize(
+    ("card", "math", "names"),
+    [
+        *((card, "bf16" if card == "gfx1100" else "f16", OPERATIONS) for card in CARDS),
+        ("gfx1100", "f16", SAMPLE),
+        ("gfx1201", "bf16", SAMPLE),
+        *((card, "int8", IN_INT8) for card in CARDS),
+    ],
+)
+def test_operations(on, card, math, names):
+    expect_checks(on, card, math, names)
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize(
+    ("model", "math", "cut"), [("tiny-plain", "int8", "batch-in-chunks"), ("tiny-next", "f16", "chunk-7")]
+)
+def test_models_against_the_cpu_and_the_promise(on, card, model, math, cut):
+    """In int8 math the model is quantized."""
+    expect_checks(on, card, math, [f"promise/{model}/{name}" for name in ("near-cpu-f32", cut)])
+
+
+@pytest.mark.parametrize("card", CARDS)
+@pytest.mark.parametrize("shape", ["tiny", "tiny:q4_k_m"])
+def test_scores_are_near_the_cpus_and_survive_a_cut(on, card, shape):
+    """f16 keeps 11 bits, and logits reach about 8. A wrong order of heads or rows is off by 0.5 or more."""
+
+    def score(*options):
+        return on(card, "score", "--shape", shape, *options, stdin=json.dumps(list(range(300, 320))))
+
+    whole, on_cpu = score("--math", "f16"), json.loads(score("--math", "f32").stdout)
+    assert json.loads(whole.stdout)["logprobs"][1:] == pytest.approx(on_cpu["logprobs"][1:], abs=0.05)
+    assert score("--math", "f16", "--chunk", 19).stdout == whole.stdout
+    assert whole.stderr.count(NOTICE) == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("card", CARDS)
+def test_the_owners_whole_check(on, card):
+    assert re.search(r"^[1-9]\d* passed, 0 failed", on(card, "check", "--device", "hip").stdout, re.MULTILINE)

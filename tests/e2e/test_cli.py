@@ -237,7 +237,7 @@ def test_check_report_sums_up_the_checks_and_times_the_kernels(idem):
     assert rows["device"][0] == "cpu" and rows["add_norm"][:3] == [str(len(errors)), "0", "0"]
     assert float(rows["add_norm"][3]) == max(errors) > 0
     same_bits = sum(map(int, re.findall(r"promise/.*: (\d+) values with the same bits", results)))
-    assert rows["promise"] == ["3", "0", "0", "-", "-", str(same_bits)]
+    assert rows["promise"][:6] == ["3", "0", "0", "-", "-", str(same_bits)]
     speeds = {name: row for name, row in rows.items() if name.startswith("speed/")}
     assert {name.split("/")[1] for name in speeds} >= {"product", "gdn", "attention"}
     assert all(row[1] == "ms" and 0 < float(row[2]) < float("inf") for row in speeds.values())

@@ -1,6 +1,7 @@
 /* The self-test passes on the CPU, and fails on a CPU whose operations are made to misbehave. */
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/half.h"
@@ -305,6 +306,27 @@ static void each_fault_is_named(void **state) {
     }
 }
 
+/* Charges 1000 s to a stage of its own, as a GPU's operations mark theirs. */
+static void staged_gdn(struct backend *backend, const struct gdn_layer *layer, const void *in, void *out) {
+    faulty_of(backend)->real->gdn(backend, layer, in, out);
+    backend_mark(backend, "first part");
+    backend_charge(backend, "second part", 1000);
+}
+
+static void a_speed_counts_every_stage_of_its_operation(void **state) {
+    (void)state;
+    struct harness harness = {.sample = "speed/gdn"};
+    assert_int_equal(backend_open(&CPU, TYPE_F32, &harness.backend, NULL), IDEM_OK);
+    struct faulty faulty = {.ops = *harness.backend->ops, .real = harness.backend->ops};
+    faulty.ops.gdn = staged_gdn;
+    harness.backend->ops = &faulty.ops;
+    measure_speeds(&harness);
+    harness.backend->ops = faulty.real;
+    backend_close(harness.backend);
+    assert_true(strtod(strchr(harness.report.speeds.data, ' '), NULL) > 1e6); /* in ms */
+    report_free(&harness.report);
+}
+
 static void a_refused_type_is_a_skip(void **state) {
     (void)state;
     struct report report = run_faulty(REFUSES_TYPE, check_matmul, "Q8_0/widths");
@@ -314,9 +336,12 @@ static void a_refused_type_is_a_skip(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(the_cpu_passes),           cmocka_unit_test(a_given_model_is_checked),
-        cmocka_unit_test(bad_options_are_refused),  cmocka_unit_test(each_fault_is_named),
+        cmocka_unit_test(the_cpu_passes),
+        cmocka_unit_test(a_given_model_is_checked),
+        cmocka_unit_test(bad_options_are_refused),
+        cmocka_unit_test(each_fault_is_named),
         cmocka_unit_test(a_refused_type_is_a_skip),
+        cmocka_unit_test(a_speed_counts_every_stage_of_its_operation),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
