@@ -266,8 +266,9 @@ struct pair_place {
 };
 
 DEVICE struct pair_place place_pair(int quad, int step, int pair) {
-    struct pair_place adjacent = {2 * step + quad / 2, quad % 2 * 2 + pair}, apart = {2 * step + pair, quad};
-    return WAVE_RDNA ? adjacent : apart;
+    struct pair_place place = {2 * step + (WAVE_RDNA ? quad / 2 : pair),
+                               WAVE_RDNA ? quad % 2 * 2 + pair : quad};
+    return place;
 }
 
 /* The 16-bit values of the same quads, also for BLOCK_H16: pairs[step][first or second pair]. */

@@ -3,11 +3,12 @@
 
 #if WAVE_RDNA
 typedef struct rdna_scan_shared scan_shared;
+enum { N_STAGES = 1 };
 #else
 typedef struct gdn_scan_shared scan_shared;
+enum { N_STAGES = 2 };
 #endif
 
-enum { N_STAGES = sizeof(scan_shared) / sizeof(struct gdn_scan_stage) };
 enum { V_STRIDE = GDN_SCAN_COLS + SHARED_PAD, MIX_STRIDE = 2 * GDN_TRIANGLE * TILE + SHARED_PAD };
 
 /* Where tile (row, col), col <= row, of T or P starts in a row of a stage's tiles. */

@@ -28,9 +28,6 @@ enum {
 
 DEVICE int32_t *tile_pairs(void) { return (int32_t *)shared_memory(); }
 DEVICE h16 *after_pairs(void) { return (h16 *)(tile_pairs() + GROUPED_MAX_ROWS); }
-DEVICE h16 *input_stage(const struct grouped_args *a, int stage) {
-    return after_pairs() + stage * a->routing.tile_rows * GROUPED_DEPTH;
-}
 
 DEVICE uint8_t *ring_slot(const struct grouped_part *part, int offset) {
     return (uint8_t *)shared_memory() + part->ring_offset + wave_index() * part->ring_bytes + offset;
@@ -134,6 +131,10 @@ DEVICE void multiply(const struct grouped_args *a, const uint8_t *group, int n_r
 }
 
 #else
+
+DEVICE h16 *input_stage(const struct grouped_args *a, int stage) {
+    return after_pairs() + stage * a->routing.tile_rows * GROUPED_DEPTH;
+}
 
 /* One of a wave's strips on its way through its ring. */
 struct ring {

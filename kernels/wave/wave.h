@@ -15,11 +15,15 @@
  *   copy_async, copy_commit, copy_wait   16-byte copies from global to shared memory, in groups
  *   pack_pair, pack_pair_saturated, unpack_low, unpack_high   two h16 in a word
  *   fast_exp2, fast_log2, fast_rcp, fast_rsqrt                the card's approximations: fixed for one kind
- *   select_bytes, dot_bytes              any 4 of 8 bytes; a sum of 4 products of bytes
+ *   select_bytes, dot_bytes              any 4 of 8 bytes (no signs on AMD); a sum of 4 products of bytes
  *
  * and the matrix step, acc[i][j] += sum over k of a[i][k] * b[j][k] on 16 x 16 tiles. Its fragments are
  * opaque: kernels ask where an element lies (acc_row, acc_col, acc_slot) and never assume it. All lanes of a
- * wave must reach every exchange, fragment load and step together. */
+ * wave must reach every exchange, fragment load and step together.
+ *
+ * An A operand that is kept for long is a lean_a, which on RDNA2 and RDNA3 has half the registers. Where
+ * zeros hide values that must not show, the step is acc_step_masked. settle and pace save AMD registers (see
+ * rdna.h). */
 #ifndef IDEM_KERNELS_WAVE_WAVE_H
 #define IDEM_KERNELS_WAVE_WAVE_H
 
