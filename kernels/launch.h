@@ -256,7 +256,7 @@ enum {
 struct attention_item {
     int32_t span, first_query, n_queries;
     int32_t segment;       /* the one segment to reduce, or -1 to reduce and fold them all */
-    int32_t first_partial; /* n_queries partial results are the item's own; a later segment's come next */
+    int32_t first_partial; /* of its n_queries results; of whole tiles of them if it takes all segments */
 };
 
 struct attention_args {

@@ -28,14 +28,14 @@ DEVICE void stage_tile(struct columns c, struct acc sums, int tile, int strip) {
 DEVICE struct acc finish_swiglu(struct columns c, struct acc first, struct acc second) {
     int wave = wave_index() % 4;
     bool is_up = wave % 2;
-    struct floats4 *given = (struct floats4 *)c.staging + 2 * wave * WAVE + lane_index();
-    const struct floats4 *taken = (struct floats4 *)c.staging + 2 * (wave ^ 1) * WAVE + lane_index();
-    UNROLL for (int e = 0; e < ACC_SIZE; e++) given[e / 4 * WAVE].v[e % 4] = is_up ? first.v[e] : second.v[e];
+    float *exchange = (float *)c.staging;
+    struct acc given;
+    UNROLL for (int e = 0; e < ACC_SIZE; e++) given.v[e] = is_up ? first.v[e] : second.v[e];
+    store_lanes(exchange + wave * TILE * TILE, given);
     group_sync();
-    UNROLL for (int e = 0; e < ACC_SIZE; e++) {
-        float other = taken[e / 4 * WAVE].v[e % 4];
-        first.v[e] = swiglu(is_up ? other : first.v[e], is_up ? second.v[e] : other);
-    }
+    struct acc taken = load_lanes(exchange + (wave ^ 1) * TILE * TILE);
+    UNROLL for (int e = 0; e < ACC_SIZE; e++) first.v[e] =
+        swiglu(is_up ? taken.v[e] : first.v[e], is_up ? second.v[e] : taken.v[e]);
     group_sync();
     return first;
 }

@@ -105,11 +105,50 @@ DEVICE void round_weights(struct frag_a weights[PAGE_TILES], const struct acc sc
     UNROLL for (int t = 0; t < PAGE_TILES; t++) weights[t] = acc_to_a(scores[t]);
 }
 
+/* An item that takes all its segments keeps its running result as it lies in the registers, so that each load
+ * and store is one run of memory: for a wave, its tiles of values, and then each row's maximum and sum. */
+enum { HEAD_TILES = SIZE / TILE, CARRY_AHEAD = 6 /* tiles that are on their way at once */ };
+
+DEVICE struct floats4 *carried_totals(float *carried) {
+    return (struct floats4 *)(carried + TILE * SIZE) + slot_row(0);
+}
+
+DEVICE void fold_carried(struct softmax *s, float *carried) {
+    struct floats4 totals = *carried_totals(carried);
+    struct acc earlier[HEAD_TILES];
+    UNROLL for (int d = 0; d < CARRY_AHEAD; d++) earlier[d] = load_lanes(carried + d * TILE * TILE);
+    struct fold_weights weights[ACC_SLOTS];
+    struct shrink later;
+    UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) {
+        weights[slot] = weigh_fold(totals.v[slot], s->max[slot]);
+        s->max[slot] = weights[slot].max;
+        later.factor[slot] = weights[slot].later;
+        s->sum[slot] = fold(weights[slot], totals.v[ACC_SLOTS + slot], s->sum[slot]);
+    }
+    shrink_values(s, later, SIZE); /* the two steps of `fold`, which spill if they are taken together */
+    UNROLL for (int d = 0; d < HEAD_TILES; d++) {
+        UNROLL for (int e = 0; e < ACC_SIZE; e++) s->values[d].v[e] =
+            fmaf(earlier[d].v[e], weights[acc_slot(e)].earlier, s->values[d].v[e]);
+        if (d + CARRY_AHEAD < HEAD_TILES)
+            earlier[d + CARRY_AHEAD] = load_lanes(carried + (d + CARRY_AHEAD) * TILE * TILE);
+    }
+}
+
+DEVICE void store_carried(const struct softmax *s, float *carried) {
+    UNROLL for (int d = 0; d < HEAD_TILES; d++) store_lanes(carried + d * TILE * TILE, s->values[d]);
+    struct floats4 totals = {{s->max[0], s->max[1], s->sum[0], s->sum[1]}};
+    wave_sync(); /* a row's lanes all read its totals before any of them writes */
+    *carried_totals(carried) = totals;
+}
+
 DEVICE void consume(const struct attention_args *a, struct assignment job, int group, bool paired) {
     load_queries(a, job, group);
     int positions[ACC_SLOTS], tile = 0;
     UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) positions[slot] =
         wave_query(a, job, slot_row(slot)).position;
+    int carried_rows = job.item.first_partial * a->n_kv_heads +
+                       job.kv_head * ((job.item.n_queries + TILE - 1) & -TILE) + wave_index() * TILE;
+    bool has_queries = uniform(wave_index() * TILE < job.item.n_queries);
     if (paired && group == 1) named_arrive(TURN, 2 * GROUP_THREADS);
     NO_UNROLL for (int first = job.begin; first < job.end; first += a->segment_keys, tile++) {
         struct softmax s;
@@ -143,10 +182,19 @@ DEVICE void consume(const struct attention_args *a, struct assignment job, int g
             pin_sums(s.values, SIZE / TILE);
         }
         issue_values(&s, weights, tile);
+        UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) s.sum[slot] = row_sum(s.sum[slot]);
         WGMMA_WAIT(0);
         pin_sums(s.values, SIZE / TILE);
         release_tile(VALUES, tile);
-        end_segment(a, &s, first, SIZE);
+        float *carried = a->partials + (size_t)carried_rows * (SIZE + PARTIAL_EXTRA);
+        if (has_queries && first > job.begin) fold_carried(&s, carried);
+        if (end < job.end) {
+            if (has_queries) store_carried(&s, carried);
+            continue;
+        }
+        struct assignment again = find_assignment(a); /* it was not worth its registers */
+        UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++)
+            store_query(a, again, &s, slot, again.item.segment < 0, SIZE);
     }
     if (paired && group == 0) named_sync(TURN, 2 * GROUP_THREADS); /* takes the turn that is left over */
 }

@@ -19,16 +19,19 @@ DEVICE int cluster_size(const struct hopper_gemm_args *a) {
     return a->left.cluster_tiles * a->right.cluster_tiles;
 }
 
+/* Divides by 1, 2 or 4. */
+DEVICE int share(int n, int n_parts) { return n >> n_parts / 2; }
+
 /* Ranks count a cluster's left tiles first. */
 DEVICE struct tile_place place_in_cluster(const struct hopper_gemm_args *a) {
-    int rank = block_x() % cluster_size(a);
-    struct tile_place place = {rank % a->left.cluster_tiles, rank / a->left.cluster_tiles};
+    int rank = block_x() & (cluster_size(a) - 1);
+    struct tile_place place = {rank & (a->left.cluster_tiles - 1), share(rank, a->left.cluster_tiles)};
     return place;
 }
 
 /* Clusters take tiles in turn. */
-DEVICE int first_tile(const struct hopper_gemm_args *a) { return block_x() / cluster_size(a); }
-DEVICE int tile_step(const struct hopper_gemm_args *a) { return (int)gridDim.x / cluster_size(a); }
+DEVICE int first_tile(const struct hopper_gemm_args *a) { return share(block_x(), cluster_size(a)); }
+DEVICE int tile_step(const struct hopper_gemm_args *a) { return share(gridDim.x, cluster_size(a)); }
 DEVICE int end_tile(const struct hopper_gemm_args *a) { return a->left.n_clusters * a->right.n_clusters; }
 
 /* TMA takes 8 cycles for each row that it has to fill with zeros (H100). So a tile that would overhang the
@@ -124,6 +127,9 @@ DEVICE void consume(const struct hopper_gemm_args *a, struct pipeline p, h16 *st
                     int max_cols) {
     int wave = uniform(wave_index());
     for (int index = first_tile(a); index < end_tile(a); index += tile_step(a)) {
+        struct tile_place tile = block_tile(a, index);
+        asm volatile(""
+                     : "+r"(tile.row), "+r"(tile.col)); /* its divisions pass while the first stage loads */
         struct sums sums;
         UNROLL for (int layer = 0; layer < n_layers; layer++) {
             UNROLL for (int t = 0; t < max_cols / TILE; t++) sums.tiles[layer][t] = acc_zero();
@@ -135,7 +141,6 @@ DEVICE void consume(const struct hopper_gemm_args *a, struct pipeline p, h16 *st
         break;
             EACH_WIDTH(WIDTH)
         }
-        struct tile_place tile = block_tile(a, index);
         UNROLL for (int layer = 0; layer < n_layers; layer++) {
             int left_row = tile.row + (wave / 4 * n_layers + layer) * GROUP_ROWS;
             struct columns columns = {

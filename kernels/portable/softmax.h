@@ -145,6 +145,18 @@ DEVICE void store_result(const struct attention_args *a, struct softmax *s, int 
     }
 }
 
+/* Stores one of this lane's queries, if it exists: its output if that is finished, and otherwise its partial
+ * result. */
+DEVICE void store_query(const struct attention_args *a, struct assignment job, struct softmax *s, int slot,
+                        bool finishes, int size) {
+    int number = wave_index() * TILE + slot_row(slot);
+    if (number >= job.item.n_queries) return;
+    if (finishes)
+        store_result(a, s, slot, wave_query(a, job, slot_row(slot)), 0, size);
+    else
+        store_partial(s, slot, partial_result(a, job.item.first_partial + number, job.kv_head), size);
+}
+
 /* Ends the segment that starts at key `first`: folds the earlier ones in, and stores either the partial
  * result or, after the last, the outputs. The block's assignment is read again, to keep it out of registers.
  */
@@ -157,11 +169,7 @@ DEVICE void end_segment(const struct attention_args *a, struct softmax *s, int f
         s->sum[slot] = row_sum(s->sum[slot]);
         if (first > job.begin && number < job.item.n_queries) fold_earlier(s, slot, partial, size);
         wave_sync(); /* a row's lanes all read its maximum and sum before any of them writes */
-        if (number >= job.item.n_queries) continue;
-        if (finishes)
-            store_result(a, s, slot, wave_query(a, job, slot_row(slot)), 0, size);
-        else
-            store_partial(s, slot, partial, size);
+        store_query(a, job, s, slot, finishes, size);
     }
 }
 

@@ -183,11 +183,11 @@ DEVICE struct acc score_tile(const struct lean_a *q, const h16 *keys,
         pace(d);
         acc_step(&chains[d % 2], lean_to_a(q[d]), load_b(keys + d * TILE, PART_STRIDE));
     }
-    struct floats4 *own = (struct floats4 *)exchange[wave_index()] + lane_index();
-    const struct floats4 *other = (const struct floats4 *)exchange[1 - wave_index()] + lane_index();
-    UNROLL for (int e = 0; e < ACC_SIZE; e++) own[e / 4 * WAVE].v[e % 4] = chains[0].v[e] += chains[1].v[e];
+    UNROLL for (int e = 0; e < ACC_SIZE; e++) chains[0].v[e] += chains[1].v[e];
+    store_lanes(exchange[wave_index()], chains[0]);
     block_sync();
-    UNROLL for (int e = 0; e < ACC_SIZE; e++) chains[0].v[e] += other[e / 4 * WAVE].v[e % 4];
+    struct acc other = load_lanes(exchange[1 - wave_index()]);
+    UNROLL for (int e = 0; e < ACC_SIZE; e++) chains[0].v[e] += other.v[e];
     return chains[0];
 }
 

@@ -63,6 +63,24 @@ DEVICE void store_run_f32(float *to, struct run run) {
     *(struct floats4 *)(to + 4) = high;
 }
 
+/* A tile of sums kept as it lies in the lanes, in TILE * TILE floats, for the same lanes of some wave to
+ * take. */
+DEVICE void store_lanes(float *to, struct acc tile) {
+    UNROLL for (int e = 0; e < ACC_SIZE; e += 4) {
+        struct floats4 four = {{tile.v[e], tile.v[e + 1], tile.v[e + 2], tile.v[e + 3]}};
+        ((struct floats4 *)to)[e / 4 * WAVE + lane_index()] = four;
+    }
+}
+
+DEVICE struct acc load_lanes(const float *from) {
+    struct acc tile;
+    UNROLL for (int first = 0; first < ACC_SIZE; first += 4) {
+        struct floats4 four = ((const struct floats4 *)from)[first / 4 * WAVE + lane_index()];
+        UNROLL for (int e = 0; e < 4; e++) tile.v[first + e] = four.v[e];
+    }
+    return tile;
+}
+
 /* Adds the squares to `sum`, ascending, one fmaf each. */
 DEVICE float add_squares(float sum, struct run run) {
     UNROLL for (int i = 0; i < RUN; i++) sum = fmaf(run.v[i], run.v[i], sum);

@@ -24,7 +24,9 @@ size_t gpu_plan_attention(const struct gpu *gpu, const struct workload *workload
     int64_t n_tiles = n_queries / ATTENTION_QUERIES + workload->max_spans;
     c->n_spare_partials = (int)MIN(n_queries * (n_segments - 1), SPLIT_PARTIALS);
     c->n_items = (int)(2 * n_tiles + MIN(n_tiles * (n_segments - 1), SPLIT_ITEMS));
-    size_t n_partials = n_segments > 1 ? (size_t)(n_queries + c->n_spare_partials) : 0;
+    size_t n_partials =
+        n_segments > 1 ? (size_t)(n_queries + (int64_t)workload->max_spans * (TILE - 1) + c->n_spare_partials)
+                       : 0;
     return n_partials * (size_t)shape->n_kv_heads * (size_t)(shape->head_size + PARTIAL_EXTRA) *
            sizeof(float);
 }
@@ -48,7 +50,7 @@ static void list_tile(struct lister *l, struct attention_item item, int n_segmen
     for (int segment = 0; segment < (split ? n_segments : 1); segment++) {
         item.segment = split ? segment : -1;
         item.first_partial = l->n_partials;
-        if (n_segments > 1) l->n_partials += item.n_queries;
+        if (n_segments > 1) l->n_partials += split ? item.n_queries : ROUND_UP(item.n_queries, TILE);
         l->items[l->n_items++] = item;
     }
 }
