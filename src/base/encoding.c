@@ -44,3 +44,16 @@ size_t encoding_decode(enum encoding encoding, const char *bytes, size_t n_bytes
     if (ended && at < n_bytes) buffer_append_text(text, "\xFF");
     return ended ? n_bytes : at;
 }
+
+size_t encoding_valid_utf8(const char *bytes, size_t n_bytes) {
+    size_t at = 0;
+    while (at < n_bytes) {
+        const uint8_t *next = (const uint8_t *)bytes + at;
+        utf8proc_int32_t code;
+        utf8proc_ssize_t length =
+            *next < 0x80 ? 1 : utf8proc_iterate(next, (utf8proc_ssize_t)(n_bytes - at), &code);
+        if (length < 1) break;
+        at += (size_t)length;
+    }
+    return at;
+}

@@ -16,4 +16,7 @@ enum encoding encoding_detect(const char *bytes, size_t n_bytes, size_t *n_mark_
 size_t encoding_decode(enum encoding encoding, const char *bytes, size_t n_bytes, bool ended,
                        struct buffer *text);
 
+/* Bytes up to the first that is not part of a whole character of UTF-8. */
+size_t encoding_valid_utf8(const char *bytes, size_t n_bytes);
+
 #endif

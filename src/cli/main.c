@@ -53,6 +53,8 @@ int main(int argc, char **argv) {
     int code = EXIT_SUCCESS;
     if (strcmp(argv[1], "--version") == 0)
         printf("idem %s\n", idem_version());
+    else if (strcmp(argv[1], "help") == 0 && argc > 2)
+        code = run_command(argv[2], (char *[]){"--help"}, 1);
     else if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0 || strcmp(argv[1], "help") == 0)
         print_usage(stdout);
     else

@@ -287,7 +287,7 @@ static void print_options(const char *title, enum command_id id, bool common) {
         char letter[8] = "", usage[64];
         if (has_letter(spec)) snprintf(letter, sizeof letter, "-%c, ", spec->name[0]);
         snprintf(usage, sizeof usage, "%s--%s %s", letter, spec->name, spec->value ? spec->value : "");
-        printf("  %-33s %s\n", usage, spec->help);
+        printf("  %-35s %s\n", usage, spec->help);
     }
 }
 

@@ -15,6 +15,15 @@ static bool stdin_is_piped(void) {
     return fstat(STDIN_FILENO, &status) == 0 && !S_ISCHR(status.st_mode);
 }
 
+/* The library would refuse it too, but only once the model is loaded, and by its place among the messages. */
+static idem_status check_utf8(const char *name, const char *text, size_t n_bytes, idem_error *err) {
+    size_t n_valid = encoding_valid_utf8(text, n_bytes);
+    if (n_valid == n_bytes) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_ARGUMENT,
+                "%s is not valid UTF-8 at byte offset %zu (0x%02X); convert it to UTF-8", name, n_valid,
+                (uint8_t)text[n_valid]);
+}
+
 /* Piped text comes first and the argument after it, as a question follows the document that it is about. */
 static idem_status gather_prompt(const struct options *options, struct input *input, idem_error *err) {
     const char *argument = options->operand && strcmp(options->operand, "-") != 0 ? options->operand : NULL;
@@ -24,10 +33,12 @@ static idem_status gather_prompt(const struct options *options, struct input *in
             notice(
                 "waiting for standard input, which goes before the prompt; if there is none, add </dev/null");
         TRY(input_read_all(input, err));
+        TRY(check_utf8(input->name, input->text.data, input->text.size, err));
         if (!options->raw) input_unify_line_ends(input);
     }
     struct buffer *text = &input->text;
     if (argument && *argument) {
+        TRY(check_utf8("the prompt", argument, strlen(argument), err));
         if (text->size && !options->raw)
             buffer_append_text(text, text->data[text->size - 1] == '\n' ? "\n" : "\n\n");
         buffer_append_text(text, argument);
@@ -95,7 +106,9 @@ int run_main(const struct options *options) {
     struct input input = {0};
     idem_model *model = NULL;
     idem_error err;
-    int code = chats ? EXIT_SUCCESS : exit_status(gather_prompt(options, &input, &err), &err);
+    const char *system = options->system ? options->system : "";
+    int code = exit_status(check_utf8("--system", system, strlen(system), &err), &err);
+    if (code == EXIT_SUCCESS && !chats) code = exit_status(gather_prompt(options, &input, &err), &err);
     if (code == EXIT_SUCCESS) code = open_model(options, &model);
     if (code == EXIT_SUCCESS) code = open_engine(model, &engine, &speaker.engine);
     if (code == EXIT_SUCCESS) {

@@ -1,7 +1,8 @@
 #include "server/openai.h"
 
-#include <utf8proc.h>
+#include <string.h>
 
+#include "base/encoding.h"
 #include "server/settings.h"
 
 /* ---- The request ---- */
@@ -32,14 +33,7 @@ static idem_status read_call(struct openai_call *call, const struct fields *body
 /* ---- The reply ---- */
 
 static bool is_plain_text(const char *bytes, size_t n_bytes) {
-    for (size_t at = 0; at < n_bytes;) {
-        utf8proc_int32_t code;
-        utf8proc_ssize_t length =
-            utf8proc_iterate((const uint8_t *)bytes + at, (utf8proc_ssize_t)(n_bytes - at), &code);
-        if (length < 1 || code == 0) return false;
-        at += (size_t)length;
-    }
-    return true;
+    return encoding_valid_utf8(bytes, n_bytes) == n_bytes && !memchr(bytes, 0, n_bytes);
 }
 
 void openai_name_token(const idem_model *model, int32_t id, struct buffer *name) {

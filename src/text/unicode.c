@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
+#include "base/encoding.h"
+
 int32_t utf8_next(struct view text, size_t *at) {
     const uint8_t *bytes = (const uint8_t *)text.data;
     uint8_t lead = bytes[(*at)++];
@@ -21,13 +23,7 @@ int32_t utf8_next(struct view text, size_t *at) {
     return code;
 }
 
-size_t utf8_valid_prefix(struct view text) {
-    for (size_t at = 0; at < text.size;) {
-        size_t start = at;
-        if (utf8_next(text, &at) < 0) return start;
-    }
-    return text.size;
-}
+size_t utf8_valid_prefix(struct view text) { return encoding_valid_utf8(text.data, text.size); }
 
 size_t utf8_start(struct view text, size_t at) {
     while (at > 0 && (text.data[at] & 0xC0) == 0x80) at--;

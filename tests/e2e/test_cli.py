@@ -33,6 +33,7 @@ def test_version_and_help(idem):
         options = re.findall(r"^  (?:-\w, )?(--[\w-]+)", idem(command, "--help").stdout, re.M)
         assert "--device" in options
         assert [option for option in options if option not in manual] == []
+        assert idem("help", command).stdout == idem(command, "--help").stdout
 
 
 @pytest.mark.parametrize(
@@ -143,6 +144,21 @@ def test_prompt_sources(idem):
         subprocess.run(
             [BUILD / "idem", "run", *PLAIN, "--max-tokens=1", "a"], stdin=as_nohup_does, check=True
         )
+
+
+@pytest.mark.parametrize(
+    ("args", "stdin", "source", "offset"),
+    [
+        ([], b"caf\xe9", "standard input", 3),
+        (["--raw"], b"caf\xe9", "standard input", 3),
+        (["--system", "Be brief.", "asked"], b"a\r\ncaf\xe9\r\n", "standard input", 6),
+        (["caf\udce9"], b"piped", "the prompt", 3),
+        (["--system", "caf\udce9", "asked"], b"", "--system", 3),
+    ],
+)
+def test_bad_utf8_is_named_by_its_source_before_the_model_opens(idem, args, stdin, source, offset):
+    done = idem("run", "-m", "./absent.gguf", *args, stdin=stdin, status=1)
+    assert f"idem: {source} is not valid UTF-8 at byte offset {offset} (0xE9)" in done.stderr
 
 
 def test_a_reply_ends_at_a_stop_token_or_the_context(idem):
