@@ -13,7 +13,7 @@ names=("${@:2}")
 
 compiler=$(fuzz_compiler) || die "there is no Clang with libFuzzer; \`make fuzz\` installs one on Debian and Ubuntu"
 CMAKE_FLAGS="${CMAKE_FLAGS:-} -DCMAKE_C_COMPILER=$compiler -DIDEM_FUZZ=ON -DIDEM_SANITIZE=address,undefined \
-    -DIDEM_WERROR=OFF -DIDEM_CUDA=OFF -DIDEM_AMD=OFF" scripts/build.sh "$build" "${names[@]/#/fuzz_}"
+    -DIDEM_CUDA=OFF -DIDEM_AMD=OFF" scripts/build.sh "$build" "${names[@]/#/fuzz_}"
 
 # The short strings in the parsers' sources are the words of their formats.
 grep -rhoE '"[][A-Za-z0-9_.<>|/=:-]{2,48}"' --include='*.c' src/{cli,formats,model,server,text} | grep -v '\.h"$' |
