@@ -13,6 +13,7 @@
 #include "base/common.h"
 #include "base/random.h"
 #include "idem.h"
+#include "need.h"
 
 enum { MAX_JOBS = 256, N_REPEATS = 5, CANDIDATE = 32, FOLLOW_UP = 200, REPLY = 8, SHORT = 128, LONE = 512 };
 enum { FIRST_PLAIN_ID = 300 }; /* above the tags of a random model */
@@ -37,11 +38,7 @@ struct timing {
 
 enum figure { CANDIDATES, FOLLOW, SHORTS, ONE_PROMPT, LONE_PROMPT, SCORING, N_FIGURES };
 
-static void require(idem_status status, const idem_error *err) {
-    if (status == IDEM_OK) return;
-    fprintf(stderr, "bench_cache: %s\n", err->message);
-    exit(EXIT_FAILURE);
-}
+static void require(idem_status status, const idem_error *err) { need(status == IDEM_OK, err->message); }
 
 /* Different keys give different first tokens, so that only what is meant to be shared is. */
 static void fill(const struct bench *bench, int first, int count, uint64_t key) {

@@ -15,6 +15,7 @@
 #include <strings.h>
 
 #include "backend/backend.h"
+#include "need.h"
 
 enum {
     POOL_BYTES = 4 << 20,      /* of random blocks, from which all inputs are drawn */
@@ -39,12 +40,6 @@ struct trial {
 };
 
 static idem_error err;
-
-static void need(bool ok, const char *message) {
-    if (ok) return;
-    fprintf(stderr, "kernel_times: %s\n", message);
-    exit(1);
-}
 
 static uint8_t *random_pool(enum tensor_type type, float scale) {
     uint8_t *pool = malloc(POOL_BYTES);

@@ -14,6 +14,7 @@
 #include "base/json_writer.h"
 #include "base/random.h"
 #include "idem.h"
+#include "need.h"
 
 enum { WARM_UP_TOKENS = 4096, PROFILED_STEPS = 4, TIMED_STEPS = 32, MAX_TOKENS = 1 << 20, MAX_STEPS = 64 };
 enum { FIRST_PLAIN_ID = 300 }; /* above the tags of a random model */
@@ -32,12 +33,6 @@ struct bench {
 };
 
 static idem_error err;
-
-static void need(bool ok, const char *message) {
-    if (ok) return;
-    fprintf(stderr, "bench_long: %s\n", message);
-    exit(EXIT_FAILURE);
-}
 
 static void require(idem_status status) { need(status == IDEM_OK, err.message); }
 

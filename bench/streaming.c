@@ -15,6 +15,7 @@
 #include "base/json_writer.h"
 #include "base/random.h"
 #include "idem.h"
+#include "need.h"
 
 enum { WARM_UP_TOKENS = 2048, SHORT_TOKENS = 16, FEW_STEPS = 2, MAX_TOKENS = 1 << 20, MAX_DEVICES = 65 };
 
@@ -27,12 +28,6 @@ struct bench {
 };
 
 static idem_error err;
-
-static void need(bool ok, const char *message) {
-    if (ok) return;
-    fprintf(stderr, "bench_streaming: %s\n", message);
-    exit(EXIT_FAILURE);
-}
 
 static void require(idem_status status) { need(status == IDEM_OK, err.message); }
 

@@ -194,7 +194,8 @@ static void settle(struct trial *trial) {
     if (backend && backend->ops->sync(backend, NULL) != IDEM_OK) trial->harness->device_failed = true;
 }
 
-bool name_selected(const char *name, const char *list) {
+/* Does `name` contain one of the texts that commas part in `list`? NULL selects every name. */
+static bool name_selected(const char *name, const char *list) {
     if (!list || !*list) return true;
     for (size_t length; *list; list += length + (list[length] == ',')) {
         length = strcspn(list, ",");

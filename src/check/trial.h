@@ -38,9 +38,6 @@ struct trial {
     struct ending *ending;
 };
 
-/* Does `name` contain one of the texts that commas part in `list`? NULL selects every name. */
-bool name_selected(const char *name, const char *list);
-
 typedef void trial_body(struct trial *trial, const void *parameters);
 
 /* Runs and reports a check, if `only` selects its name. */

@@ -71,7 +71,7 @@ idem_status exchange_reserve(struct exchange *exchange, enum budget_kind kind, s
     return IDEM_OK;
 }
 
-void exchange_release(struct exchange *exchange, enum budget_kind kind, size_t amount) {
+static void release(struct exchange *exchange, enum budget_kind kind, size_t amount) {
     exchange->service->budgets[kind].n_reserved -= amount;
     state_of(exchange)->reserved[kind] -= amount;
 }
@@ -82,8 +82,7 @@ idem_status exchange_tokenize(struct exchange *exchange, const char *text, size_
     TRY(check_client(state_of(exchange), err));
     TRY(exchange_reserve(exchange, BUDGET_BYTES, n_bytes * COST_OF_TOKENIZED_BYTE, err));
     idem_status status = idem_tokenize(exchange->service->model, text, n_bytes, ids, n_ids, err);
-    exchange_release(exchange, BUDGET_BYTES,
-                     n_bytes * COST_OF_TOKENIZED_BYTE - MIN(*n_ids, n_bytes) * sizeof **ids);
+    release(exchange, BUDGET_BYTES, n_bytes * COST_OF_TOKENIZED_BYTE - MIN(*n_ids, n_bytes) * sizeof **ids);
     return status;
 }
 
@@ -217,7 +216,7 @@ static void *run_exchange(void *argument) {
                                     .tally = exchange->tally};
     json_decref(exchange->body);
     /* First, so that a client that has its reply finds the room free and the request counted. */
-    for (int kind = 0; kind < N_BUDGETS; kind++) exchange_release(exchange, kind, state->reserved[kind]);
+    for (int kind = 0; kind < N_BUDGETS; kind++) release(exchange, kind, state->reserved[kind]);
     service_record(exchange->service, &entry);
     end_reply(state, entry.status, status == IDEM_OK ? NULL : &error);
     return NULL;

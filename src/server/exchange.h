@@ -45,10 +45,9 @@ idem_status exchange_start(struct service *service, const struct route *route, s
 
 /* ---- On the exchange's own thread ---- */
 
-/* Holds an amount until the exchange ends, or until it is released. Fails at once if there is no room. */
+/* Holds an amount until the exchange ends. Fails at once if there is no room. */
 idem_status exchange_reserve(struct exchange *exchange, enum budget_kind kind, size_t amount,
                              idem_error *err);
-void exchange_release(struct exchange *exchange, enum budget_kind kind, size_t amount);
 /* As idem_tokenize, within the budget. It fails if the client has left. */
 idem_status exchange_tokenize(struct exchange *exchange, const char *text, size_t n_bytes, int32_t **ids,
                               size_t *n_ids, idem_error *err);
