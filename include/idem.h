@@ -43,7 +43,7 @@ typedef enum {
 
 typedef struct {
     idem_status status;
-    char message[1024];
+    char message[1024]; /* UTF-8; control characters and invalid bytes are written as \xNN */
 } idem_error;
 
 const char *idem_version(void);
@@ -200,6 +200,7 @@ typedef enum { IDEM_MATH_AUTO, IDEM_MATH_F32, IDEM_MATH_F16, IDEM_MATH_BF16, IDE
 typedef enum { IDEM_KERNELS_AUTO, IDEM_KERNELS_PORTABLE } idem_kernels;
 typedef enum { IDEM_KV_AUTO, IDEM_KV_INT8 } idem_kv; /* auto: f32 on the CPU, and 16 bits on a GPU */
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): fields are only ever added at the end. */
 typedef struct {
     /* These three choose the bits, and so the fingerprint. */
     const char *device; /* "auto", "cpu", "cuda[:N]" or "hip[:N]"; or a list, as "cuda:0,cuda:1" */

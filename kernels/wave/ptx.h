@@ -38,8 +38,8 @@ DEVICE void await_earlier_kernels(void) {
 #define KERNEL(name, threads, blocks, args) DEFINE_KERNEL(name, threads, blocks, args, true)
 #define EARLY_KERNEL(name, threads, blocks, args) DEFINE_KERNEL(name, threads, blocks, args, false)
 
-/* A file that is short of registers defines WAVE_RECOMPUTES, and addresses that follow from the thread are then
- * computed where they are used instead of being kept. */
+/* A file that is short of registers defines WAVE_RECOMPUTES, and addresses that follow from the thread are
+ * then computed where they are used instead of being kept. */
 DEVICE int thread_index(void) {
 #ifdef WAVE_RECOMPUTES
     unsigned index;

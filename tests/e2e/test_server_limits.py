@@ -253,7 +253,8 @@ def test_the_log_has_one_line_for_a_request(server):
     text = 'a\n{"status": 200}\x1b[2J\x9b\u2028'
     server.refusal(422, "/v1/systemone", {"state": "", "questions": {text: {}}})
     (line,) = server.log()[n_lines:]
-    assert line["status"] == 422 and text in line["error"]
+    assert line["status"] == 422
+    assert 'a\\x0a{"status": 200}\\x1b[2J\\xc2\\x9b\u2028' in line["error"]
     assert server.log_path.read_text().replace("\n", "").isprintable()
 
 

@@ -268,7 +268,8 @@ static int launch_nvidia(struct card *card, struct launch launch, void *function
 }
 
 int card_count_clusters(struct card *card, struct launch launch) {
-    struct launch_attribute cluster = {.id = LAUNCH_CLUSTER_SIZE, .value = {(uint32_t)launch.cluster_size, 1, 1}};
+    struct launch_attribute cluster = {.id = LAUNCH_CLUSTER_SIZE,
+                                       .value = {(uint32_t)launch.cluster_size, 1, 1}};
     struct launch_config config = {.grid = {(uint32_t)launch.cluster_size, 1, 1},
                                    .block = {(uint32_t)launch.threads, 1, 1},
                                    .shared_bytes = (uint32_t)launch.shared_bytes,
