@@ -25,9 +25,10 @@ DEVICE float silu(float x) { return x * sigmoid(x); }
 DEVICE float widen(h16 value) { return unpack_low(value); }
 DEVICE h16 narrow(float value) { return (h16)pack_pair_saturated(value, 0); }
 
-/* Flags a row of the batch if storing a value of this magnitude saturates. */
+/* Flags a row of the batch if a value of this magnitude would round to infinity. So the flag is the same
+ * whether a kernel tests the value before or after rounding it. */
 DEVICE void note_saturation(uint8_t *flag, float magnitude) {
-    if (WAVE_F16 && magnitude > 65504.0f) *flag = 1;
+    if (WAVE_F16 && magnitude >= 65520.0f) *flag = 1;
 }
 
 DEVICE struct run unpack_run(struct words4 words) {

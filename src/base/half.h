@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define F16_MAX 65504.0f
+#define F16_OVERFLOW 65520.0f /* the least value that rounds to infinity */
 
 static inline uint32_t f32_to_bits(float x) {
     uint32_t bits;

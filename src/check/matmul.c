@@ -1,5 +1,6 @@
 /* Checks of matmul. */
 #include <math.h>
+#include <string.h>
 
 #include "base/half.h"
 #include "check/product.h"
@@ -215,6 +216,44 @@ static bool is_common(const struct type_info *info) {
     return false;
 }
 
+/* Every third row sums to F16_OVERFLOW, and the others to just below it. */
+static void near_overflow(const void *context, int row, int width, float *values) {
+    (void)context;
+    float sign = row % 2 ? -1 : 1;
+    memset(values, 0, (size_t)width * sizeof *values);
+    values[0] = sign * F16_MAX;
+    values[1] = sign * (F16_OVERFLOW - F16_MAX - (row % 3 ? 1.0f : 0.0f));
+}
+
+/* The same rows are flagged whichever kernel their number selects. */
+static void saturation(struct trial *trial, const void *parameters) {
+    (void)parameters;
+    static const int ROW_COUNTS[] = {3, 40, 107, 160, 300};
+    enum { MOST = 300 };
+    int n_outputs = trial->full ? 2560 : 40, width = trial->full ? 4096 : 64;
+    float *weights = trial_host(trial, (size_t)n_outputs * (size_t)width, sizeof *weights);
+    weights[(size_t)(n_outputs - 1) * (size_t)width] = weights[(size_t)(n_outputs - 1) * (size_t)width + 1] =
+        1;
+    struct matrix_spec spec = {.parts = {{TYPE_F32, n_outputs, width, .data = (const uint8_t *)weights}},
+                               .n_parts = 1};
+    trial_prepare(trial, (struct workload){.max_rows = MOST, .matrices = &spec, .n_matrices = 1});
+    const struct matrix *matrix = trial_matrix(trial, &spec);
+    struct rows in = rows_input(trial, trial->backend->activation_type, MOST, width, near_overflow, NULL);
+    struct rows out = rows_open(trial, trial->backend->activation_type, MOST, n_outputs, GUARD_BYTE);
+    for (size_t i = 0; i < COUNT_OF(ROW_COUNTS); i++) {
+        uint8_t flags[MOST];
+        trial->backend->ops->matmul(trial->backend, matrix, in.device, ROW_COUNTS[i], out.device, false);
+        trial->backend->ops->take_saturation(trial->backend, ROW_COUNTS[i], flags);
+        rows_fetch(trial, &out);
+        for (int row = 0; row < ROW_COUNTS[i]; row++, trial->n_measured++) {
+            float value = rows_at(&out, row, n_outputs - 1);
+            if (flags[row] != (row % 3 == 0) || fabsf(value) != F16_MAX)
+                trial_fail(trial, "row %d of %d is %g, and its flag %d", row, ROW_COUNTS[i], value,
+                           flags[row]);
+        }
+    }
+}
+
 void check_matmul(struct harness *harness) {
     for (enum tensor_type type = 0; type < TYPE_ID_LIMIT; type++) {
         if (!type_info(type)) continue;
@@ -231,6 +270,7 @@ void check_matmul(struct harness *harness) {
         trial_run(harness, swiglu_two_types, &type, "matmul/%s/swiglu-with-%s", name, next);
         trial_run(harness, parts, &type, "matmul/%s/parts-with-%s", name, next);
     }
+    if (harness->backend->math == IDEM_MATH_F16) trial_run(harness, saturation, NULL, "matmul/saturation");
     if (!harness->full) return;
     enum tensor_type half = backend_saturates(harness->backend) ? TYPE_F16 : TYPE_BF16;
     for (size_t i = 0; i < COUNT_OF(PROJECTIONS); i++) check_projection(harness, PROJECTIONS[i], half);

@@ -7,7 +7,7 @@
 void note_saturation(struct cpu *cpu, int row, const float *values, int width) {
     if (cpu->base.math != IDEM_MATH_F16) return;
     for (int i = 0; i < width; i++)
-        if (fabsf(values[i]) > F16_MAX) cpu->saturated[row] = 1;
+        if (fabsf(values[i]) >= F16_OVERFLOW) cpu->saturated[row] = 1;
 }
 
 void cpu_take_saturation(struct backend *backend, int n_rows, uint8_t *flags) {
