@@ -230,6 +230,8 @@ static void saturation(struct trial *trial, const void *parameters) {
     (void)parameters;
     static const int ROW_COUNTS[] = {3, 40, 107, 160, 300};
     enum { MOST = 300 };
+    if (trial->backend->has_inexact_sums)
+        trial_skip(trial, "this card's sums are too inexact to land on the limit");
     int n_outputs = trial->full ? 2560 : 40, width = trial->full ? 4096 : 64;
     float *weights = trial_host(trial, (size_t)n_outputs * (size_t)width, sizeof *weights);
     weights[(size_t)(n_outputs - 1) * (size_t)width] = weights[(size_t)(n_outputs - 1) * (size_t)width + 1] =
@@ -238,8 +240,8 @@ static void saturation(struct trial *trial, const void *parameters) {
                                .n_parts = 1};
     trial_prepare(trial, (struct workload){.max_rows = MOST, .matrices = &spec, .n_matrices = 1});
     const struct matrix *matrix = trial_matrix(trial, &spec);
-    struct rows in = rows_input(trial, trial->backend->activation_type, MOST, width, near_overflow, NULL);
-    struct rows out = rows_open(trial, trial->backend->activation_type, MOST, n_outputs, GUARD_BYTE);
+    struct rows in = rows_input(trial, TYPE_F16, MOST, width, near_overflow, NULL);
+    struct rows out = rows_open(trial, TYPE_F16, MOST, n_outputs, GUARD_BYTE);
     for (size_t i = 0; i < COUNT_OF(ROW_COUNTS); i++) {
         uint8_t flags[MOST];
         trial->backend->ops->matmul(trial->backend, matrix, in.device, ROW_COUNTS[i], out.device, false);
@@ -270,7 +272,8 @@ void check_matmul(struct harness *harness) {
         trial_run(harness, swiglu_two_types, &type, "matmul/%s/swiglu-with-%s", name, next);
         trial_run(harness, parts, &type, "matmul/%s/parts-with-%s", name, next);
     }
-    if (harness->backend->math == IDEM_MATH_F16) trial_run(harness, saturation, NULL, "matmul/saturation");
+    if (harness->backend->activation_type == TYPE_F16)
+        trial_run(harness, saturation, NULL, "matmul/saturation");
     if (!harness->full) return;
     enum tensor_type half = backend_saturates(harness->backend) ? TYPE_F16 : TYPE_BF16;
     for (size_t i = 0; i < COUNT_OF(PROJECTIONS); i++) check_projection(harness, PROJECTIONS[i], half);
