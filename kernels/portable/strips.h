@@ -83,7 +83,7 @@ DEVICE bool next_turn(const struct strip_args *a, struct turn *t) {
         copy_wait(0);
     else
         copy_wait(1);
-    block_sync();
+    block_sync_apart(); /* a SwiGLU's waves may be in the loops of two types */
     return true;
 }
 

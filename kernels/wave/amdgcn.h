@@ -60,6 +60,8 @@ DEVICE void block_sync(void) {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
 }
 
+DEVICE void block_sync_apart(void) { block_sync(); } /* s_barrier only counts waves */
+
 /* No instruction: it only keeps the compiler from moving loads and stores across. */
 DEVICE void wave_sync(void) {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");

@@ -23,6 +23,7 @@ DEVICE int block_y(void) { return emulated.block_y; }
 DEVICE void *shared_memory(void) { return emulated.shared; }
 
 DEVICE void block_sync(void) { emulate_block_sync(); }
+DEVICE void block_sync_apart(void) { emulate_block_sync(); }
 DEVICE void wave_sync(void) { emulate_any(false); }
 DEVICE int afresh(int value) { return value; }
 DEVICE uint32_t lane_read(uint32_t value, int lane) { return emulate_shuffle(value, lane); }

@@ -61,6 +61,7 @@ DEVICE void *shared_memory(void) {
 DEVICE uint32_t shared_address(const void *shared) { return (uint32_t)__cvta_generic_to_shared(shared); }
 
 DEVICE void block_sync(void) { __syncthreads(); }
+DEVICE void block_sync_apart(void) { __barrier_sync(0); }
 DEVICE void wave_sync(void) { __syncwarp(); }
 DEVICE int afresh(int value) { return __shfl_sync(~0U, value, 0); }
 DEVICE uint32_t lane_read(uint32_t value, int lane) { return __shfl_sync(~0U, value, lane); }

@@ -7,6 +7,7 @@
  *   thread_index, block_x, block_y       where this lane is
  *   shared_memory                        the block's bytes, aligned to 16, contents undefined
  *   block_sync, wave_sync                barriers that also order shared memory
+ *   block_sync_apart                     block_sync for waves that reach it in different copies of the code
  *   afresh                               a value that all lanes share, in a loop: what follows from it is
  *                                        computed there, where AMD would run out of registers to keep it
  *   lane_read, wave_any, wave_ballot     exchange between lanes
