@@ -25,6 +25,7 @@ enum select_data {
     DATA_TIES,      /* five keys, so that many scores are equal at the cut */
     DATA_NEAR_TIES, /* scores that differ only in their last bits */
     DATA_RISING,    /* the best blocks are neighbours, and come last */
+    DATA_PEAKS,     /* as rising, but one block of each page; the last page's lies ahead of some queries */
     DATA_ZEROS,     /* nearly every product is negative, -0 or +0 */
     DATA_WIDE,      /* in their exponents */
     DATA_CANCELLING,
@@ -32,8 +33,9 @@ enum select_data {
     N_DATA
 };
 
-static const char *const DATA_NAMES[N_DATA] = {"plain",  "integers", "equal", "ties",       "near-ties",
-                                               "rising", "zeros",    "wide",  "cancelling", "not-finite"};
+static const char *const DATA_NAMES[N_DATA] = {"plain",     "integers",   "equal",     "ties",
+                                               "near-ties", "rising",     "peaks",     "zeros",
+                                               "wide",      "cancelling", "not-finite"};
 
 struct select_case {
     int n_kept;
@@ -66,13 +68,17 @@ static float widened(const struct scoring *s, int row, int i, float noise) {
     return ldexpf(noise, (int)(random_bits((uint64_t)row, (uint64_t)i) % (2 * reach)) - (int)reach);
 }
 
+/* The block's number, in three digits that every 16-bit type can hold. */
+static float rising(int block, int i) { return i < 3 ? ldexpf((float)(block >> 6 * i & 63), 6 * i - 6) : 0; }
+
 static float key_value(const struct scoring *s, int block, int i, const float *noise) {
     switch (s->c->data) {
     case DATA_INTEGERS: return roundf(2 * noise[i]);
     case DATA_EQUAL: return random_normal(0, (uint64_t)i);
     case DATA_TIES: return random_normal(random_bits(1, (uint64_t)block) % 5, (uint64_t)i);
     case DATA_NEAR_TIES: return i < 2 ? noise[i] * 0x1p-12f : 1;
-    case DATA_RISING: return i < 3 ? ldexpf((float)(block >> 6 * i & 63), 6 * i - 6) : 0;
+    case DATA_RISING: return rising(block, i);
+    case DATA_PEAKS: return block % (PAGE_TOKENS / INDEX_BLOCK) == 12 ? rising(block, i) : 0;
     case DATA_ZEROS:
         return block % 97 == 96 ? noise[i] : block % 3 == 0 ? -1.0f : block % 3 == 1 ? -0.0f : 0.0f;
     case DATA_WIDE: return widened(s, block, i, noise[i]);
@@ -87,7 +93,8 @@ static float query_value(const struct scoring *s, int row, int i, const float *n
     case DATA_INTEGERS: return roundf(2 * noise[i]);
     case DATA_NEAR_TIES:
     case DATA_ZEROS: return fabsf(noise[i]);
-    case DATA_RISING: return i % SIZE < 3 ? 1 : noise[i];
+    case DATA_RISING:
+    case DATA_PEAKS: return i % SIZE < 3 ? 1 : noise[i];
     case DATA_WIDE: return widened(s, -row - 1, i, noise[i]);
     case DATA_CANCELLING: return i % SIZE % (SIZE / 2) >= 57 ? 0 : noise[i - i % SIZE + i % (SIZE / 2)];
     case DATA_NOT_FINITE: return i == 0 && row % 11 == 5 ? NAN : noise[i];
