@@ -39,6 +39,10 @@ void gpu_moe(struct backend *backend, const struct experts *experts, const float
              int n_rows, void *out);
 
 /* grouped.c. A wave's two strips come from `first` and `second`, which may be one. */
+/* Puts a part's rings and codebook at `start` in shared memory, and returns where they end. Part 0 comes
+ * first. */
+int gpu_place_part(struct grouped_args *args, int index, const struct packed_part *from, int ring_bytes,
+                   int start);
 /* The height of the tiles for groups of up to n_rows: a multiple of GROUPED_ROW_STEP. */
 int gpu_grouped_rows(const struct gpu *gpu, const struct packed_part *first, const struct packed_part *second,
                      int n_rows);

@@ -3,6 +3,23 @@
 
 enum { MIN_STAGES = 2, MAX_GROUPED_STAGES = 3, PAIR_BYTES = GROUPED_MAX_ROWS * sizeof(int32_t) };
 
+int gpu_place_part(struct grouped_args *args, int index, const struct packed_part *from, int ring_bytes,
+                   int start) {
+    struct grouped_part *part = &args->parts[index];
+    int end = start + GROUPED_WAVES * ring_bytes;
+    bool shares_codebook = index > 0 && from->type == args->parts[0].type;
+    *part = (struct grouped_part){
+        .type = from->type,
+        .offset = from->offset,
+        .strip_bytes = (int)from->strip_bytes,
+        .ring_bytes = ring_bytes,
+        .ring_offset = start,
+        .grid_offset = shares_codebook ? args->parts[0].grid_offset : end,
+        .grid_bytes = shares_codebook ? 0 : block_type(from->type).grid_bytes,
+    };
+    return end + part->grid_bytes;
+}
+
 /* Fills in the parts for the arguments' stages and tiles, and returns the bytes of shared memory. */
 static int lay_out(struct grouped_args *args, const struct packed_part *first,
                    const struct packed_part *second) {
@@ -12,24 +29,12 @@ static int lay_out(struct grouped_args *args, const struct packed_part *first,
               (is_held ? RDNA_GROUPED_ROWS : args->n_stages * n_rows) * GROUPED_DEPTH * (int)sizeof(h16);
     for (int i = 0; i < GROUPED_STRIPS; i++) {
         const struct packed_part *from = i == 0 ? first : second;
-        struct block_type type = block_type(from->type);
-        bool is_deep = type.values > GROUPED_DEPTH;
-        struct grouped_part *part = &args->parts[i];
-        *part = (struct grouped_part){
-            .type = from->type,
-            .offset = from->offset,
-            .strip_bytes = (int)from->strip_bytes,
-            .slot_shift = is_deep ? 2 : 0,
-            .slot_bytes = (int)block_strip_bytes(from->type, is_deep ? type.values : GROUPED_DEPTH),
-            .ring_offset = end,
-            .grid_offset = args->parts[0].grid_offset,
-        };
-        part->ring_bytes = part->slot_bytes * (is_deep && !is_held ? 2 : args->n_stages);
-        end += GROUPED_WAVES * part->ring_bytes;
-        if (i > 0 && from->type == first->type) continue; /* they share a codebook */
-        part->grid_offset = end;
-        part->grid_bytes = type.grid_bytes;
-        end += type.grid_bytes;
+        int block_values = block_type(from->type).values;
+        bool is_deep = block_values > GROUPED_DEPTH;
+        int slot_bytes = (int)block_strip_bytes(from->type, is_deep ? block_values : GROUPED_DEPTH);
+        end = gpu_place_part(args, i, from, slot_bytes * (is_deep && !is_held ? 2 : args->n_stages), end);
+        args->parts[i].slot_shift = is_deep ? 2 : 0;
+        args->parts[i].slot_bytes = slot_bytes;
     }
     return MAX(end, PAIR_BYTES + n_rows * (GROUPED_COLS + SHARED_PAD) * (int)sizeof(h16));
 }

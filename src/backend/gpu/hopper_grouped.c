@@ -8,19 +8,8 @@ static int lay_out_parts(struct grouped_args *args, const struct packed_part *fi
                          const struct packed_part *second, int end) {
     for (int i = 0; i < GROUPED_STRIPS; i++) {
         const struct packed_part *from = i == 0 ? first : second;
-        struct grouped_part *part = &args->parts[i];
-        *part =
-            (struct grouped_part){.type = from->type,
-                                  .offset = from->offset,
-                                  .strip_bytes = (int)from->strip_bytes,
-                                  .ring_bytes = hopper_ring_slots(from->type) * hopper_slot_bytes(from->type),
-                                  .ring_offset = end,
-                                  .grid_offset = args->parts[0].grid_offset};
-        end += GROUPED_WAVES * part->ring_bytes;
-        if (i > 0 && from->type == first->type) continue; /* they share a codebook */
-        part->grid_offset = end;
-        part->grid_bytes = block_type(from->type).grid_bytes;
-        end += part->grid_bytes;
+        end =
+            gpu_place_part(args, i, from, hopper_ring_slots(from->type) * hopper_slot_bytes(from->type), end);
     }
     return end;
 }
