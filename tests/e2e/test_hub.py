@@ -325,6 +325,7 @@ def test_a_wrong_partial_file_is_replaced(client, n_left):
         ("revision", refuse(404), "HTTP 404: not found"),
         ("revision", refuse(200), "not a commit"),
         ("tree", refuse(200), "not a list of files"),
+        ("tree", refuse(404), "knows the model but has no list of its files"),
         ("tree", lambda handler, data: handler.reply(200, bytes(17 << 20)), "over 16 MiB"),
         ("tree", lambda handler, data: handler.reply(200, b"[]", {"Link": next_is_self(handler)}), "pages"),
     ],
@@ -341,6 +342,28 @@ def test_a_bad_reply_is_named_and_leaves_no_model(hub, client, name, fault, caus
 
 def next_is_self(handler):
     return f'<{handler.server.url}{handler.path}>; rel="next"'
+
+
+def name_another_head(hub):
+    hub.faults["revision"] = lambda handler, data: handler.reply(200, json.dumps({"sha": "b" * 40}).encode())
+
+
+@pytest.mark.parametrize("files", [MODEL, {"m-Q8_0.gguf": b"g"}], ids=["config", "no-config"])
+def test_a_mirror_that_lacks_its_head_gives_the_commit_that_it_serves(hub, client, files):
+    hub.files = files
+    name_another_head(hub)
+    client.fetch()
+    assert client.snapshot_files() == files
+    assert (client.repo / "refs/main").read_text() == hub.commit
+
+
+@pytest.mark.parametrize("commit", [None, "", "../" * 13 + "a", "a" * 41])
+def test_a_served_commit_that_is_no_hash_is_not_used(hub, client, commit):
+    name_another_head(hub)
+    headers = {} if commit is None else {"X-Repo-Commit": commit}
+    hub.faults["config.json"] = lambda handler, data: handler.reply(200, data, headers)
+    assert "has no list of its files" in client.error()
+    assert sum("/tree/" in request.path for request in hub.requests) == 1
 
 
 def test_a_stall_times_out(hub, client):

@@ -12,6 +12,11 @@ struct reply {
     struct buffer text;
 };
 
+struct page {
+    json_t *json; /* NULL if the reply is not JSON */
+    bool not_found;
+};
+
 static idem_status fail_not_the_hub(const struct repo *repo, const char *expected, idem_error *err) {
     return FAIL(err, IDEM_ERR_NETWORK, "%s: the hub's reply is not %s; check HF_ENDPOINT and any proxy",
                 repo->id, expected);
@@ -26,11 +31,10 @@ static idem_status on_body(void *user, const char *bytes, size_t n_bytes, idem_e
     return reply->text.failed ? FAIL_NO_MEMORY(err, "the hub's reply") : IDEM_OK;
 }
 
-/* Gets *url, then sets it to the next page's address or empties it. *json is NULL if the reply is not JSON.
- */
-static idem_status get_page(const struct repo *repo, struct buffer *url, size_t flags, json_t **json,
+/* Gets *url, then sets it to the next page's address or empties it. */
+static idem_status get_page(const struct repo *repo, struct buffer *url, size_t flags, struct page *page,
                             idem_error *err) {
-    *json = NULL;
+    *page = (struct page){0};
     if (url->failed) return FAIL_NO_MEMORY(err, "an address");
     struct reply reply = {.repo = repo};
     struct buffer next = {0};
@@ -38,7 +42,8 @@ static idem_status get_page(const struct repo *repo, struct buffer *url, size_t 
         .url = url->data, .what = repo->id, .on_body = on_body, .user = &reply, .next_page = &next};
     idem_status status = http_get(repo->http, &request, err);
     if (status == IDEM_OK && next.failed) status = FAIL_NO_MEMORY(err, "an address");
-    if (status == IDEM_OK) *json = json_loadb(reply.text.data, reply.text.size, flags, NULL);
+    if (status == IDEM_OK) page->json = json_loadb(reply.text.data, reply.text.size, flags, NULL);
+    page->not_found = request.not_found;
     buffer_free(&reply.text);
     buffer_free(url);
     *url = next;
@@ -52,14 +57,30 @@ static const char *text_of(const json_t *object, const char *key) {
 static idem_status get_commit(const struct repo *repo, struct listing *listing, idem_error *err) {
     struct buffer url = {0};
     buffer_printf(&url, "%s/api/models/%s/revision/main", repo->settings.endpoint, repo->id);
-    json_t *json;
+    struct page page;
     /* The reply quotes the model's own files, with whatever numbers and strings they hold. */
-    idem_status status = get_page(repo, &url, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &json, err);
-    if (status == IDEM_OK && !listing_set_commit(listing, text_of(json, "sha")))
+    idem_status status = get_page(repo, &url, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &page, err);
+    if (status == IDEM_OK && !listing_set_commit(listing, text_of(page.json, "sha")))
         status = fail_not_the_hub(repo, "a commit", err);
-    json_decref(json);
+    json_decref(page.json);
     buffer_free(&url);
     return status;
+}
+
+/* The hub names the commit of a file on main in a header, whether or not the file exists. */
+static bool get_served_commit(const struct repo *repo, struct listing *listing) {
+    struct buffer url = {0}, commit = {0};
+    buffer_printf(&url, "%s/%s/resolve/main/config.json", repo->settings.endpoint, repo->id);
+    struct reply reply = {.repo = repo};
+    struct http_request request = {
+        .url = url.data, .what = repo->id, .on_body = on_body, .user = &reply, .commit = &commit};
+    idem_error ignored;
+    if (!url.failed) (void)http_get(repo->http, &request, &ignored);
+    bool found = !commit.failed && listing_set_commit(listing, commit.data);
+    buffer_free(&reply.text);
+    buffer_free(&commit);
+    buffer_free(&url);
+    return found;
 }
 
 static idem_status add_file(const struct repo *repo, const json_t *item, struct listing *listing,
@@ -89,21 +110,38 @@ static idem_status add_page(const struct repo *repo, const json_t *page, struct 
     return IDEM_OK;
 }
 
-idem_status api_list(const struct repo *repo, struct listing *listing, idem_error *err) {
-    TRY(get_commit(repo, listing, err));
+static idem_status list_commit(const struct repo *repo, struct listing *listing, bool *not_found,
+                               idem_error *err) {
     struct buffer url = {0};
     buffer_printf(&url, "%s/api/models/%s/tree/%s?recursive=true&expand=false", repo->settings.endpoint,
                   repo->id, listing->commit);
     idem_status status;
     int n_pages = 0;
     do {
-        json_t *page;
+        struct page page;
         status = get_page(repo, &url, 0, &page, err);
-        if (status == IDEM_OK) status = add_page(repo, page, listing, err);
-        json_decref(page);
+        if (status == IDEM_OK) status = add_page(repo, page.json, listing, err);
+        *not_found = page.not_found;
+        json_decref(page.json);
     } while (status == IDEM_OK && url.size && ++n_pages < MAX_PAGES);
     if (status == IDEM_OK && url.size)
         status = FAIL(err, IDEM_ERR_NETWORK, "%s: the list of files has over %d pages", repo->id, MAX_PAGES);
     buffer_free(&url);
     return status;
+}
+
+idem_status api_list(const struct repo *repo, struct listing *listing, idem_error *err) {
+    TRY(get_commit(repo, listing, err));
+    bool not_found;
+    idem_status status = list_commit(repo, listing, &not_found, err);
+    /* A mirror may name one commit as the head of main, and hold the files of another. */
+    if (not_found && get_served_commit(repo, listing)) {
+        listing_free(listing);
+        status = list_commit(repo, listing, &not_found, err);
+    }
+    if (!not_found) return status;
+    return FAIL(
+        err, IDEM_ERR_NETWORK,
+        "%s: the hub knows the model but has no list of its files; check HF_ENDPOINT, or try again later",
+        repo->id);
 }

@@ -53,20 +53,36 @@ static long response_code(const struct http *http) {
     return code;
 }
 
+/* If the line is the header `name`, gives its value without the blanks around it. Neither ends in a NUL. */
+static const char *header_value(const char *line, size_t n_bytes, const char *name, size_t *length) {
+    size_t start = strlen(name), end = n_bytes;
+    if (n_bytes < start || !starts_with(line, name)) return NULL;
+    while (start < end && line[start] <= ' ') start++;
+    while (start < end && line[end - 1] <= ' ') end--;
+    *length = end - start;
+    return line + start;
+}
+
+static void take_next_page(const char *links, size_t length, struct buffer *next_page) {
+    static const char next[] = "rel=\"next\"";
+    const char *relation = memmem(links, length, next, sizeof next - 1);
+    const char *end = relation ? memrchr(links, '>', (size_t)(relation - links)) : NULL;
+    const char *start = end ? memrchr(links, '<', (size_t)(end - links)) : NULL;
+    if (!start) return;
+    buffer_clear(next_page);
+    buffer_append(next_page, start + 1, (size_t)(end - start - 1));
+}
+
 static size_t on_header(const char *line, size_t size, size_t n_bytes, void *user) {
     (void)size;
     struct exchange *exchange = user;
-    struct buffer *next_page = exchange->request->next_page;
+    const struct http_request *request = exchange->request;
     exchange->last_heard = clock_seconds();
-    if (!next_page || n_bytes < 5 || !starts_with(line, "link:")) return n_bytes;
-    static const char next[] = "rel=\"next\"";
-    const char *relation = memmem(line, n_bytes, next, sizeof next - 1);
-    const char *end = relation ? memrchr(line, '>', (size_t)(relation - line)) : NULL;
-    const char *start = end ? memrchr(line, '<', (size_t)(end - line)) : NULL;
-    if (start) {
-        buffer_clear(next_page);
-        buffer_append(next_page, start + 1, (size_t)(end - start - 1));
-    }
+    size_t length;
+    const char *links = header_value(line, n_bytes, "link:", &length);
+    if (links && request->next_page) take_next_page(links, length, request->next_page);
+    const char *commit = header_value(line, n_bytes, "x-repo-commit:", &length);
+    if (commit && request->commit && !request->commit->size) buffer_append(request->commit, commit, length);
     return n_bytes;
 }
 
@@ -173,6 +189,7 @@ static idem_status fail_with_code(const struct http *http, struct http_request *
         advice = "access is refused; if the model is gated, accept its terms on its page and set HF_TOKEN";
     else if (code == 404)
         advice = "not found; check the name";
+    request->not_found = code == 404;
     request->may_retry = code == 408 || code == 429 || code >= 500;
     return FAIL(err, IDEM_ERR_NETWORK, "%s: HTTP %ld: %s", request->what, code, advice);
 }
@@ -235,7 +252,7 @@ static idem_status get_once(struct http *http, struct http_request *request, con
 
 /* Redirects are followed here because libcurl before 7.83 sends the token on to another port or scheme. */
 idem_status http_get(struct http *http, struct http_request *request, idem_error *err) {
-    request->may_retry = false;
+    request->not_found = request->may_retry = false;
     struct buffer url = {0};
     idem_status status = IDEM_OK;
     const char *next = request->url;

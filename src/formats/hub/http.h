@@ -18,7 +18,9 @@ struct http_request {
     idem_status (*on_body)(void *user, const char *bytes, size_t n_bytes, idem_error *err);
     void *user;
     struct buffer *next_page; /* unless NULL, gets the address in a `Link: <...>; rel="next"` header */
-    bool may_retry;           /* out: the failure may pass */
+    struct buffer *commit; /* unless NULL, gets the first `X-Repo-Commit` header's value, even on failure */
+    bool not_found;        /* out: the failure is a 404 */
+    bool may_retry;        /* out: the failure may pass */
 };
 
 /* Follows redirects. The token goes only to the endpoint's own scheme, host and port. */
