@@ -183,6 +183,12 @@ struct gdn_args {
     float epsilon;
 };
 
+enum { GDN_SOLVE_HEADS = GDN_THREADS / WAVE }; /* the most for one block: a wave sums each one's gates */
+
+struct gdn_gates {
+    float sum[GDN_CHUNK], beta[GDN_CHUNK];
+};
+
 struct gdn_solve_shared {
     union {
         alignas(16) h16 qk[2][GDN_CHUNK][GDN_DIM + SHARED_PAD];
@@ -193,9 +199,7 @@ struct gdn_solve_shared {
             float diagonals[GDN_THREADS / WAVE][TILE][TILE + 4]; /* of -A, transposed */
         } work;
     };
-    struct {
-        float sum[GDN_CHUNK], beta[GDN_CHUNK];
-    } gates[GDN_THREADS / WAVE]; /* each wave makes its own */
+    struct gdn_gates gates[GDN_SOLVE_HEADS];
 };
 
 struct gdn_scan_stage {
@@ -211,14 +215,18 @@ struct hopper_scan_stage {
     h16 k[GDN_CHUNK * GDN_DIM], v[GDN_CHUNK * GDN_SCAN_COLS];
     struct gdn_mix mix;
 };
-enum { HOPPER_SCAN_THREADS = 2 * GDN_THREADS, HOPPER_SCAN_STAGES = 3 };
+enum {
+    HOPPER_SCAN_SERVERS = 2, /* warpgroups */
+    HOPPER_SCAN_THREADS = (1 + HOPPER_SCAN_SERVERS) * GDN_THREADS,
+    HOPPER_SCAN_STAGES = 3
+};
 
 /* It is aligned by hand. */
 struct hopper_scan_shared {
     struct hopper_scan_stage stages[HOPPER_SCAN_STAGES];
     h16 outputs[HOPPER_SCAN_STAGES][GDN_CHUNK][GDN_SCAN_COLS + SHARED_PAD];
-    float squares[2][GDN_THREADS][4]; /* from the block with the head's other half */
-    uint64_t full[HOPPER_SCAN_STAGES], done[HOPPER_SCAN_STAGES], received[2];
+    float squares[2 * HOPPER_SCAN_SERVERS][GDN_THREADS][4]; /* from the block with the head's other half */
+    uint64_t full[HOPPER_SCAN_STAGES], done[HOPPER_SCAN_STAGES], received[2 * HOPPER_SCAN_SERVERS];
 };
 
 struct gdn_scan_shared {

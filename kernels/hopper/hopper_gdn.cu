@@ -2,13 +2,16 @@
  * of its columns, span), a head's two blocks being a cluster.
  *
  * One warpgroup walks the chunks, its state and results always the operand in registers; all its tiles are
- * [value][position]. A second keeps everything else out of that chain: it loads the chunks, and norms, gates
- * and stores the outputs as gdn_gate would. */
+ * [value][position]. Two more, the servers, keep everything else out of that chain: they load the chunks, and
+ * norm, gate and store the outputs as gdn_gate would. That is slower than a step of the chain, so they take
+ * chunks in turn. */
 #include "hopper/wgmma.h"
 #include "portable/gdn.h"
 
 enum {
     N_STAGES = HOPPER_SCAN_STAGES,
+    N_SERVERS = HOPPER_SCAN_SERVERS,
+    N_MAILBOXES = 2 * N_SERVERS,
     PANEL_BYTES = PANEL * PANEL * 2,
     OUT_STRIDE = GDN_SCAN_COLS + SHARED_PAD
 };
@@ -26,8 +29,7 @@ DEVICE void load_chunk(const struct gdn_args *a, struct scan s, int chunk, struc
                sizeof stage->mix, full);
 }
 
-/* Step k of x m', where m has 64 rows in panels. A wgmma waits for the last one into the same sums, so the
- * steps of independent products take turns. */
+/* Step k of x m', where m has 64 rows in panels. */
 DEVICE void issue_step(struct acc d[CHUNK_TILES], const struct frag_a *x, const h16 *m, int k, bool adds) {
     wgmma_held_step(d, x[k], tile_descriptor(shared_address(m)) + k / 4 * (PANEL_BYTES >> 4) + k % 4 * 2,
                     adds);
@@ -47,10 +49,10 @@ DEVICE struct hopper_scan_stage *stage_at(int slot) { return &scan_shared()->sta
 DEVICE uint32_t full_barrier(int slot) { return shared_address(&scan_shared()->full[slot]); }
 DEVICE uint32_t done_barrier(int slot) { return shared_address(&scan_shared()->done[slot]); }
 
-/* A thread of the second warpgroup takes one run of four rows of each chunk. */
+/* A thread of a server takes one run of four rows of each of its chunks. */
 enum { ROW_LANES = GDN_SCAN_COLS / RUN, ROW_STEP = GDN_THREADS / ROW_LANES, OWN_ROWS = GDN_CHUNK / ROW_STEP };
 
-DEVICE int server_thread(void) { return thread_index() - GDN_THREADS; }
+DEVICE int server_thread(void) { return thread_index() % GDN_THREADS; }
 DEVICE int own_col(void) { return server_thread() % ROW_LANES * RUN; }
 
 /* Of one of its rows, from the span's first. */
@@ -68,12 +70,14 @@ DEVICE void load_gates(const struct gdn_args *a, struct scan s, int chunk, struc
     }
 }
 
-/* A thread's sums of squares go to the same thread of the block with the head's other half. A buffer is used
- * again only after its reader has sent for the next chunk, and so has read it. */
+/* A thread's sums of squares go to the same thread of the block with the head's other half. A server has two
+ * mailboxes, and one is used again only after its reader has sent for its next chunk, and so has read it. */
 DEVICE const struct floats4 *other_squares(int chunk) {
-    return (const struct floats4 *)scan_shared()->squares[chunk & 1][server_thread()];
+    return (const struct floats4 *)scan_shared()->squares[chunk & (N_MAILBOXES - 1)][server_thread()];
 }
-DEVICE uint32_t received_barrier(int chunk) { return shared_address(&scan_shared()->received[chunk & 1]); }
+DEVICE uint32_t received_barrier(int chunk) {
+    return shared_address(&scan_shared()->received[chunk & (N_MAILBOXES - 1)]);
+}
 
 /* Takes the chunk's outputs, which frees its stage, and sends their squares. */
 DEVICE struct floats4 take_outputs(const struct gdn_args *a, struct scan s, int chunk, int n_chunks,
@@ -87,7 +91,7 @@ DEVICE struct floats4 take_outputs(const struct gdn_args *a, struct scan s, int 
         squares.v[r] = add_squares(0, outputs[r]);
     }
     send_floats(shared_address(other_squares(chunk)), squares, received_barrier(chunk), ~block_x() & 1);
-    named_sync(1, GDN_THREADS);
+    named_sync(1 + (unsigned)chunk % N_SERVERS, GDN_THREADS);
     if (server_thread() == 0) barrier_expect(received_barrier(chunk), GDN_THREADS * sizeof squares);
     if (server_thread() == WAVE && chunk + N_STAGES < n_chunks)
         load_chunk(a, s, s.first_chunk + chunk + N_STAGES, stage_at(slot), full_barrier(slot));
@@ -95,14 +99,14 @@ DEVICE struct floats4 take_outputs(const struct gdn_args *a, struct scan s, int 
     return squares;
 }
 
-/* `z` holds this chunk's gates, and gets the next one's. */
+/* `z` holds this chunk's gates, and gets those of the server's next. */
 DEVICE void finish_chunk(const struct gdn_args *a, struct scan s, int chunk, int n_chunks, struct run weights,
                          struct words4 z[OWN_ROWS]) {
     struct run outputs[OWN_ROWS], gates[OWN_ROWS];
     struct floats4 squares = take_outputs(a, s, chunk, n_chunks, outputs);
     UNROLL for (int r = 0; r < OWN_ROWS; r++) gates[r] = activate_gate(a, unpack_run(z[r]));
-    load_gates(a, s, chunk + 1, z);
-    barrier_wait(received_barrier(chunk), chunk >> 1 & 1);
+    load_gates(a, s, chunk + N_SERVERS, z);
+    barrier_wait(received_barrier(chunk), (unsigned)chunk / N_MAILBOXES & 1);
     struct floats4 other = *other_squares(chunk);
     UNROLL for (int r = 0; r < OWN_ROWS; r++) squares.v[r] = lanes_sum(squares.v[r] + other.v[r], ROW_LANES);
     UNROLL for (int r = 0; r < OWN_ROWS; r++) outputs[r] =
@@ -116,18 +120,22 @@ DEVICE void finish_chunk(const struct gdn_args *a, struct scan s, int chunk, int
 }
 
 /* The kernels that read the ring have ended, so a span's blocks share out its refilling. */
-DEVICE void serve(const struct gdn_args *a, struct scan s, int n_chunks) {
-    int thread = server_thread(), first = first_kept_position(s.span), row_runs = a->ring_stride / RUN;
-    for (int i = 0; thread == 0 && i < min_int(n_chunks, N_STAGES); i++)
+DEVICE void refill_ring(const struct gdn_args *a, struct scan s) {
+    int first = first_kept_position(s.span), row_runs = a->ring_stride / RUN;
+    for (int i = block_x() * GDN_THREADS + server_thread(); i < (s.end - first) * row_runs;
+         i += gridDim.x * GDN_THREADS)
+        keep_run(a, s.span, first + i / row_runs, i % row_runs * RUN);
+}
+
+DEVICE void serve(const struct gdn_args *a, struct scan s, int server, int n_chunks) {
+    for (int i = 0; server == 0 && server_thread() == 0 && i < min_int(n_chunks, N_STAGES); i++)
         load_chunk(a, s, s.first_chunk + i, stage_at(i), full_barrier(i));
     struct run weights = load_run_f32(a->norm + s.first_col + own_col());
     struct words4 z[OWN_ROWS];
-    load_gates(a, s, 0, z);
-    for (int i = block_x() * GDN_THREADS + thread; i < (s.end - first) * row_runs;
-         i += gridDim.x * GDN_THREADS)
-        keep_run(a, s.span, first + i / row_runs, i % row_runs * RUN);
+    load_gates(a, s, server, z);
+    if (server == N_SERVERS - 1) refill_ring(a, s);
     wave_sync();
-    NO_UNROLL for (int i = 0; i < n_chunks; i++) finish_chunk(a, s, i, n_chunks, weights, z);
+    NO_UNROLL for (int i = server; i < n_chunks; i += N_SERVERS) finish_chunk(a, s, i, n_chunks, weights, z);
 }
 
 DEVICE void advance(struct scan s, int n_chunks) {
@@ -149,21 +157,22 @@ DEVICE void advance(struct scan s, int n_chunks) {
             ptx_ldmatrix(v[t], stage->v + t * TILE * PANEL, 2 * panel_place(named_row(), wave_col()), true);
         }
         decay_state(state, decays);
+        /* The chain needs k S first, and works on it while q S runs. */
         wgmma_begin();
-        UNROLL for (int k = 0; k < DIM_TILES; k++) {
-            issue_step(u, held, stage->k, k, k > 0);
-            issue_step(o, held, stage->q, k, k > 0);
-        }
+        UNROLL for (int k = 0; k < DIM_TILES; k++) issue_step(u, held, stage->k, k, k > 0);
         wgmma_commit();
-        WGMMA_WAIT(0);
+        UNROLL for (int k = 0; k < DIM_TILES; k++) issue_step(o, held, stage->q, k, k > 0);
+        wgmma_commit();
+        WGMMA_WAIT(1);
         pin_sums(u, CHUNK_TILES);
-        pin_sums(o, CHUNK_TILES);
         UNROLL for (int t = 0; t < CHUNK_TILES; t++) rest[t] =
             unexplained(widen_quarters(v[t]), u[t], decays, t);
         wgmma_begin();
         UNROLL for (int k = 0; k < CHUNK_TILES; k++)
             issue_step(u, rest, stage->mix.matrices[MATRIX_T], k, k > 0);
         wgmma_commit();
+        WGMMA_WAIT(1);
+        pin_sums(o, CHUNK_TILES);
         UNROLL for (int t = 0; t < CHUNK_TILES; t++) o[t] =
             scale_columns(o[t], decays->from_start + t * TILE);
         WGMMA_WAIT(0);
@@ -193,17 +202,23 @@ DEVICE void advance(struct scan s, int n_chunks) {
     if (s.end % GDN_CHUNK == 0) move_state(state, s.state, true);
 }
 
-KERNEL(hopper_gdn_scan, HOPPER_SCAN_THREADS, 1, gdn_args) {
-    struct scan s = find_scan(a);
-    int n_chunks = (s.end - s.start + GDN_CHUNK - 1) / GDN_CHUNK;
+EARLY_KERNEL(hopper_gdn_scan, HOPPER_SCAN_THREADS, 1, gdn_args) {
     if (thread_index() < N_STAGES) {
         barrier_init(full_barrier(thread_index()), 1);
         barrier_init(done_barrier(thread_index()), GDN_THREADS);
     }
-    if (thread_index() < 2) barrier_init(shared_address(&scan_shared()->received[thread_index()]), 1);
+    if (thread_index() < N_MAILBOXES)
+        barrier_init(shared_address(&scan_shared()->received[thread_index()]), 1);
     publish_barriers(2);
-    if (uniform(wave_index()) < GDN_THREADS / WAVE)
+    await_earlier_kernels();
+    struct scan s = find_scan(a);
+    int n_chunks = (s.end - s.start + GDN_CHUNK - 1) / GDN_CHUNK;
+    int group = uniform(thread_index() / GDN_THREADS);
+    if (group == 0) {
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         advance(s, n_chunks);
-    else
-        serve(a, s, n_chunks);
+    } else {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 136;");
+        serve(a, s, group - 1, n_chunks);
+    }
 }

@@ -44,7 +44,8 @@ DEVICE struct raw_gates load_gates(const struct gdn_args *a, struct chunk_info c
 /* Sets beta and G. Past the end of the span, beta and g are zero.
  * Order: each lane adds its two g; those sums are scanned by doubling; a lane adds its own to what precedes.
  */
-DEVICE void sum_gates(struct raw_gates raw, int n_valid, float *sum, float *beta) {
+DEVICE void sum_gates(struct raw_gates raw, int n_valid, struct gdn_gates *gates) {
+    float *sum = gates->sum, *beta = gates->beta;
     int first = OWN * lane_index();
     float g[OWN];
     UNROLL for (int i = 0; i < OWN; i++) {
@@ -62,6 +63,14 @@ DEVICE void sum_gates(struct raw_gates raw, int n_valid, float *sum, float *beta
     sum[first] = (lane_index() ? before : 0) + g[0];
     sum[first + 1] = total;
     wave_sync();
+}
+
+DEVICE void store_decays(struct gdn_decays *decays, const float *sum) {
+    UNROLL for (int n = 0; n < OWN; n++) {
+        int i = n * WAVE + lane_index();
+        decays->from_start[i] = fast_exp2(sum[i]);
+        decays->to_end[i] = fast_exp2(sum[GDN_CHUNK - 1] - sum[i]);
+    }
 }
 
 DEVICE void store_tile(h16 *matrix, int row, int col, struct acc tile) {
@@ -92,9 +101,9 @@ DEVICE void invert_diagonal(struct gdn_solve_shared *s, int wave) {
 }
 
 /* Stores the wave's row of P, and leaves its row of -A, with the diagonal tile inverted, in shared memory. */
-DEVICE void decay_dots(struct gdn_solve_shared *s, int wave, const struct acc *kk, const struct acc *qk,
-                       h16 *p) {
-    const float *sum = s->gates[wave].sum, *beta = s->gates[wave].beta;
+DEVICE void decay_dots(struct gdn_solve_shared *s, int wave, const struct gdn_gates *gates,
+                       const struct acc *kk, const struct acc *qk, h16 *p) {
+    const float *sum = gates->sum, *beta = gates->beta;
     UNROLL for (int col = 0; col < CHUNK_TILES; col++) {
         struct acc minus_a = acc_zero(), rest = acc_zero(), tile = acc_zero();
         if (col <= wave) {
@@ -104,8 +113,12 @@ DEVICE void decay_dots(struct gdn_solve_shared *s, int wave, const struct acc *k
                 tile.v[e] = j <= i ? qk[col].v[e] * decay : 0;
                 minus_a.v[e] = -beta[i] * (kk[col].v[e] * decay);
                 rest.v[e] = minus_a.v[e] - widen(narrow(minus_a.v[e]));
-                if (col == wave) s->work.diagonals[wave][acc_col(e)][acc_row(e)] = minus_a.v[e];
             }
+        }
+        /* Not in the loop above, where each load of a gate would wait for the store before it. */
+        if (col == wave) {
+            UNROLL for (int e = 0; e < ACC_SIZE; e++) s->work.diagonals[wave][acc_col(e)][acc_row(e)] =
+                minus_a.v[e];
         }
         store_tile(p, wave, col, tile);
         UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) {
@@ -130,7 +143,7 @@ DEVICE void add_product(struct acc *sum, struct acc x, const struct gdn_solve_sh
 
 /* With X the inverse of I + A, from the diagonal leftwards: X[i][j] = (sum over m > j of X[i][m] (-A)[m][j])
  * X[j][j]. */
-DEVICE void solve_row(const struct gdn_solve_shared *s, int wave, h16 *t) {
+DEVICE void solve_row(const struct gdn_solve_shared *s, int wave, const float *beta, h16 *t) {
     struct acc sums[CHUNK_TILES];
     UNROLL for (int j = 0; j < CHUNK_TILES; j++) sums[j] = acc_zero();
     UNROLL for (int j = CHUNK_TILES - 1; j >= 0; j--) {
@@ -146,7 +159,7 @@ DEVICE void solve_row(const struct gdn_solve_shared *s, int wave, h16 *t) {
         }
         if (j <= wave) {
             UNROLL for (int left = 0; left < j; left++) add_product(&sums[left], x, s, j, left);
-            x = scale_columns(x, s->gates[wave].beta + j * TILE);
+            x = scale_columns(x, beta + j * TILE);
         }
         store_tile(t, wave, j, x);
     }
@@ -157,19 +170,10 @@ DEVICE int value_head(const struct gdn_args *a, int key_head, int n) {
     return a->tiled ? n * a->n_key_heads + key_head : key_head * (a->n_value_heads / a->n_key_heads) + n;
 }
 
-KERNEL(gdn_solve, GDN_THREADS, 4, gdn_args) {
-    struct gdn_solve_shared *s = (struct gdn_solve_shared *)shared_memory();
-    int key_head = block_x() % a->n_key_heads, first = block_x() / a->n_key_heads * a->heads_a_block;
-    /* Wave w of every block runs on the same scheduler, so the longer rows move from block to block. */
-    int wave = uniform((wave_index() + block_x() + block_y()) % CHUNK_TILES);
-    load_head(s->qk[0][0], gdn_head(a, block_y(), key_head));
-    load_head(s->qk[1][0], gdn_head(a, block_y(), a->n_key_heads + key_head));
-    copy_commit();
-    struct chunk_info chunk = a->batch.chunks[a->first_chunk + block_y()];
-    struct raw_gates raw = load_gates(a, chunk, value_head(a, key_head, first));
-    copy_wait(0);
-    block_sync();
+/* From one of those to the next. */
+DEVICE int head_step(const struct gdn_args *a) { return a->tiled ? a->n_key_heads : 1; }
 
+DEVICE void solve_heads(const struct gdn_args *a, struct gdn_solve_shared *s, int wave, int first_mix) {
     struct acc qk[CHUNK_TILES], kk[CHUNK_TILES];
     UNROLL for (int j = 0; j < CHUNK_TILES; j++) qk[j] = kk[j] = acc_zero();
     UNROLL for (int d = 0; d < GDN_DIM; d += TILE) {
@@ -182,19 +186,34 @@ KERNEL(gdn_solve, GDN_THREADS, 4, gdn_args) {
             acc_step(&kk[j], k, keys);
         }
     }
-    NO_UNROLL for (int n = first; n < first + a->heads_a_block; n++) {
-        struct gdn_mix *mix = &a->mix[(size_t)block_y() * a->n_value_heads + value_head(a, key_head, n)];
+    NO_UNROLL for (int n = 0; n < a->heads_a_block; n++) {
+        struct gdn_mix *mix = &a->mix[first_mix + n * head_step(a)];
         wave = afresh(wave);
-        float *sum = s->gates[wave].sum;
         block_sync(); /* the work area held q and k, or the last head's tiles */
-        sum_gates(raw, chunk.span.position + chunk.span.n_rows - chunk.position, sum, s->gates[wave].beta);
-        if (n + 1 < first + a->heads_a_block) raw = load_gates(a, chunk, value_head(a, key_head, n + 1));
-        decay_dots(s, wave, kk, qk, mix->matrices[MATRIX_P]);
-        for (int i = lane_index(); wave == 0 && i < GDN_CHUNK; i += WAVE) {
-            mix->decays.from_start[i] = fast_exp2(sum[i]);
-            mix->decays.to_end[i] = fast_exp2(sum[GDN_CHUNK - 1] - sum[i]);
-        }
+        decay_dots(s, wave, &s->gates[n], kk, qk, mix->matrices[MATRIX_P]);
         block_sync();
-        solve_row(s, wave, mix->matrices[MATRIX_T]);
+        wave = afresh(wave);
+        solve_row(s, wave, s->gates[n].beta, mix->matrices[MATRIX_T]);
     }
+}
+
+KERNEL(gdn_solve, GDN_THREADS, 4, gdn_args) {
+    struct gdn_solve_shared *s = (struct gdn_solve_shared *)shared_memory();
+    int key_head = block_x() % a->n_key_heads, first = block_x() / a->n_key_heads * a->heads_a_block;
+    /* Wave w of every block runs on the same scheduler, so the longer rows move from block to block. */
+    int wave = uniform((wave_index() + block_x() + block_y()) % CHUNK_TILES);
+    struct chunk_info chunk = a->batch.chunks[a->first_chunk + block_y()];
+    int first_head = value_head(a, key_head, first), first_mix = block_y() * a->n_value_heads + first_head;
+    load_head(s->qk[0][0], gdn_head(a, block_y(), key_head));
+    load_head(s->qk[1][0], gdn_head(a, block_y(), a->n_key_heads + key_head));
+    copy_commit();
+    /* Meanwhile wave n sums the gates of head n. Spare waves repeat the last, so that no load is behind a
+     * branch. */
+    int own = min_int(wave, a->heads_a_block - 1) * head_step(a);
+    int n_valid = chunk.span.position + chunk.span.n_rows - chunk.position;
+    sum_gates(load_gates(a, chunk, first_head + own), n_valid, &s->gates[wave]);
+    if (wave < a->heads_a_block) store_decays(&a->mix[first_mix + own].decays, s->gates[wave].sum);
+    copy_wait(0);
+    block_sync();
+    solve_heads(a, s, wave, first_mix);
 }

@@ -92,8 +92,11 @@ static void run_case(struct trial *trial, const void *parameters) {
 
 static const struct gdn_case SMALL[] = {
     {"chunks", {1, 1, false, false}, {1, {135}}, DATA_WEAK_DECAY, true},
-    {"grouped-heads", {2, 6, false, false}, {1, {70}}, DATA_PLAIN, false},
-    {"tiled-heads", {2, 6, true, false}, {1, {70}}, DATA_PLAIN, false},
+    /* Enough chunks for the emulated card to solve a key head's value heads together, if they are few enough.
+     */
+    {"grouped-heads", {2, 6, false, false}, {1, {195}}, DATA_PLAIN, false},
+    {"tiled-heads", {2, 8, true, false}, {1, {195}}, DATA_PLAIN, false},
+    {"many-heads", {2, 10, false, false}, {1, {195}}, DATA_PLAIN, false},
     {"batch", {2, 2, false, false}, {5, {66, 1, 130, 3, 64}}, DATA_PLAIN, false},
     {"sigmoid-gate", {1, 2, false, true}, {2, {70, 3}}, DATA_PLAIN, false},
     {"weak-decay", {1, 1, false, false}, {1, {400}}, DATA_WEAK_DECAY, false},
@@ -108,6 +111,8 @@ static const struct gdn_case FULL[] = {
     {"9b-heads", {16, 32, false, false}, {1, {600}}, DATA_PLAIN, true},
     {"27b-heads", {16, 48, false, false}, {1, {600}}, DATA_PLAIN, false},
     {"27b-tiled-heads", {16, 48, true, false}, {3, {200, 1, 70}}, DATA_PLAIN, false},
+    {"long-tiled-heads", {4, 16, true, false}, {1, {4400}}, DATA_PLAIN, false},
+    {"many-heads", {4, 20, false, false}, {1, {4400}}, DATA_PLAIN, false},
     {"batch", {2, 6, true, false}, {6, {660, 1, 2049, 3, 64, 129}}, DATA_PLAIN, false},
     {"sigmoid-gate", {16, 48, true, true}, {2, {200, 3}}, DATA_PLAIN, false},
     {"weak-decay", {2, 6, false, false}, {1, {16385}}, DATA_WEAK_DECAY, false},

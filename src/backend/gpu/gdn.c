@@ -52,8 +52,9 @@ static void run_spans(struct gpu *gpu, struct gdn_args *args, int first, int end
     args->first_chunk = first_chunk(&gpu->pass, first);
     int n_chunks = first_chunk(&gpu->pass, end) - args->first_chunk, n_heads = args->n_value_heads;
     /* Value heads share their key head's products, unless that would leave the card short of blocks. */
-    bool shares = n_chunks * args->n_key_heads >= 2 * gpu->card.n_processors;
-    args->heads_a_block = shares ? n_heads / args->n_key_heads : 1;
+    int n_sharing = n_heads / args->n_key_heads;
+    bool shares = n_sharing <= GDN_SOLVE_HEADS && n_chunks * args->n_key_heads >= 2 * gpu->card.n_processors;
+    args->heads_a_block = shares ? n_sharing : 1;
     if (first > 0) backend_mark(&gpu->base, "gdn");
     struct launch conv = {"gdn_rows:gdn_conv", 2 * args->n_key_heads + n_heads, n_chunks,
                           .threads = GDN_THREADS};
