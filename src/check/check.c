@@ -11,7 +11,8 @@ static idem_status conclude(const struct harness *harness, idem_error *err) {
         return FAIL(
             err, IDEM_ERR_ARGUMENT,
             "no check has '%s' in its name: names start with embed, add_norm, summarize, matmul, gdn, "
-            "attention, moe, streams, ple, qsa, kv-int8, kernels, promise, cache, memory, split or kv-host",
+            "attention, moe, streams, ple, qsa, kv-int8, kernels, digest, promise, cache, memory, split or "
+            "kv-host",
             harness->options.only);
     if (harness->n_failed == 0) return IDEM_OK;
     return FAIL(err, IDEM_ERR_CHECK, "%d of %d checks failed%s; the first was %s", harness->n_failed,
@@ -110,7 +111,10 @@ static idem_status check_device(struct harness *harness, const idem_model *model
     check_operations(harness);
     if (harness->options.on_report) measure_speeds(harness);
     all.math = engine.math = backend->math;
+    char kind[sizeof backend->kind];
+    memcpy(kind, backend->kind, sizeof kind);
     close_backend(harness);
+    check_digests(harness, &engine, kind, real_gpu);
     if (!is_gpu) TRY(check_kernel_sets(harness, engine, err));
     check_promise(harness, model, model ? &all : &engine, is_gpu);
     check_cache(harness, model, model ? &all : &engine, is_gpu && !real_gpu);

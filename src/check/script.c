@@ -56,6 +56,7 @@ void script_step(struct script *script) {
 
 static void hash_logits(void *user, size_t position, const float *logits) {
     struct line *line = user;
+    if (line->n_hashed_positions && position >= line->n_hashed_positions) return;
     line->logits_hash = XXH3_64bits_withSeed(logits, line->row_bytes, line->logits_hash + position);
 }
 

@@ -12,6 +12,7 @@ struct tiny_model {
     int budget; /* of sparse attention, in tokens; 0 if dense */
 };
 
+enum { N_TINY_SHAPES = 4 }; /* the first of TINY_MODELS, which are the shapes as they stand */
 extern const struct tiny_model TINY_MODELS[];
 /* Those that the size of the checks calls for. */
 int count_tiny_models(const struct harness *harness);
@@ -20,6 +21,7 @@ idem_model *tiny_model_open(struct trial *trial, const struct tiny_model *tiny, 
 
 struct line {
     idem_request request;
+    size_t n_hashed_positions; /* only the logits of earlier positions reach logits_hash; 0 for all */
     /* The cold answer. */
     int32_t *ids;
     size_t n_tokens;

@@ -27,6 +27,9 @@ void check_promise(struct harness *harness, const idem_model *model, const idem_
                    bool is_gpu);
 void check_cache(struct harness *harness, const idem_model *model, const idem_engine_options *options,
                  bool is_emulated);
+/* `kind` is the back end's, and options->math is not auto. */
+void check_digests(struct harness *harness, const idem_engine_options *options, const char *kind,
+                   bool is_card);
 /* For a GPU. */
 void check_memory(struct harness *harness, const idem_model *model, const idem_engine_options *options);
 
