@@ -43,7 +43,7 @@ Table = list[list[str]]
 
 
 class Timer:
-    """bench/kernel_times.c, which answers each line with microseconds."""
+    """bench/programs/kernel_times.c, which answers each line with microseconds."""
 
     def __init__(self, args: argparse.Namespace, math: str) -> None:
         command = [args.timer, args.device, args.kernels, math]

@@ -44,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--idem", type=Path, default=ROOT / "build/idem", help="the executable")
     add("--timer", type=Path, default=ROOT / "build/kernel_times")
     add("--long-prompts", type=Path, default=ROOT / "build/bench_long")
-    add("--streaming", type=Path, default=ROOT / "build/bench_streaming")
+    add("--streaming", type=Path, default=ROOT / "build/bench_offload")
     add(
         "--trial", action="store_true", help="try this script on the CPU, with a tiny shape and short prompts"
     )

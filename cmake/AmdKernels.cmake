@@ -1,6 +1,6 @@
 # Compiles each portable kernel file for each Radeon generation and 16-bit type, and embeds the code objects in
 # idem_objects. It needs clang and lld, and no ROCm. A generation is compiled once, for the first of its targets
-# below; src/backend/gpu/radeon.h says why that code serves the others.
+# below; src/backend/gpu/device/radeon.h says why that code serves the others.
 set(IDEM_RDNA "2;3;4" CACHE STRING "The Radeon generations to compile and to emulate")
 set(rdna2_targets gfx1030 gfx1031 gfx1032)
 set(rdna3_targets gfx1102 gfx1100 gfx1101 gfx1103 gfx1150 gfx1151)
@@ -24,10 +24,10 @@ set(clang_flags -x hip --offload-device-only --no-gpu-bundle-output -nogpuinc -n
 if(IDEM_WERROR)
   list(APPEND clang_flags -Werror)
 endif()
-file(GLOB kernel_files CONFIGURE_DEPENDS kernels/portable/*.c)
+file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/portable/*.c)
 
 add_executable(sgpr_waits cmake/sgpr_waits.c)
-add_executable(retarget cmake/retarget.c src/backend/gpu/radeon.c)
+add_executable(retarget cmake/retarget.c src/backend/gpu/device/radeon.c)
 
 set(image_directory ${PROJECT_BINARY_DIR}/kernels/amd)
 set(images "")
@@ -65,6 +65,6 @@ endforeach()
 file(CONFIGURE OUTPUT ${image_directory}/amd_images.inc CONTENT "${image_list}")
 
 add_custom_target(amd_kernels DEPENDS ${images})
-set_property(SOURCE src/backend/gpu/images.c APPEND PROPERTY OBJECT_DEPENDS ${images})
-set_property(SOURCE src/backend/gpu/images.c APPEND PROPERTY INCLUDE_DIRECTORIES ${image_directory})
-set_property(SOURCE src/backend/gpu/images.c APPEND PROPERTY COMPILE_DEFINITIONS HAS_AMD_IMAGES)
+set_property(SOURCE src/backend/gpu/device/images.c APPEND PROPERTY OBJECT_DEPENDS ${images})
+set_property(SOURCE src/backend/gpu/device/images.c APPEND PROPERTY INCLUDE_DIRECTORIES ${image_directory})
+set_property(SOURCE src/backend/gpu/device/images.c APPEND PROPERTY COMPILE_DEFINITIONS HAS_AMD_IMAGES)

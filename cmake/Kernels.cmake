@@ -21,7 +21,7 @@ set(nvcc_flags -fatbin -x cu -std=c++17 -O3 --fmad=false -I${PROJECT_SOURCE_DIR}
 if(IDEM_WERROR)
   list(APPEND nvcc_flags -Werror all-warnings)
 endif()
-file(GLOB kernel_files CONFIGURE_DEPENDS kernels/portable/*.c kernels/hopper/*.cu)
+file(GLOB_RECURSE kernel_files CONFIGURE_DEPENDS kernels/portable/*.c kernels/hopper/*.cu)
 
 set(image_directory ${PROJECT_BINARY_DIR}/kernels)
 set(images "")
@@ -49,7 +49,7 @@ endforeach()
 file(CONFIGURE OUTPUT ${image_directory}/cuda_images.inc CONTENT "${image_list}")
 
 set_source_files_properties(
-  src/backend/gpu/images.c PROPERTIES
+  src/backend/gpu/device/images.c PROPERTIES
   OBJECT_DEPENDS "${images}"
   INCLUDE_DIRECTORIES ${image_directory}
   COMPILE_DEFINITIONS CUDA_IMAGE_VERSION=${cuda_version})

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backend/gpu/radeon.h"
+#include "backend/gpu/device/radeon.h"
 
 enum { MAX_BYTES = 64 << 20 };
 

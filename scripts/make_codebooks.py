@@ -1,6 +1,6 @@
-"""Prints src/formats/types_codebooks.h from the tables of the `gguf` package.
+"""Prints src/formats/quant/codebooks.h from the tables of the `gguf` package.
 
-python scripts/make_codebooks.py > src/formats/types_codebooks.h
+python scripts/make_codebooks.py > src/formats/quant/codebooks.h
 """
 
 import textwrap

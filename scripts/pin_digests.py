@@ -1,4 +1,4 @@
-"""Pins the digests that `idem check --only digest/` holds results to, in src/check/digests.inc.
+"""Pins the digests that `idem check --only digest/` holds results to, in src/check/model/digests.inc.
 
     python3 scripts/pin_digests.py           the CPU and every emulated generation, from build/
     python3 scripts/pin_digests.py LOG...    whatever these outputs of `idem check` hold, as for a real card
@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-TABLE = ROOT / "src/check/digests.inc"
+TABLE = ROOT / "src/check/model/digests.inc"
 HEADING = "/* Written by scripts/pin_digests.py: key, numerics version, digest of the logits, digest of the reply. */"
 # The device, its emulated card, and its math modes.
 DEVICES = [

@@ -4,7 +4,7 @@
 #define IDEM_KERNELS_HOPPER_COLUMNS_H
 
 #include "hopper/hopper.h"
-#include "portable/product.h"
+#include "portable/gemm/product.h"
 
 enum { SLICE_ROWS = 2 * TILE, SLICE_STRIDE = GROUP_ROWS + SHARED_PAD };
 

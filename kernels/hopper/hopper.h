@@ -3,6 +3,7 @@
 #ifndef IDEM_KERNELS_HOPPER_HOPPER_H
 #define IDEM_KERNELS_HOPPER_HOPPER_H
 
+#include "args/gemm.h"
 #include "wave/wave.h"
 
 enum { GROUP_THREADS = 4 * WAVE, GROUP_ROWS = 4 * TILE }; /* a warpgroup, and the rows of its wgmma */

@@ -4,11 +4,11 @@
  * warpgroup issues the scores of one tile together with the weighted values of the one before, and the two
  * take turns at that, so that each computes its softmax while the matrix cores work for the other. */
 #include "hopper/wgmma.h"
-#include "portable/softmax.h"
+#include "portable/attention/softmax.h"
 
 enum {
     SIZE = 256,
-    PAGE_TILES = KV_PAGE / TILE,
+    PAGE_TILES = PAGE_TOKENS / TILE,
     TILE_BYTES = HOPPER_ATTENTION_TILE_BYTES,
     N_PANELS = SIZE / PANEL,
     PANEL_BYTES = TILE_BYTES / N_PANELS,
@@ -40,10 +40,10 @@ DEVICE void load_tile(int kind, int tile, const h16 *page, int n_valid) {
     uint32_t to = tile_address(kind, tile), full = full_barrier(kind, tile);
     const uint8_t *from = (const uint8_t *)page + kind * TILE_BYTES;
     barrier_wait(empty_barrier(kind, tile), (tile >> 1 & 1) ^ 1);
-    if (n_valid < KV_PAGE) {
+    if (n_valid < PAGE_TOKENS) {
         struct words4 zeros = {{0}},
                       *panel = (struct words4 *)shared_pointer(to + lane_index() / 8 * PANEL_BYTES);
-        NO_UNROLL for (int row = n_valid; row < KV_PAGE; row++) panel[row * 8 + lane_index() % 8] = zeros;
+        NO_UNROLL for (int row = n_valid; row < PAGE_TOKENS; row++) panel[row * 8 + lane_index() % 8] = zeros;
         publish_shared();
     }
     wave_sync();
@@ -58,13 +58,13 @@ DEVICE void load_tile(int kind, int tile, const h16 *page, int n_valid) {
 DEVICE void produce(const struct attention_args *a, struct assignment job) {
     const h16 *earlier = NULL;
     int tile = 0;
-    NO_UNROLL for (int key = job.begin; key < job.end; key += KV_PAGE, tile++) {
+    NO_UNROLL for (int key = job.begin; key < job.end; key += PAGE_TOKENS, tile++) {
         const h16 *page = kv_page(a, job.span, job.kv_head, key);
-        load_tile(KEYS, tile, page, min_int(job.end - key, KV_PAGE));
-        if (earlier) load_tile(VALUES, tile - 1, earlier, KV_PAGE);
+        load_tile(KEYS, tile, page, min_int(job.end - key, PAGE_TOKENS));
+        if (earlier) load_tile(VALUES, tile - 1, earlier, PAGE_TOKENS);
         earlier = page;
     }
-    load_tile(VALUES, tile - 1, earlier, (job.end - 1) % KV_PAGE + 1);
+    load_tile(VALUES, tile - 1, earlier, (job.end - 1) % PAGE_TOKENS + 1);
 }
 
 DEVICE void load_queries(const struct attention_args *a, struct assignment job, int group) {
@@ -87,7 +87,7 @@ DEVICE void issue_scores(struct acc scores[PAGE_TILES], int group, int tile) {
     wgmma_first_step(scores, queries, keys);
     UNROLL for (int d = 1; d < SIZE / TILE; d++) {
         int offset = d / 4 * (PANEL_BYTES >> 4) + d % 4 * 2;
-        wgmma_step(scores, KV_PAGE, queries + offset, keys + offset);
+        wgmma_step(scores, PAGE_TOKENS, queries + offset, keys + offset);
     }
     wgmma_commit();
 }
@@ -164,7 +164,7 @@ DEVICE void consume(const struct attention_args *a, struct assignment job, int g
         round_weights(weights, scores);
         pin_sums(s.values, SIZE / TILE);
         int end = min_int(job.end, first + a->segment_keys);
-        NO_UNROLL for (int key = first + KV_PAGE; key < end; key += KV_PAGE, tile++) {
+        NO_UNROLL for (int key = first + PAGE_TOKENS; key < end; key += PAGE_TOKENS, tile++) {
             await_tile(KEYS, tile + 1);
             if (paired) named_sync(TURN + group, 2 * GROUP_THREADS);
             issue_scores(scores, group, tile + 1);

@@ -6,11 +6,11 @@
  * norm, gate and store the outputs as gdn_gate would. That is slower than a step of the chain, so they take
  * chunks in turn. */
 #include "hopper/wgmma.h"
-#include "portable/gdn.h"
+#include "portable/gdn/gdn.h"
 
 enum {
     N_STAGES = HOPPER_SCAN_STAGES,
-    N_SERVERS = HOPPER_SCAN_SERVERS,
+    N_SERVERS = HOPPER_SCAN_EPILOGUES,
     N_MAILBOXES = 2 * N_SERVERS,
     PANEL_BYTES = PANEL * PANEL * 2,
     OUT_STRIDE = GDN_SCAN_COLS + SHARED_PAD
@@ -63,7 +63,7 @@ DEVICE int own_offset(struct scan s, int chunk, int r) {
 /* Rows outside the span load its nearest. */
 DEVICE void load_gates(const struct gdn_args *a, struct scan s, int chunk, struct words4 z[OWN_ROWS]) {
     const h16 *first =
-        gdn_input_row(a, s.span, s.span.position) + (gdn_n_heads(a) + s.head) * GDN_DIM + s.first_col;
+        gdn_input_row(a, s.span, s.span.position) + (gdn_n_heads(a) + s.head) * GDN_HEAD_SIZE + s.first_col;
     UNROLL for (int r = 0; r < OWN_ROWS; r++) {
         size_t offset = max(min(own_offset(s, chunk, r), s.span.n_rows - 1), 0);
         z[r] = *(const struct words4 *)(first + offset * a->in_stride + own_col());
@@ -114,7 +114,8 @@ DEVICE void finish_chunk(const struct gdn_args *a, struct scan s, int chunk, int
     UNROLL for (int r = 0; r < OWN_ROWS; r++) {
         int offset = own_offset(s, chunk, r), row = s.span.first_row + offset;
         if ((unsigned)offset < (unsigned)s.span.n_rows)
-            store_run(a->out + ((size_t)row * a->n_value_heads + s.head) * GDN_DIM + s.first_col + own_col(),
+            store_run(a->out + ((size_t)row * a->n_value_heads + s.head) * GDN_HEAD_SIZE + s.first_col +
+                          own_col(),
                       outputs[r], a->batch.saturated + row);
     }
 }
@@ -166,7 +167,7 @@ DEVICE void advance(struct scan s, int n_chunks) {
         WGMMA_WAIT(1);
         pin_sums(u, CHUNK_TILES);
         UNROLL for (int t = 0; t < CHUNK_TILES; t++) rest[t] =
-            unexplained(widen_quarters(v[t]), u[t], decays, t);
+            delta_residual(widen_quarters(v[t]), u[t], decays, t);
         wgmma_begin();
         UNROLL for (int k = 0; k < CHUNK_TILES; k++)
             issue_step(u, rest, stage->mix.matrices[MATRIX_T], k, k > 0);
@@ -187,7 +188,7 @@ DEVICE void advance(struct scan s, int n_chunks) {
         uint64_t keys = transposed_descriptor(shared_address(stage->k), PANEL_BYTES);
         UNROLL for (int k = 0; k < CHUNK_TILES; k++) {
             issue_step(o, updates, stage->mix.matrices[MATRIX_P], k, true);
-            wgmma_step_transposed(state, GDN_DIM, decayed[k], keys + 128 * k);
+            wgmma_step_transposed(state, GDN_HEAD_SIZE, decayed[k], keys + 128 * k);
         }
         wgmma_commit();
         WGMMA_WAIT(0);

@@ -69,7 +69,7 @@ DEVICE void produce(const struct hopper_gemm_args *a, struct pipeline p, bool is
     uint32_t first_panel = p.stages + (is_right ? right_offset(a) : 0);
     prefetch_map(&operand->map);
     /* The ring fills with weights while the kernel that makes the input is still running. */
-    if (!operand->is_old) await_earlier_kernels();
+    if (!operand->is_constant) await_earlier_kernels();
     for (int index = first_tile(a); index < end_tile(a); index += tile_step(a)) {
         struct tile_place tile = block_tile(a, index);
         int row = is_right ? tile.col : tile.row, col = 0;

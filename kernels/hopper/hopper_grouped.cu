@@ -3,11 +3,11 @@
  * Blocks are persistent, and take (tile of rows, 8 strips) in turn. Eight waves produce: they gather the
  * tile's rows, and each decodes one strip into the stage, a lane taking a whole group of 32 values. Two
  * warpgroups multiply, with the weights on the left, so that a tile may have any multiple of 16 rows. */
-#include "grouped.h"
+#include "args/grouped.h"
 #include "hopper/columns.h"
 #include "hopper/pipeline.h"
 #include "hopper/wgmma.h"
-#include "portable/expand.h"
+#include "portable/quant/dequantize.h"
 
 enum {
     N_STRIPS = GROUPED_COLS / TILE, /* and as many waves produce, after as many that multiply */
@@ -106,7 +106,7 @@ DEVICE void produce_typed(int type, const struct grouped_args *a, struct produce
             bool is_whole = block_type(type).values > BLOCK_GROUP || col + GROUPED_DEPTH <= a->n_cols;
             struct words4 runs[4];
             __builtin_assume(group >= 0);
-            expand_typed(type, blocks, grid, lane_index() % TILE, group + lane_index() / TILE, runs);
+            dequantize_typed(type, blocks, grid, lane_index() % TILE, group + lane_index() / TILE, runs);
             h16 *stage = (h16 *)shared_pointer(line->stages + line->stage * stage_bytes(a));
             barrier_wait(line->empty + 8 * line->stage, line->parity ^ 1);
             gather_panel(from, stage + WEIGHT_BYTES / 2, col, is_whole, line->full + 8 * line->stage);

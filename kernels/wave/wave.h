@@ -34,7 +34,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "launch.h"
+#include "args/batch.h"
 
 /* The generation of an AMD card, 2 to 4, or 0 for NVIDIA. */
 #ifndef WAVE_RDNA
@@ -63,7 +63,7 @@ struct floats4 {
 #elif defined __AMDGCN__
 #include "wave/amdgcn.h"
 #else
-#include "wave/host.h"
+#include WAVE_PRIMITIVES /* another target's header, as the tests' emulator has one */
 #endif
 
 DEVICE int lane_index(void) { return thread_index() & (WAVE - 1); }

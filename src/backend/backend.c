@@ -1,63 +1,10 @@
-/* Choosing a device, and what all back ends share. */
+/* What all back ends share. */
 #include "backend/backend.h"
 
-#include <ctype.h>
-#include <stdlib.h>
 #include <string.h>
-
-#include "backend/cpu/cpu.h"
-#include "backend/gpu/gpu.h"
-
-/* Matches "vendor" or "vendor:N". */
-static bool parse_index(const char *device, const char *vendor, int *index) {
-    size_t length = strlen(vendor);
-    if (strncmp(device, vendor, length) != 0) return false;
-    const char *rest = device + length;
-    *index = 0;
-    if (*rest == '\0') return true;
-    if (rest[0] != ':' || !isdigit((unsigned char)rest[1])) return false;
-    char *end;
-    long number = strtol(rest + 1, &end, 10);
-    *index = (int)MIN(number, INT32_MAX);
-    return *end == '\0';
-}
-
-static bool parse_gpu(const char *device, struct gpu_id *id) {
-    for (id->vendor = 0; id->vendor < N_VENDORS; id->vendor++)
-        if (parse_index(device, VENDOR_NAMES[id->vendor].device, &id->index)) return true;
-    return false;
-}
-
-idem_status backend_open(const idem_engine_options *options, enum tensor_type weight_type,
-                         struct backend **out, idem_error *err) {
-    *out = NULL;
-    if ((unsigned)options->math > IDEM_MATH_INT8 || (unsigned)options->kernels > IDEM_KERNELS_PORTABLE)
-        return FAIL(err, IDEM_ERR_ARGUMENT,
-                    "the math mode or the kernel set is not one of its enum's values");
-    if ((unsigned)options->kv > IDEM_KV_INT8)
-        return FAIL(err, IDEM_ERR_ARGUMENT, "the KV type is not one of its enum's values");
-    const char *device = options->device ? options->device : "auto";
-    struct gpu_id id = {.index = -1};
-    if (strcmp(device, "auto") == 0) {
-        if (options->math != IDEM_MATH_F32) id = gpu_first_usable();
-    } else if (strcmp(device, "cpu") != 0 && !parse_gpu(device, &id)) {
-        return FAIL(err, IDEM_ERR_ARGUMENT, "unknown device '%s': use auto, cpu, cuda[:N] or hip[:N]",
-                    device);
-    }
-    TRY(id.index < 0 ? cpu_open(options, weight_type, out, err)
-                     : gpu_open(id, options, weight_type, out, err));
-    (*out)->int8_kv = options->kv == IDEM_KV_INT8;
-    return IDEM_OK;
-}
 
 void backend_close(struct backend *backend) {
     if (backend) backend->ops->close(backend);
-}
-
-size_t idem_devices(idem_device *devices, size_t capacity) {
-    if (capacity == 0) return 0;
-    cpu_describe(devices);
-    return 1 + gpu_list(devices + 1, capacity - 1);
 }
 
 const char *math_name(idem_math math) {
@@ -70,15 +17,15 @@ const char *kv_name(const struct backend *backend) {
     return backend->int8_kv ? "int8" : type == TYPE_F32 ? "f32" : type == TYPE_F16 ? "f16" : "bf16";
 }
 
-void stages_add(idem_stage stages[MAX_STAGES], int *n_stages, idem_stage more) {
+void timings_add(idem_stage stages[MAX_TIMINGS], int *n_stages, idem_stage more) {
     int i = 0;
     while (i < *n_stages && strcmp(stages[i].name, more.name) != 0) i++;
-    if (i == MAX_STAGES) return;
+    if (i == MAX_TIMINGS) return;
     if (i == *n_stages) stages[(*n_stages)++] = (idem_stage){.name = more.name};
     stages[i].seconds += more.seconds;
     stages[i].n_calls += more.n_calls;
 }
 
 void backend_charge(struct backend *backend, const char *stage, double seconds) {
-    stages_add(backend->stages, &backend->n_stages, (idem_stage){stage, seconds, 1});
+    timings_add(backend->stages, &backend->n_stages, (idem_stage){stage, seconds, 1});
 }

@@ -12,28 +12,21 @@
 #ifndef IDEM_BACKEND_BACKEND_H
 #define IDEM_BACKEND_BACKEND_H
 
+#include "args/summary.h"
 #include "backend/shapes.h"
 #include "base/error.h"
 #include "base/pool.h"
 #include "formats/tensor.h"
 
 enum {
-    PAGE_TOKENS = 64,     /* tokens in a KV page */
     WIDTH_MULTIPLE = 8,   /* of every matrix's n_cols, and of a SwiGLU's outputs */
-    MATRIX_MAX_PARTS = 4, /* tensors in one matrix */
-    MAX_STAGES = 48,      /* named stages in a profile */
+    MAX_TIMINGS = 48,     /* named stages in a profile */
     MAX_CHUNK = 32768,    /* rows in one pass */
     MAX_SEQUENCES = 1024, /* spans in one pass */
     MAX_CONTEXT = 1 << 24 /* positions must be exact in f32 */
 };
 
-enum { SPOILT_BLOCK = -1 }; /* see select_blocks */
-
-/* An int8 KV keeps each head in groups of this many values. A group's scale is its largest magnitude / 127,
- * rounded up to bf16; 0 if that magnitude is at most 1e-30, and NaN if a value is not finite. A value x is
- * kept as the integer nearest to x * (1 / scale), and read as that times the scale, in the activation type.
- */
-enum { KV_INT8_GROUP = 32 };
+_Static_assert(SUMMARY_MAX_TOP == IDEM_MAX_TOP, "the public header cannot include the kernels'");
 
 static inline size_t kv_page_values(const struct attention_shape *shape) {
     return (size_t)shape->n_kv_heads * 2 * PAGE_TOKENS * (size_t)shape->head_size;
@@ -72,7 +65,7 @@ struct matrix_spec {
     /* If set there are two parts of one height, and the output is silu(parts[0] x) * (parts[1] x), computed
      * from the f32 sums. Otherwise it is the parts' outputs end to end. */
     bool swiglu;
-    bool gates_streams; /* it has one part, and serves mix_streams instead of matmul */
+    bool is_hc_gate; /* it has one part, and serves hc_mix instead of matmul */
 };
 
 static inline int matrix_spec_outputs(const struct matrix_spec *spec) {
@@ -93,17 +86,17 @@ struct experts_spec {
 struct experts; /* an experts_spec on a device */
 
 /* A layer with weights that stay in host memory, and are brought to the device for each use. */
-struct streamed_spec {
+struct offload_spec {
     const struct matrix_spec *matrix_specs;  /* [n_matrices]; those without parts are left out */
-    int n_matrices;                          /* 0 if they are not streamed */
-    const struct experts_spec *experts_spec; /* NULL if they are not streamed */
+    int n_matrices;                          /* 0 if they are not offloaded */
+    const struct experts_spec *experts_spec; /* NULL if they are not offloaded */
     int n_cached;                            /* of the experts, kept on the device too */
     /* Where streaming_open leaves what it opens. */
     struct matrix **matrices;
     struct experts **experts;
 };
 
-struct streaming_bytes {
+struct offload_bytes {
     size_t device, host;
 };
 
@@ -117,7 +110,7 @@ struct workload {
     const struct matrix_spec *matrices; /* every matrix that will be multiplied; read during the call only */
     int n_matrices;
     struct moe_shape moe;
-    struct streams_shape streams;
+    struct hc_shape hc;
     int n_pages;        /* of KV: no span names a higher one */
     int n_mapped_pages; /* the last of them, which are in host memory; GPUs only */
 };
@@ -148,15 +141,15 @@ struct attention_layer {
 };
 
 struct index_layer {
-    const float *q_norm, *k_norm; /* [INDEX_HEAD_SIZE] */
+    const float *q_norm, *k_norm; /* [QSA_HEAD_SIZE] */
     float epsilon;
     const float *rope; /* the attention's */
-    /* Page p keeps its blocks' keys at keys + p * page_bytes: activations [PAGE_TOKENS / INDEX_BLOCK]
-     * [INDEX_HEAD_SIZE]. Those of blocks that are not yet whole are stale. */
+    /* Page p keeps its blocks' keys at keys + p * page_bytes: activations [PAGE_TOKENS / QSA_BLOCK]
+     * [QSA_HEAD_SIZE]. Those of blocks that are not yet whole are stale. */
     void *keys;
     size_t page_bytes;
-    /* Slot s keeps the raw keys of its open block at states + s * slot_bytes: activations [INDEX_BLOCK]
-     * [INDEX_HEAD_SIZE]. */
+    /* Slot s keeps the raw keys of its open block at states + s * slot_bytes: activations [QSA_BLOCK]
+     * [QSA_HEAD_SIZE]. */
     void *states;
     size_t slot_bytes;
     void *mapped_keys; /* as `keys`, but from the first of the workload's mapped pages on */
@@ -164,21 +157,13 @@ struct index_layer {
 
 /* The hashed n-gram embedding's way into the streams. */
 struct ple_layer {
-    const float *key_norm, *query_norm, *conv_norm; /* [N_STREAMS * width] */
-    const float *conv; /* [ple_taps][N_STREAMS * width]; the last tap meets the current token */
+    const float *key_norm, *query_norm, *conv_norm; /* [HC_WIDTH * width] */
+    const float *conv; /* [ple_taps][HC_WIDTH * width]; the last tap meets the current token */
     float epsilon;
     /* Slot s keeps the convolution's last inputs at states + s * slot_bytes: activations [ple_history]
-     * [N_STREAMS * width], position p in row p % ple_history. */
+     * [HC_WIDTH * width], position p in row p % ple_history. */
     void *states;
     size_t slot_bytes;
-};
-
-/* One row of logits, reduced. The logprob of a token is (logit - max) - log(sum). */
-struct logit_summary {
-    float max, sum;     /* sum of exp(logit - max), in a fixed order; NaN if any logit is not finite */
-    float target_logit; /* of the row's target, if it has one */
-    int32_t top_ids[IDEM_MAX_TOP]; /* the first n_top: best first, ties (and -0 with +0) to the lower id */
-    float top_logits[IDEM_MAX_TOP];
 };
 
 /* Pinned host memory with a device address. */
@@ -214,18 +199,18 @@ struct backend_ops {
                                 struct experts **out, idem_error *err);
     void (*experts_close)(struct backend *backend, struct experts *experts); /* accepts NULL */
 
-    /* Streaming; NULL on a device whose memory is the host's. A back end has one list of streamed layers, and
-     * owns their matrices and experts. Close it after a failure too. */
-    struct streaming_bytes (*streaming_bytes)(const struct backend *backend,
-                                              const struct streamed_spec *specs, int n_layers);
-    idem_status (*streaming_open)(struct backend *backend, const struct streamed_spec *specs, int n_layers,
-                                  idem_error *err);
-    void (*streaming_close)(struct backend *backend);
+    /* Offloading; NULL on a device whose memory is the host's. A back end has one list of offloaded layers,
+     * and owns their matrices and experts. Close it after a failure too. */
+    struct offload_bytes (*offload_bytes)(const struct backend *backend, const struct offload_spec *specs,
+                                          int n_layers);
+    idem_status (*offload_open)(struct backend *backend, const struct offload_spec *specs, int n_layers,
+                                idem_error *err);
+    void (*offload_close)(struct backend *backend);
     /* Every pass enters and leaves each of them in turn, and uses its weights only in between. */
     void (*enter_layer)(struct backend *backend);
     void (*leave_layer)(struct backend *backend);
-    /* Adds to the fields about experts and streamed bytes. May wait for the device. */
-    void (*count_streaming)(struct backend *backend, idem_statistics *statistics);
+    /* Adds to the fields about experts and offloaded bytes. May wait for the device. */
+    void (*count_offload)(struct backend *backend, idem_statistics *statistics);
 
     /* Transfers. Both are done with the host memory when they return. */
     void (*upload)(struct backend *backend, void *device, const void *host, size_t n_bytes);
@@ -259,14 +244,14 @@ struct backend_ops {
      * rope, appending to the pages, causal softmax attention and the sigmoid gate. */
     void (*attention)(struct backend *backend, const struct attention_layer *layer, const void *in,
                       void *out);
-    /* Norms and rotates the queries of `in` (INDEX_INPUT_WIDTH) in place, and appends the key of each block
+    /* Norms and rotates the queries of `in` (QSA_INPUT_WIDTH) in place, and appends the key of each block
      * that the pass completes. If a row of `in` is not finite, its queries become NaN. */
     void (*index)(struct backend *backend, const struct index_layer *layer, void *in);
     /* For each row with more than n_kept_blocks whole blocks, lists the best of them in rising order, ties to
      * the lower block, in selected [n_rows][n_kept_blocks]. Other rows of it are left alone. `queries` is
      * what `index` left. A score is the f32 sum over the heads, ascending from +0, of max(0, query . key), in
      * which a NaN counts as 0; the model's constant factor is left out. A row whose first query value is NaN
-     * gets SPOILT_BLOCK first in its list, which makes its attention NaN. Unless NULL, f32 scores
+     * gets QSA_SPOILT first in its list, which makes its attention NaN. Unless NULL, f32 scores
      * [n_rows][score_stride] gets those rows' scores too. */
     void (*select_blocks)(struct backend *backend, const struct index_layer *layer, const void *queries,
                           int32_t *selected, float *scores, int score_stride);
@@ -277,19 +262,19 @@ struct backend_ops {
     void (*moe)(struct backend *backend, const struct experts *experts, const float *routes, const void *in,
                 int n_rows, void *out);
 
-    /* Hyper-connections. `streams` is f32 [n_rows][N_STREAMS * width], `normed` is activations of that width,
-     * and `low` is f32 [n_rows][row_stride(streams_low_width)], the down-projection of `normed`. */
+    /* Hyper-connections. `streams` is f32 [n_rows][HC_WIDTH * width], `normed` is activations of that width,
+     * and `low` is f32 [n_rows][row_stride(hc_low_width)], the down-projection of `normed`. */
     /* Every stream becomes x, f32 [n_rows][width]. */
-    void (*spread_streams)(struct backend *backend, const float *x, int n_rows, float *streams);
-    /* Stream s += 2 sigmoid(low[rank + s] / N_STREAMS) * delta, unless delta is NULL; then, unless `normed`
+    void (*hc_spread)(struct backend *backend, const float *x, int n_rows, float *streams);
+    /* Stream s += 2 sigmoid(low[rank + s] / HC_WIDTH) * delta, unless delta is NULL; then, unless `normed`
      * is NULL, each stream is normed as add_norm does, by its own part of the weight. */
-    void (*add_norm_streams)(struct backend *backend, float *streams, const void *delta, const float *low,
-                             const float *weight, float epsilon, int n_rows, void *normed);
-    /* out = the mean over the streams of sigmoid(up silu(low[:rank] / N_STREAMS)) * normed. */
-    void (*mix_streams)(struct backend *backend, const struct matrix *up, const float *low,
-                        const void *normed, int n_rows, void *out);
+    void (*hc_add_norm)(struct backend *backend, float *streams, const void *delta, const float *low,
+                        const float *weight, float epsilon, int n_rows, void *normed);
+    /* out = the mean over the streams of sigmoid(up silu(low[:rank] / HC_WIDTH)) * normed. */
+    void (*hc_mix)(struct backend *backend, const struct matrix *up, const float *low, const void *normed,
+                   int n_rows, void *out);
     /* Adds the pass's n-gram embeddings to the streams. A row of `in` is a key for each stream, then one
-     * value: (N_STREAMS + 1) * width activations, which it overwrites. Advances each span's state. */
+     * value: (HC_WIDTH + 1) * width activations, which it overwrites. Advances each span's state. */
     void (*ple)(struct backend *backend, const struct ple_layer *layer, void *in, float *streams);
 
     /* Reduces device f32 logits [n_rows][row_stride(n_vocab)] to host summaries, and waits for them.
@@ -329,7 +314,7 @@ struct backend {
     size_t n_clamped_weights; /* of those opened so far, to the range of f16 */
 
     bool profiling;
-    idem_stage stages[MAX_STAGES];
+    idem_stage stages[MAX_TIMINGS];
     int n_stages;
 };
 
@@ -355,7 +340,7 @@ static inline void backend_mark(struct backend *backend, const char *stage) {
     if (backend->profiling) backend->ops->mark(backend, stage);
 }
 
-void stages_add(idem_stage stages[MAX_STAGES], int *n_stages, idem_stage more);
+void timings_add(idem_stage stages[MAX_TIMINGS], int *n_stages, idem_stage more);
 /* For back ends: adds one call of `seconds` to a stage of the profile. */
 void backend_charge(struct backend *backend, const char *stage, double seconds);
 

@@ -4,8 +4,7 @@
 
 #include <stdbool.h>
 
-/* Gated DeltaNet heads have one size, and its convolution one length, in every published model. */
-enum { GDN_HEAD_SIZE = 128, GDN_CONV_TAPS = 4 };
+#include "args/constants.h"
 
 struct gdn_shape {
     int n_key_heads, n_value_heads; /* both 0 in a model without GDN layers */
@@ -30,19 +29,7 @@ struct attention_shape {
     int head_size; /* 64, 128 or 256 */
     int rope_size; /* leading values of a head that turn, i paired with i + rope_size / 2; a multiple of 16 */
     bool gated;    /* each head's query is followed by head_size gate values */
-    int n_kept_blocks; /* sparse attention: blocks that a query sees, at most MAX_KEPT_BLOCKS; 0 if dense */
-};
-
-/* The indexer of sparse attention has one size in every published model. Its input row is the query heads,
- * then one raw key. */
-enum {
-    INDEX_HEADS = 4,
-    INDEX_HEAD_SIZE = 128,
-    INDEX_INPUT_WIDTH = (INDEX_HEADS + 1) * INDEX_HEAD_SIZE,
-    INDEX_BLOCK = 4, /* tokens that share a key */
-    MAX_KEPT_BLOCKS = 512,
-    SPARSE_HEAD_SIZE = 256, /* of the attention itself */
-    MAX_SPARSE_GROUP = 16   /* its query heads for each KV head */
+    int n_kept_blocks; /* sparse attention: blocks that a query sees, at most QSA_MAX_KEPT; 0 if dense */
 };
 
 /* An input row is q (with its gates), k, v. */
@@ -56,7 +43,7 @@ static inline int attention_input_width(const struct attention_shape *shape) {
     return attention_query_width(shape) + 2 * shape->n_kv_heads * shape->head_size;
 }
 
-enum { MAX_EXPERTS = 512, MAX_CHOSEN_EXPERTS = 16, EXPERT_WIDTH_MULTIPLE = 32 };
+enum { EXPERT_WIDTH_MULTIPLE = 32 };
 
 struct moe_shape {
     int n_experts, n_chosen; /* both 0 in a dense model */
@@ -64,19 +51,16 @@ struct moe_shape {
     bool softmax_over_all;   /* the weights of the chosen experts are not renormalized */
 };
 
-/* Hyper-connections: the residual is this many streams, end to end. */
-enum { N_STREAMS = 4 };
-
-struct streams_shape {
+struct hc_shape {
     int width;                  /* of one stream, a multiple of 32; 0 in a model with a plain residual */
     int rank;                   /* of the gates, a multiple of 8 */
     int ple_taps, ple_dilation; /* of the n-gram embedding's convolution; 0 without one */
 };
 
 /* A row of the down-projection is the gates' low-rank input, then a write strength for each stream. */
-static inline int streams_low_width(const struct streams_shape *shape) { return shape->rank + N_STREAMS; }
+static inline int hc_low_width(const struct hc_shape *shape) { return shape->rank + HC_WIDTH; }
 /* Earlier rows that the convolution reaches. */
-static inline int ple_history(const struct streams_shape *shape) {
+static inline int ple_history(const struct hc_shape *shape) {
     return (shape->ple_taps - 1) * shape->ple_dilation;
 }
 

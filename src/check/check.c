@@ -29,7 +29,7 @@ static void check_operations(struct harness *harness) {
     check_attention(harness);
     check_moe(harness);
     check_expert_cache(harness);
-    check_streams(harness);
+    check_hc(harness);
     check_ple(harness);
     check_index(harness);
     check_select_blocks(harness);
@@ -71,14 +71,14 @@ static idem_status sample_other_modes(struct harness *harness, idem_engine_optio
 /* For a list of devices: settles the math and the split as an engine would, since neither may then change. */
 static idem_status settle_list(const idem_model *model, idem_engine_options *engine, bool *is_mixed,
                                idem_error *err) {
-    struct relay relay = {0};
+    struct pipeline pipeline = {0};
     idem_status status =
-        devices_open(model ? model : &(idem_model){.weight_type = TYPE_BF16}, engine, &relay, err);
+        devices_open(model ? model : &(idem_model){.weight_type = TYPE_BF16}, engine, &pipeline, err);
     if (status == IDEM_OK) {
-        engine->math = relay.legs[0].backend->math;
-        *is_mixed = devices_are_mixed(&relay);
+        engine->math = pipeline.ranks[0].backend->math;
+        *is_mixed = devices_are_mixed(&pipeline);
     }
-    relay_close(&relay);
+    pipeline_close(&pipeline);
     if (status != IDEM_OK || !model) return status;
     idem_plan plan;
     TRY(idem_engine_plan(model, engine, &plan, err));

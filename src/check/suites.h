@@ -2,7 +2,7 @@
 #ifndef IDEM_CHECK_SUITES_H
 #define IDEM_CHECK_SUITES_H
 
-#include "check/trial.h"
+#include "check/harness/trial.h"
 
 void check_embed(struct harness *harness);
 void check_add_norm(struct harness *harness);
@@ -12,7 +12,7 @@ void check_gdn(struct harness *harness);
 void check_attention(struct harness *harness);
 void check_moe(struct harness *harness);
 void check_expert_cache(struct harness *harness);
-void check_streams(struct harness *harness);
+void check_hc(struct harness *harness);
 void check_ple(struct harness *harness);
 void check_index(struct harness *harness);
 void check_select_blocks(struct harness *harness);

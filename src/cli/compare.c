@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "base/json_writer.h"
+#include "base/json/writer.h"
 #include "base/numerics.h"
 #include "cli/cli.h"
 

@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "base/json_reader.h"
+#include "base/json/reader.h"
 #include "cli/cli.h"
 
 static idem_status read_plain(struct documents *documents, idem_error *err) {

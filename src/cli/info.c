@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "base/json_writer.h"
+#include "base/json/writer.h"
 #include "base/size.h"
 #include "cli/cli.h"
 

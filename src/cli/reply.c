@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/json_writer.h"
+#include "base/json/writer.h"
 
 struct stream {
     const struct speaker *speaker;

@@ -1,5 +1,5 @@
 /* idem score. Many documents are in flight, so that the engine packs them; they are answered in order. */
-#include "base/json_writer.h"
+#include "base/json/writer.h"
 #include "base/numerics.h"
 #include "cli/cli.h"
 #include "cli/compare.h"

@@ -1,5 +1,5 @@
 /* idem tokenize */
-#include "base/json_writer.h"
+#include "base/json/writer.h"
 #include "cli/cli.h"
 #include "cli/input.h"
 

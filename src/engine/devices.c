@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/plan.h"
+#include "engine/plan/plan.h"
 
 enum {
     MAX_NAME = 32,
@@ -17,49 +17,49 @@ enum {
 
 /* ---- Opening ---- */
 
-static idem_status open_each(const idem_model *model, idem_engine_options options, struct relay *relay,
+static idem_status open_each(const idem_model *model, idem_engine_options options, struct pipeline *pipeline,
                              idem_error *err) {
     const char *list = options.device, *rest = list;
     do {
         char name[MAX_NAME];
         int length = (int)strcspn(rest, ",");
         snprintf(name, sizeof name, "%.*s", length, rest);
-        if (relay->n_legs == IDEM_MAX_DEVICES)
+        if (pipeline->n_ranks == IDEM_MAX_DEVICES)
             return FAIL(err, IDEM_ERR_ARGUMENT, "'%s' names more than %d devices", list, IDEM_MAX_DEVICES);
         if (length == 0 || length >= MAX_NAME || strcmp(name, "auto") == 0)
             return FAIL(err, IDEM_ERR_ARGUMENT, "'%s' is no list of devices: name each, as in cuda:0,cuda:1",
                         list);
         options.device = name;
-        TRY(plan_open_backend(model, &options, &relay->legs[relay->n_legs].backend, err));
-        relay->n_legs++;
+        TRY(plan_open_backend(model, &options, &pipeline->ranks[pipeline->n_ranks].backend, err));
+        pipeline->n_ranks++;
         rest += length;
     } while (*rest++);
     return IDEM_OK;
 }
 
-/* The first whose rows would not suit the leg before it, or NULL. */
-static const struct backend *find_misfit(const struct relay *relay) {
-    const struct backend *first = relay->legs[0].backend;
-    for (const struct leg *leg = relay->legs + 1; leg <= relay_last(relay); leg++)
-        if (leg->backend->math != first->math || leg->backend->activation_type != first->activation_type)
-            return leg->backend;
+/* The first whose rows would not suit the rank before it, or NULL. */
+static const struct backend *find_misfit(const struct pipeline *pipeline) {
+    const struct backend *first = pipeline->ranks[0].backend;
+    for (const struct rank *rank = pipeline->ranks + 1; rank <= pipeline_last(pipeline); rank++)
+        if (rank->backend->math != first->math || rank->backend->activation_type != first->activation_type)
+            return rank->backend;
     return NULL;
 }
 
-idem_status devices_open(const idem_model *model, const idem_engine_options *options, struct relay *relay,
-                         idem_error *err) {
+idem_status devices_open(const idem_model *model, const idem_engine_options *options,
+                         struct pipeline *pipeline, idem_error *err) {
     if (!options || !options->device || !strchr(options->device, ',')) {
-        relay->n_legs = 1;
-        return plan_open_backend(model, options, &relay->legs[0].backend, err);
+        pipeline->n_ranks = 1;
+        return plan_open_backend(model, options, &pipeline->ranks[0].backend, err);
     }
     idem_engine_options common = *options;
-    TRY(open_each(model, common, relay, err));
-    if (find_misfit(relay) && common.math == IDEM_MATH_AUTO) {
-        relay_close(relay);
+    TRY(open_each(model, common, pipeline, err));
+    if (find_misfit(pipeline) && common.math == IDEM_MATH_AUTO) {
+        pipeline_close(pipeline);
         common.math = IDEM_MATH_F16; /* which every card has */
-        TRY(open_each(model, common, relay, err));
+        TRY(open_each(model, common, pipeline, err));
     }
-    const struct backend *first = relay->legs[0].backend, *misfit = find_misfit(relay);
+    const struct backend *first = pipeline->ranks[0].backend, *misfit = find_misfit(pipeline);
     if (!misfit) return IDEM_OK;
     if (first->is_gpu != misfit->is_gpu)
         return FAIL(err, IDEM_ERR_UNSUPPORTED,
@@ -69,18 +69,18 @@ idem_status devices_open(const idem_model *model, const idem_engine_options *opt
                 misfit->device, math_name(first->math));
 }
 
-bool devices_are_mixed(const struct relay *relay) {
-    for (const struct leg *leg = relay->legs + 1; leg <= relay_last(relay); leg++)
-        if (strcmp(leg->backend->kind, relay->legs[0].backend->kind) != 0) return true;
+bool devices_are_mixed(const struct pipeline *pipeline) {
+    for (const struct rank *rank = pipeline->ranks + 1; rank <= pipeline_last(pipeline); rank++)
+        if (strcmp(rank->backend->kind, pipeline->ranks[0].backend->kind) != 0) return true;
     return false;
 }
 
-void devices_available(const struct relay *relay, size_t available[IDEM_MAX_DEVICES]) {
-    for (int i = 0; i < relay->n_legs; i++) {
-        struct backend *backend = relay->legs[i].backend;
+void devices_available(const struct pipeline *pipeline, size_t available[IDEM_MAX_DEVICES]) {
+    for (int i = 0; i < pipeline->n_ranks; i++) {
+        struct backend *backend = pipeline->ranks[i].backend;
         size_t n_sharers = 1;
-        for (int other = 0; other < relay->n_legs; other++)
-            n_sharers += other != i && strcmp(relay->legs[other].backend->device, backend->device) == 0;
+        for (int other = 0; other < pipeline->n_ranks; other++)
+            n_sharers += other != i && strcmp(pipeline->ranks[other].backend->device, backend->device) == 0;
         available[i] = backend->ops->available_bytes(backend) / n_sharers;
     }
 }
@@ -147,34 +147,36 @@ static void add_device(struct prefix *prefixes, int n_layers, int device, double
 }
 
 static idem_status choose_split(const idem_model *model, const idem_engine_options *options,
-                                const size_t *available, const struct relay *relay, int32_t *split,
+                                const size_t *available, const struct pipeline *pipeline, int32_t *split,
                                 idem_error *err) {
     int n_layers = model->config.n_layers;
     struct prefix *prefixes = calloc((size_t)n_layers + 1, sizeof *prefixes);
     if (!prefixes) return FAIL_NO_MEMORY(err, "the layers");
     size_t scratch_bytes = 0;
-    idem_status status = weigh_layers(model, options, relay->legs[0].backend, prefixes, &scratch_bytes, err);
-    for (int i = 0; i < relay->n_legs; i++)
+    idem_status status =
+        weigh_layers(model, options, pipeline->ranks[0].backend, prefixes, &scratch_bytes, err);
+    for (int i = 0; i < pipeline->n_ranks; i++)
         add_device(prefixes, n_layers, i, (double)(available[i] - MIN(scratch_bytes, available[i] / 2)) + 1);
-    for (int i = relay->n_legs - 1, end = n_layers; i >= 0; end -= split[i--])
+    for (int i = pipeline->n_ranks - 1, end = n_layers; i >= 0; end -= split[i--])
         split[i] = end - prefixes[end].starts[i];
     free(prefixes);
     return status;
 }
 
 idem_status devices_split(const idem_model *model, const idem_engine_options *options,
-                          const size_t available[IDEM_MAX_DEVICES], struct relay *relay, idem_error *err) {
+                          const size_t available[IDEM_MAX_DEVICES], struct pipeline *pipeline,
+                          idem_error *err) {
     static const int32_t OPEN[IDEM_MAX_DEVICES] = {0};
     int n_layers = model->config.n_layers;
-    if (relay->n_legs > n_layers)
+    if (pipeline->n_ranks > n_layers)
         return FAIL(err, IDEM_ERR_ARGUMENT, "%d devices are named, but the model has only %d layer%s",
-                    relay->n_legs, n_layers, n_layers == 1 ? "" : "s");
+                    pipeline->n_ranks, n_layers, n_layers == 1 ? "" : "s");
     int32_t split[IDEM_MAX_DEVICES] = {n_layers};
     if (options && memcmp(options->split, OPEN, sizeof OPEN) != 0)
-        TRY(check_split(memcpy(split, options->split, sizeof split), relay->n_legs, n_layers, err));
-    else if (options && relay->n_legs > 1)
-        TRY(choose_split(model, options, available, relay, split, err));
-    for (int i = 0, first = 0; i < relay->n_legs; first += split[i++])
-        relay->legs[i].model = model_slice(model, first, split[i]);
+        TRY(check_split(memcpy(split, options->split, sizeof split), pipeline->n_ranks, n_layers, err));
+    else if (options && pipeline->n_ranks > 1)
+        TRY(choose_split(model, options, available, pipeline, split, err));
+    for (int i = 0, first = 0; i < pipeline->n_ranks; first += split[i++])
+        pipeline->ranks[i].model = model_slice(model, first, split[i]);
     return IDEM_OK;
 }

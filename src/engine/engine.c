@@ -2,20 +2,20 @@
 #include <stdlib.h>
 
 #include "engine/devices.h"
-#include "engine/plan.h"
-#include "engine/readout.h"
+#include "engine/plan/plan.h"
+#include "engine/sample/readout.h"
 #include "engine/scheduler.h"
 
 struct idem_engine {
     const idem_model *model;
-    struct relay relay;
+    struct pipeline pipeline;
     idem_plan plan;
     struct engine_limits limits;
     struct cache cache;
     struct scheduler scheduler;
     struct readout readout;
-    idem_error failure;            /* of the device, which then stays failed */
-    idem_stage stages[MAX_STAGES]; /* the profiles of all devices, added up */
+    idem_error failure;             /* of the device, which then stays failed */
+    idem_stage stages[MAX_TIMINGS]; /* the profiles of all devices, added up */
     int n_stages;
 };
 
@@ -25,19 +25,19 @@ static idem_status report(const idem_error *cause, idem_error *err) {
 }
 
 static idem_status load(idem_engine *engine, const idem_engine_options *options, idem_error *err) {
-    struct relay *relay = &engine->relay;
-    TRY(devices_open(engine->model, options, relay, err));
-    TRY(plan_relay(engine->model, options, relay, &engine->plan, &engine->limits, err));
+    struct pipeline *pipeline = &engine->pipeline;
+    TRY(devices_open(engine->model, options, pipeline, err));
+    TRY(plan_pipeline(engine->model, options, pipeline, &engine->plan, &engine->limits, err));
     const struct forward_limits *limits = &engine->limits.forward;
-    TRY(relay_load(relay, err));
+    TRY(pipeline_load(pipeline, err));
     struct forward_memory memories[IDEM_MAX_DEVICES];
-    for (int i = 0; i < relay->n_legs; i++) {
-        memories[i] = forward_memory(relay->legs[i].forward);
-        engine->plan.n_clamped_weights += relay->legs[i].backend->n_clamped_weights;
+    for (int i = 0; i < pipeline->n_ranks; i++) {
+        memories[i] = forward_memory(pipeline->ranks[i].forward);
+        engine->plan.n_clamped_weights += pipeline->ranks[i].backend->n_clamped_weights;
     }
-    TRY(cache_open(&engine->cache, engine->model, memories, relay->n_legs, &engine->limits, err));
+    TRY(cache_open(&engine->cache, engine->model, memories, pipeline->n_ranks, &engine->limits, err));
     TRY(scheduler_open(&engine->scheduler, &engine->cache, limits, err));
-    return readout_open(&engine->readout, engine->model, relay, limits, err);
+    return readout_open(&engine->readout, engine->model, pipeline, limits, err);
 }
 
 idem_status idem_engine_open(const idem_model *model, const idem_engine_options *options, idem_engine **out,
@@ -58,7 +58,7 @@ void idem_engine_close(idem_engine *engine) {
     readout_close(&engine->readout);
     scheduler_close(&engine->scheduler);
     cache_close(&engine->cache);
-    relay_close(&engine->relay);
+    pipeline_close(&engine->pipeline);
     free(engine);
 }
 
@@ -68,14 +68,14 @@ bool idem_engine_busy(const idem_engine *engine) { return scheduler_any(&engine-
 
 static void add_profiles(idem_engine *engine) {
     engine->n_stages = 0;
-    for (const struct leg *leg = engine->relay.legs; leg <= relay_last(&engine->relay); leg++)
-        for (int i = 0; i < leg->backend->n_stages; i++)
-            stages_add(engine->stages, &engine->n_stages, leg->backend->stages[i]);
+    for (const struct rank *rank = engine->pipeline.ranks; rank <= pipeline_last(&engine->pipeline); rank++)
+        for (int i = 0; i < rank->backend->n_stages; i++)
+            timings_add(engine->stages, &engine->n_stages, rank->backend->stages[i]);
 }
 
 static idem_status run_pass(idem_engine *engine, const struct pass *pass, idem_error *err) {
     int first_read_row = readout_first_row(&engine->readout, pass);
-    TRY(relay_pass(&engine->relay, &pass->batch, pass->sequences, first_read_row, err));
+    TRY(pipeline_pass(&engine->pipeline, &pass->batch, pass->sequences, first_read_row, err));
     TRY(readout_run(&engine->readout, pass, err));
     if (engine->readout.backend->profiling) add_profiles(engine);
     return IDEM_OK;
@@ -97,7 +97,7 @@ idem_status idem_engine_step(idem_engine *engine, idem_error *err) {
 
 idem_statistics idem_engine_statistics(const idem_engine *engine) {
     const struct space *space = &engine->cache.space;
-    const struct store *pages = &space->stores[KV_BLOCK], *states = &space->stores[STATE_BLOCK];
+    const struct block_pool *pages = &space->pools[KV_BLOCK], *states = &space->pools[STATE_BLOCK];
     idem_statistics statistics = engine->scheduler.statistics;
     statistics.n_generated = engine->readout.n_generated;
     statistics.n_evictions = space->n_evictions;
@@ -108,15 +108,15 @@ idem_statistics idem_engine_statistics(const idem_engine *engine) {
     statistics.n_snapshots_used = states->device.capacity - states->device.n_free;
     statistics.host_bytes = (size_t)(pages->host.capacity - pages->host.n_free) * pages->block_bytes +
                             (size_t)(states->host.capacity - states->host.n_free) * states->block_bytes;
-    for (const struct leg *leg = engine->relay.legs; leg <= relay_last(&engine->relay); leg++)
-        if (leg->backend->ops->count_streaming) leg->backend->ops->count_streaming(leg->backend, &statistics);
+    for (const struct rank *rank = engine->pipeline.ranks; rank <= pipeline_last(&engine->pipeline); rank++)
+        if (rank->backend->ops->count_offload) rank->backend->ops->count_offload(rank->backend, &statistics);
     return statistics;
 }
 
 void idem_engine_profile(idem_engine *engine, bool on) {
-    for (const struct leg *leg = engine->relay.legs; leg <= relay_last(&engine->relay); leg++) {
-        leg->backend->profiling = on;
-        if (on) engine->n_stages = leg->backend->n_stages = 0;
+    for (const struct rank *rank = engine->pipeline.ranks; rank <= pipeline_last(&engine->pipeline); rank++) {
+        rank->backend->profiling = on;
+        if (on) engine->n_stages = rank->backend->n_stages = 0;
     }
 }
 

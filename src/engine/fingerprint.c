@@ -7,25 +7,25 @@
 #include "engine/devices.h"
 
 /* What decides the bits is the kind of device that runs each layer. */
-static uint64_t hash_kinds(const struct relay *relay) {
+static uint64_t hash_kinds(const struct pipeline *pipeline) {
     uint64_t hash = 0;
-    for (const struct leg *leg = relay->legs; leg <= relay_last(relay); leg++)
-        for (int i = 0; i < leg->model.config.n_layers; i++)
-            hash = XXH3_64bits_withSeed(leg->backend->kind, strlen(leg->backend->kind), hash);
+    for (const struct rank *rank = pipeline->ranks; rank <= pipeline_last(pipeline); rank++)
+        for (int i = 0; i < rank->model.config.n_layers; i++)
+            hash = XXH3_64bits_withSeed(rank->backend->kind, strlen(rank->backend->kind), hash);
     return hash;
 }
 
-static idem_status describe(const idem_model *model, const idem_engine_options *options, struct relay *relay,
-                            char *fingerprint, idem_error *err) {
-    TRY(devices_open(model, options, relay, err));
-    const struct backend *backend = relay->legs[0].backend;
+static idem_status describe(const idem_model *model, const idem_engine_options *options,
+                            struct pipeline *pipeline, char *fingerprint, idem_error *err) {
+    TRY(devices_open(model, options, pipeline, err));
+    const struct backend *backend = pipeline->ranks[0].backend;
     char kind[sizeof backend->kind];
     memcpy(kind, backend->kind, sizeof kind);
-    if (devices_are_mixed(relay)) {
+    if (devices_are_mixed(pipeline)) {
         size_t available[IDEM_MAX_DEVICES];
-        devices_available(relay, available);
-        TRY(devices_split(model, options, available, relay, err));
-        snprintf(kind, sizeof kind, "mixed-%016" PRIx64, hash_kinds(relay));
+        devices_available(pipeline, available);
+        TRY(devices_split(model, options, available, pipeline, err));
+        snprintf(kind, sizeof kind, "mixed-%016" PRIx64, hash_kinds(pipeline));
     }
     uint64_t hash;
     TRY(model_hash(model, backend->pool, &hash, err));
@@ -37,8 +37,8 @@ static idem_status describe(const idem_model *model, const idem_engine_options *
 idem_status idem_fingerprint(const idem_model *model, const idem_engine_options *options,
                              char fingerprint[IDEM_FINGERPRINT_SIZE], idem_error *err) {
     fingerprint[0] = '\0';
-    struct relay relay = {0};
-    idem_status status = describe(model, options, &relay, fingerprint, err);
-    relay_close(&relay);
+    struct pipeline pipeline = {0};
+    idem_status status = describe(model, options, &pipeline, fingerprint, err);
+    pipeline_close(&pipeline);
     return status;
 }

@@ -4,7 +4,7 @@
 
 #include <sys/queue.h>
 
-#include "engine/bias.h"
+#include "engine/sample/penalties.h"
 #include "model/model.h"
 
 /* A job's place in the prefix tree (cache.h). Its path runs from `root` to `leaf`, which are NULL without a

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/settle.h"
+#include "engine/cache/residency.h"
 
 enum { OLDEST_PROMPT_SHARE = 4 }; /* of a pass */
 
@@ -198,8 +198,8 @@ const struct pass *scheduler_pack(struct scheduler *scheduler) {
         find_pages(scheduler, oldest);
         add_span(scheduler, oldest);
     }
-    settle_pages(&scheduler->cache->space.stores[KV_BLOCK], scheduler->pass.jobs,
-                 scheduler->pass.batch.n_spans);
+    kv_make_resident(&scheduler->cache->space.pools[KV_BLOCK], scheduler->pass.jobs,
+                     scheduler->pass.batch.n_spans);
     return &scheduler->pass;
 }
 

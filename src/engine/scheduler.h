@@ -7,7 +7,7 @@
 #ifndef IDEM_ENGINE_SCHEDULER_H
 #define IDEM_ENGINE_SCHEDULER_H
 
-#include "engine/cache.h"
+#include "engine/cache/prefix_cache.h"
 
 TAILQ_HEAD(job_queue, idem_job);
 

@@ -1,6 +1,6 @@
 #include "formats/safetensors.h"
 
-#include "base/json_reader.h"
+#include "base/json/reader.h"
 #include "formats/diagnose.h"
 #include "formats/json_file.h"
 #include "formats/text_file.h"

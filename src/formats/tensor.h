@@ -3,7 +3,7 @@
 #define IDEM_FORMATS_TENSOR_H
 
 #include "base/random.h"
-#include "formats/types.h"
+#include "formats/quant/types.h"
 
 struct tensor {
     enum tensor_type type;

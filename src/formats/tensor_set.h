@@ -3,7 +3,7 @@
 #define IDEM_FORMATS_TENSOR_SET_H
 
 #include "base/file_map.h"
-#include "formats/types.h"
+#include "formats/quant/types.h"
 
 enum { STORED_MAX_DIMS = 8 };
 

@@ -1,5 +1,5 @@
 /* Checks a configuration, wherever it came from, against what idem can run. */
-#include "model/load.h"
+#include "model/load/load.h"
 
 #include <string.h>
 
@@ -73,24 +73,24 @@ static idem_status settle_experts(struct model_config *config, const char *sourc
     return check_width(source, "size of an expert", shape->ffn_size, EXPERT_WIDTH_MULTIPLE, err);
 }
 
-static idem_status settle_streams(struct model_config *config, const char *source, idem_error *err) {
-    config->streams.width = config->hidden_size;
-    return check_width(source, "rank of the hyper-connections", config->streams.rank, WIDTH_MULTIPLE, err);
+static idem_status settle_hc(struct model_config *config, const char *source, idem_error *err) {
+    config->hc.width = config->hidden_size;
+    return check_width(source, "rank of the hyper-connections", config->hc.rank, WIDTH_MULTIPLE, err);
 }
 
 idem_status model_set_budget(idem_model *model, const char *source, int n_tokens, idem_error *err) {
-    model->config.attention.n_kept_blocks = n_tokens / INDEX_BLOCK;
-    if (n_tokens % INDEX_BLOCK == 0 && n_tokens <= MAX_KEPT_BLOCKS * INDEX_BLOCK) return IDEM_OK;
+    model->config.attention.n_kept_blocks = n_tokens / QSA_BLOCK;
+    if (n_tokens % QSA_BLOCK == 0 && n_tokens <= QSA_MAX_KEPT * QSA_BLOCK) return IDEM_OK;
     return FAIL(err, IDEM_ERR_UNSUPPORTED,
                 "%s: the indexer's budget is %d tokens; idem needs a multiple of %d, up to %d", source,
-                n_tokens, INDEX_BLOCK, MAX_KEPT_BLOCKS * INDEX_BLOCK);
+                n_tokens, QSA_BLOCK, QSA_MAX_KEPT * QSA_BLOCK);
 }
 
 static idem_status check_sparse_attention(const struct attention_shape *shape, const char *source,
                                           idem_error *err) {
-    if (shape->rope_size > INDEX_HEAD_SIZE)
+    if (shape->rope_size > QSA_HEAD_SIZE)
         return FAIL(err, IDEM_ERR_FORMAT, "%s: rope turns %d values, but a head of the indexer has only %d",
-                    source, shape->rope_size, INDEX_HEAD_SIZE);
+                    source, shape->rope_size, QSA_HEAD_SIZE);
     int group = shape->n_heads / shape->n_kv_heads;
     if (shape->head_size == SPARSE_HEAD_SIZE && group <= MAX_SPARSE_GROUP) return IDEM_OK;
     return FAIL(err, IDEM_ERR_UNSUPPORTED,
@@ -111,10 +111,10 @@ static idem_status settle_ngrams(idem_model *model, const char *source, idem_err
     }
     if (!has_table) {
         *ngrams = (struct ngram_config){0};
-        config->streams.ple_taps = 0;
+        config->hc.ple_taps = 0;
         return IDEM_OK;
     }
-    config->streams.ple_dilation = ngrams->size;
+    config->hc.ple_dilation = ngrams->size;
     if (ngrams->size < 2 || ngrams->size > MAX_NGRAM_SIZE || ngram_heads(ngrams) > MAX_NGRAM_HEADS)
         return FAIL(err, IDEM_ERR_UNSUPPORTED,
                     "%s: the n-grams are up to %d long, with %d heads a length; idem runs 2 to %d, with at "
@@ -124,10 +124,10 @@ static idem_status settle_ngrams(idem_model *model, const char *source, idem_err
         return FAIL(err, IDEM_ERR_UNSUPPORTED,
                     "%s: the n-gram table has rows of %d values; idem takes at most %d", source,
                     ngrams->row_width, MAX_NGRAM_WIDTH);
-    if (config->streams.ple_taps < 2 || config->streams.ple_taps > MAX_PLE_TAPS)
+    if (config->hc.ple_taps < 2 || config->hc.ple_taps > MAX_PLE_TAPS)
         return FAIL(err, IDEM_ERR_UNSUPPORTED,
                     "%s: the n-gram embedding's convolution is %d long; idem runs 2 to %d", source,
-                    config->streams.ple_taps, MAX_PLE_TAPS);
+                    config->hc.ple_taps, MAX_PLE_TAPS);
     if (ngrams->eos < 0 || ngrams->eos >= config->n_vocab)
         return FAIL(err, IDEM_ERR_FORMAT, "%s: the n-grams' EOS token is %d, outside the vocabulary of %d",
                     source, ngrams->eos, config->n_vocab);
@@ -168,7 +168,7 @@ idem_status model_settle_config(idem_model *model, const char *source, double ya
     TRY(settle_gdn(model, source, err));
     if (has_experts(model->architecture)) TRY(settle_experts(config, source, err));
     if (model->architecture == ARCHITECTURE_FLASH_NEXT) {
-        TRY(settle_streams(config, source, err));
+        TRY(settle_hc(config, source, err));
         TRY(check_sparse_attention(&config->attention, source, err));
         TRY(settle_ngrams(model, source, err));
     }

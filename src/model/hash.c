@@ -96,8 +96,8 @@ static void add_config(struct hasher *hasher, const struct model_config *config)
                                        moe->softmax_over_all,
                                        config->gdn.sigmoid_gate,
                                        attention->n_kept_blocks,
-                                       config->streams.rank,
-                                       config->streams.ple_taps,
+                                       config->hc.rank,
+                                       config->hc.ple_taps,
                                        ngrams->size,
                                        ngrams->heads_per_size,
                                        ngrams->row_width,
@@ -134,8 +134,8 @@ idem_status model_hash(const idem_model *model, struct pool *pool, uint64_t *has
     add_word(&hasher, model->tied);
     if (!model->tied) add_matrix(&hasher, &model->head);
     add_vector(&hasher, model->final.vectors[MIXER_NORM]);
-    add_matrix(&hasher, &model->final.matrices[MIXER_DOWN]);
-    add_matrix(&hasher, &model->final.matrices[MIXER_UP]);
+    add_matrix(&hasher, &model->final.matrices[MIXER_HC_DOWN]);
+    add_matrix(&hasher, &model->final.matrices[MIXER_HC_UP]);
     for (int i = 0; i < model->config.n_layers; i++) add_layer(&hasher, &model->layers[i]);
 
     bool failed = hasher.words.failed || hasher.pieces.failed;

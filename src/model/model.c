@@ -1,8 +1,8 @@
 /* Opening, describing and closing a model. */
 #include "base/buffer.h"
-#include "formats/hub.h"
-#include "model/adapter.h"
-#include "text/tokenizer.h"
+#include "hub/hub.h"
+#include "model/load/lora.h"
+#include "text/tokenizer/tokenizer.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -85,7 +85,7 @@ static idem_status describe(idem_model *model, const char *name, idem_error *err
     info->n_chosen_experts = config->moe.n_chosen;
     info->expert_size = config->moe.ffn_size;
     info->n_streams = residual_width(config) / config->hidden_size;
-    info->attention_budget = config->attention.n_kept_blocks * INDEX_BLOCK;
+    info->attention_budget = config->attention.n_kept_blocks * QSA_BLOCK;
     for (int type = 0; type < TYPE_ID_LIMIT; type++) info->weight_bytes += model->type_bytes[type];
     model->weight_type = largest_type(model->type_bytes);
     info->name = keep_text(model, name);

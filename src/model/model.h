@@ -21,12 +21,12 @@ struct model_config {
     struct attention_shape attention;
     struct rope_config rope;
     struct moe_shape moe;
-    struct streams_shape streams;
+    struct hc_shape hc;
     struct ngram_config ngrams;
 };
 
 static inline int residual_width(const struct model_config *config) {
-    return config->hidden_size * (config->streams.width ? N_STREAMS : 1);
+    return config->hidden_size * (config->hc.width ? HC_WIDTH : 1);
 }
 
 enum mixer_kind { MIXER_GDN, MIXER_ATTENTION };
@@ -54,11 +54,11 @@ enum layer_matrix {
     MIXER_OUT,
     FFN_IN, /* a SwiGLU; with experts, the shared one's */
     FFN_OUT,
-    ROUTER,     /* then the shared expert's gate */
-    MIXER_DOWN, /* a hyper-connection's down-projection, then its write strengths */
-    MIXER_UP,
-    FFN_DOWN,
-    FFN_UP,
+    ROUTER,        /* then the shared expert's gate */
+    MIXER_HC_DOWN, /* a hyper-connection's down-projection, then its write strengths */
+    MIXER_HC_UP,
+    FFN_HC_DOWN,
+    FFN_HC_UP,
     INDEX_IN, /* the queries, then the raw key */
     PLE_IN,   /* the keys, then the value */
     N_LAYER_MATRICES

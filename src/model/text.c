@@ -1,8 +1,8 @@
 /* The public text calls, which find a model's tokenizer or say that it has none. */
 #include "model/model.h"
-#include "text/chat.h"
-#include "text/decoder.h"
-#include "text/reply.h"
+#include "text/chat/chat.h"
+#include "text/chat/reply.h"
+#include "text/tokenizer/decoder.h"
 
 static idem_status need_tokenizer(const idem_model *model, idem_error *err) {
     if (model->tokenizer) return IDEM_OK;

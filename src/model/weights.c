@@ -1,5 +1,5 @@
 /* Which weights a model has, and their shapes. */
-#include "model/adapter.h"
+#include "model/load/lora.h"
 
 /* The first failure is kept, and later requests do nothing. */
 struct filler {
@@ -86,10 +86,10 @@ static void fill_attention(struct filler *filler, struct layer_weights *layer) {
     layer->vectors[Q_NORM] = take_vector(filler, ROLE_Q_NORM, shape->head_size);
     layer->vectors[K_NORM] = take_vector(filler, ROLE_K_NORM, shape->head_size);
     if (!shape->n_kept_blocks) return;
-    add_part(filler, &layer->matrices[INDEX_IN], ROLE_INDEX_Q, INDEX_HEADS * INDEX_HEAD_SIZE, hidden);
-    add_part(filler, &layer->matrices[INDEX_IN], ROLE_INDEX_K, INDEX_HEAD_SIZE, hidden);
-    layer->vectors[INDEX_Q_NORM] = take_vector(filler, ROLE_INDEX_Q_NORM, INDEX_HEAD_SIZE);
-    layer->vectors[INDEX_K_NORM] = take_vector(filler, ROLE_INDEX_K_NORM, INDEX_HEAD_SIZE);
+    add_part(filler, &layer->matrices[INDEX_IN], ROLE_INDEX_Q, QSA_HEADS * QSA_HEAD_SIZE, hidden);
+    add_part(filler, &layer->matrices[INDEX_IN], ROLE_INDEX_K, QSA_HEAD_SIZE, hidden);
+    layer->vectors[INDEX_Q_NORM] = take_vector(filler, ROLE_INDEX_Q_NORM, QSA_HEAD_SIZE);
+    layer->vectors[INDEX_K_NORM] = take_vector(filler, ROLE_INDEX_K_NORM, QSA_HEAD_SIZE);
 }
 
 static void fill_swiglu(struct filler *filler, struct layer_weights *layer, enum role gate, enum role up,
@@ -133,18 +133,18 @@ struct inlet_roles {
     enum layer_matrix down_at, up_at;
 };
 
-static const struct inlet_roles MIXER_INLET = {
-    ROLE_MIXER_NORM,      ROLE_MIXER_HC_NORM, ROLE_MIXER_HC_DOWN, ROLE_MIXER_HC_UP,
-    ROLE_MIXER_HC_INJECT, MIXER_NORM,         MIXER_DOWN,         MIXER_UP};
-static const struct inlet_roles FFN_INLET = {
-    ROLE_FFN_NORM,      ROLE_FFN_HC_NORM, ROLE_FFN_HC_DOWN, ROLE_FFN_HC_UP,
-    ROLE_FFN_HC_INJECT, FFN_NORM,         FFN_DOWN,         FFN_UP};
+static const struct inlet_roles MIXER_INLET = {ROLE_MIXER_NORM,  ROLE_MIXER_HC_NORM,   ROLE_MIXER_HC_DOWN,
+                                               ROLE_MIXER_HC_UP, ROLE_MIXER_HC_INJECT, MIXER_NORM,
+                                               MIXER_HC_DOWN,    MIXER_HC_UP};
+static const struct inlet_roles FFN_INLET = {ROLE_FFN_NORM,  ROLE_FFN_HC_NORM,   ROLE_FFN_HC_DOWN,
+                                             ROLE_FFN_HC_UP, ROLE_FFN_HC_INJECT, FFN_NORM,
+                                             FFN_HC_DOWN,    FFN_HC_UP};
 static const struct inlet_roles FINAL_INLET = {
     ROLE_FINAL_NORM, ROLE_FINAL_HC_NORM, ROLE_FINAL_HC_DOWN, ROLE_FINAL_HC_UP,
-    N_ROLES,         MIXER_NORM,         MIXER_DOWN,         MIXER_UP};
+    N_ROLES,         MIXER_NORM,         MIXER_HC_DOWN,      MIXER_HC_UP};
 
 static void fill_inlet(struct filler *filler, struct layer_weights *layer, const struct inlet_roles *roles) {
-    const struct streams_shape *shape = &filler->model->config.streams;
+    const struct hc_shape *shape = &filler->model->config.hc;
     int width = residual_width(&filler->model->config);
     layer->vectors[roles->norm_at] =
         take_vector(filler, shape->width ? roles->hc_norm : roles->plain_norm, width);
@@ -152,13 +152,13 @@ static void fill_inlet(struct filler *filler, struct layer_weights *layer, const
     struct matrix_spec *down = &layer->matrices[roles->down_at], *up = &layer->matrices[roles->up_at];
     add_part(filler, down, roles->down, shape->rank, width);
     if (roles->inject != N_ROLES) {
-        add_part(filler, down, roles->inject, N_STREAMS, width);
+        add_part(filler, down, roles->inject, HC_WIDTH, width);
     } else {
         /* The head writes nothing back. Any rows will do to give its down-projection the usual width. */
         down->parts[down->n_parts] = down->parts[0];
-        down->parts[down->n_parts++].n_rows = N_STREAMS;
+        down->parts[down->n_parts++].n_rows = HC_WIDTH;
     }
-    up->gates_streams = true;
+    up->is_hc_gate = true;
     add_part(filler, up, roles->up, width, shape->rank);
 }
 
@@ -170,7 +170,7 @@ static void fill_ple(struct filler *filler, struct layer_weights *layer) {
     layer->vectors[PLE_KEY_NORM] = take_vector(filler, ROLE_PLE_KEY_NORM, width);
     layer->vectors[PLE_QUERY_NORM] = take_vector(filler, ROLE_PLE_QUERY_NORM, width);
     layer->vectors[PLE_CONV_NORM] = take_vector(filler, ROLE_PLE_CONV_NORM, width);
-    layer->vectors[PLE_CONV] = take_conv(filler, ROLE_PLE_CONV, width, config->streams.ple_taps);
+    layer->vectors[PLE_CONV] = take_conv(filler, ROLE_PLE_CONV, width, config->hc.ple_taps);
     if (filler->status == IDEM_OK)
         filler->status =
             filler->source->table(filler->source->context, filler->layer, layer->ngrams, filler->err);

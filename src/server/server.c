@@ -8,10 +8,10 @@
 #include <string.h>
 #include <strings.h>
 
-#include "server/connections.h"
-#include "server/listener.h"
-#include "server/routes.h"
-#include "server/runner.h"
+#include "server/api/routes.h"
+#include "server/engine/runner.h"
+#include "server/http/connections.h"
+#include "server/http/listener.h"
 
 static const int STOP_SIGNALS[] = {SIGTERM, SIGINT};
 

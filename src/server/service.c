@@ -4,9 +4,9 @@
 #include <string.h>
 #include <time.h>
 
-#include "server/decider.h"
+#include "server/api/decisions/decider.h"
+#include "server/engine/runner.h"
 #include "server/limits.h"
-#include "server/runner.h"
 
 struct hashing {
     struct service *service;

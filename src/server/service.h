@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 
 #include "base/error.h"
-#include "server/report.h"
+#include "server/http/errors.h"
 
 struct decider;
 struct runner;

@@ -1,8 +1,8 @@
 /* The routes that describe the server: its model, its health and its metrics. */
 #include <inttypes.h>
 
-#include "server/routes.h"
-#include "server/runner.h"
+#include "server/api/routes.h"
+#include "server/engine/runner.h"
 
 idem_status route_models(struct exchange *exchange, idem_error *err) {
     (void)err;

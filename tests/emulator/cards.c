@@ -7,8 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "args/batch.h"
 #include "emulator/queues.h"
-#include "launch.h"
 
 enum { MAX_CARDS = 8, MAX_SYMBOL = 64, DEFAULT_MIB = 2048 };
 

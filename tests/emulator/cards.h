@@ -11,7 +11,7 @@
 #ifndef IDEM_TESTS_EMULATOR_CARDS_H
 #define IDEM_TESTS_EMULATOR_CARDS_H
 
-#include "backend/gpu/driver.h"
+#include "backend/gpu/device/driver.h"
 
 /* Both vendors give these the same numbers. */
 enum {

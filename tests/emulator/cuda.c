@@ -2,8 +2,8 @@
  * tested without a GPU. Its cards are those of IDEM_EMULATE that are named like sm_86. */
 #include <stdlib.h>
 
+#include "args/batch.h"
 #include "emulator/cards.h"
-#include "launch.h"
 
 EXPORT_AS(cuGetErrorString, cards_error_text);
 EXPORT_AS(cuDeviceGetCount, cards_device_count);

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "backend/gpu/radeon.h"
+#include "backend/gpu/device/radeon.h"
 #include "emulator/cards.h"
 
 enum { LDS_BYTES = 64 << 10, PROPERTIES_BYTES = 1472 };

@@ -6,7 +6,7 @@
 #define IDEM_TESTS_FUZZ_FUZZ_H
 
 #include "base/error.h"
-#include "text/unicode.h"
+#include "text/tokenizer/unicode.h"
 
 #define FUZZ_SEPARATOR "\n--part--\n"
 

@@ -5,8 +5,8 @@
 
 #include "base/random.h"
 #include "fuzz.h"
-#include "text/chat.h"
-#include "text/reply.h"
+#include "text/chat/chat.h"
+#include "text/chat/reply.h"
 
 /* Pushes pieces of up to `most_bytes`. */
 static idem_reply *parse(enum chat_style style, const idem_reply_options *options, struct view text,

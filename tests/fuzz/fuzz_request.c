@@ -6,10 +6,10 @@
 #include <stdlib.h>
 
 #include "fuzz.h"
-#include "server/connections.h"
-#include "server/decider.h"
-#include "server/routes.h"
-#include "server/runner.h"
+#include "server/api/decisions/decider.h"
+#include "server/api/routes.h"
+#include "server/engine/runner.h"
+#include "server/http/connections.h"
 
 static const struct route ROUTES[] = {
     {"POST", "completions", .answer = route_completions},

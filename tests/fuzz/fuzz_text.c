@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
-#include "text/vocabulary.h"
+#include "text/tokenizer/vocabulary.h"
 #include "use.h"
 
 static const struct {

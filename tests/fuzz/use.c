@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "model/model.h"
-#include "text/decoder.h"
+#include "text/tokenizer/decoder.h"
 
 void use_decoder(const struct tokenizer *tokenizer, const int32_t *ids, size_t n_ids, struct buffer *text) {
     idem_decoder *decoder;

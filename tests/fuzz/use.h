@@ -3,7 +3,7 @@
 #define IDEM_TESTS_FUZZ_USE_H
 
 #include "fuzz.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 /* Opens a model in the harness's folder, with the adapter there if `adapted`, and runs a short job on it.
  * Returns whether it opened. */

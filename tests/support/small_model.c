@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/random.h"
-#include "formats/types.h"
+#include "formats/quant/types.h"
 
 enum { ALIGNMENT = 32 };
 
@@ -16,7 +16,7 @@ enum part {
     FINAL_NORM = 1 << 1,
     FINAL_STREAMS = 1 << 2,
     NORMS = 1 << 3,
-    STREAMS = 1 << 4,
+    HC_WIDTH = 1 << 4,
     NGRAMS = 1 << 5,
     GDN = 1 << 6,
     PLAIN = 1 << 7,
@@ -61,10 +61,10 @@ static const struct {
     {FINAL_STREAMS, "per_layer_token_embd.weight", NULL, 1, 8, 32},
     {NORMS, "attn_norm.weight", "input_layernorm.weight", 1, 1, H},
     {NORMS, "post_attention_norm.weight", "post_attention_layernorm.weight", 1, 1, H},
-    HYPER(STREAMS, "hc_attn", "attn_hyper_connection"),
-    HYPER(STREAMS, "hc_ffn", "mlp_hyper_connection"),
-    {STREAMS, "hc_attn_inject.weight", "attn_hyper_connection.block_inject_weight.weight", 1, 4, ALL_H},
-    {STREAMS, "hc_ffn_inject.weight", "mlp_hyper_connection.block_inject_weight.weight", 1, 4, ALL_H},
+    HYPER(HC_WIDTH, "hc_attn", "attn_hyper_connection"),
+    HYPER(HC_WIDTH, "hc_ffn", "mlp_hyper_connection"),
+    {HC_WIDTH, "hc_attn_inject.weight", "attn_hyper_connection.block_inject_weight.weight", 1, 4, ALL_H},
+    {HC_WIDTH, "hc_ffn_inject.weight", "mlp_hyper_connection.block_inject_weight.weight", 1, 4, ALL_H},
     {GDN, "attn_qkv.weight", "linear_attn.in_proj_qkv.weight", 1, 384, H},
     {GDN, "attn_gate.weight", "linear_attn.in_proj_z.weight", 1, 128, H},
     {GDN, "ssm_beta.weight", "linear_attn.in_proj_b.weight", 1, 1, H},
@@ -123,7 +123,7 @@ static const struct family {
                     32,
                     256,
                     OUTSIDE | FINAL_STREAMS,
-                    {STREAMS | NGRAMS | GDN | EXPERTS, STREAMS | GATED | HEAD_NORMS | INDEXER | EXPERTS}},
+                    {HC_WIDTH | NGRAMS | GDN | EXPERTS, HC_WIDTH | GATED | HEAD_NORMS | INDEXER | EXPERTS}},
 };
 
 static uint32_t count_layers(const struct family *family) { return family->layers[1] ? 2 : 1; }
@@ -262,7 +262,7 @@ void small_model_keys(struct small_keys *keys, enum small_family family_id) {
     small_key_u32(keys, prefix, "attention.key_length", family->head_size);
     small_key_f32(keys, prefix, "attention.layer_norm_rms_epsilon", 1e-6f);
     if (family->layers[0] & EXPERTS) put_expert_keys(keys, prefix);
-    if (family->layers[0] & STREAMS) put_next_keys(keys, prefix);
+    if (family->layers[0] & HC_WIDTH) put_next_keys(keys, prefix);
     if (!(family->layers[0] & GDN)) return;
     small_key_u32s(keys, prefix, "attention.head_count_kv", (const uint32_t[]){0, 1}, 2);
     small_key_u32(keys, prefix, "nextn_predict_layers", 0);
@@ -333,7 +333,7 @@ void small_config(struct buffer *file, enum small_family family_id) {
                       ",\"num_experts\":%d,\"num_experts_per_tok\":2,\"moe_intermediate_size\":32,"
                       "\"shared_expert_intermediate_size\":32",
                       N_EXPERTS);
-    if (family->layers[0] & STREAMS)
+    if (family->layers[0] & HC_WIDTH)
         buffer_append_text(file,
                            ",\"hc_lowrank\":8,\"indexer_budget\":8,\"ple_layer_ids\":[1],\"ngram_size\":3,"
                            "\"heads_per_ngram\":1,\"ple_embed_dim\":64,\"eos_token_id\":1");

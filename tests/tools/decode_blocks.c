@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "formats/types.h"
+#include "formats/quant/types.h"
 
 int main(int argc, char **argv) {
     if (argc < 2) {

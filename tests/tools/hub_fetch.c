@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "formats/hub.h"
+#include "hub/hub.h"
 
 static void on_download(void *user, const char *file, uint64_t n_done, uint64_t n_total) {
     fprintf(user, "%s %" PRIu64 " %" PRIu64 "\n", file, n_done, n_total);

@@ -71,8 +71,8 @@ static struct rig *rig_open(const idem_model *model, struct sizes sizes) {
 
 static void rig_close(struct rig *rig) {
     for (int kind = 0; kind < N_BLOCK_KINDS; kind++) {
-        assert_int_equal(rig->cache.space.stores[kind].device.n_pinned, 0);
-        assert_int_equal(rig->cache.space.stores[kind].host.n_pinned, 0);
+        assert_int_equal(rig->cache.space.pools[kind].device.n_pinned, 0);
+        assert_int_equal(rig->cache.space.pools[kind].host.n_pinned, 0);
     }
     scheduler_close(&rig->scheduler);
     cache_close(&rig->cache);

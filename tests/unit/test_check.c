@@ -152,18 +152,17 @@ static void faulty_moe(struct backend *backend, const struct experts *experts, c
     spoil_output(f, n_rows, out);
 }
 
-static void faulty_add_norm_streams(struct backend *backend, float *streams, const void *delta,
-                                    const float *low, const float *weight, float epsilon, int n_rows,
-                                    void *normed) {
+static void faulty_hc_add_norm(struct backend *backend, float *streams, const void *delta, const float *low,
+                               const float *weight, float epsilon, int n_rows, void *normed) {
     const struct faulty *f = faulty_of(backend);
-    f->real->add_norm_streams(backend, streams, delta, low, weight,
-                              f->fault == WRONG_EPSILON ? 2 * epsilon : epsilon, n_rows, normed);
+    f->real->hc_add_norm(backend, streams, delta, low, weight,
+                         f->fault == WRONG_EPSILON ? 2 * epsilon : epsilon, n_rows, normed);
     spoil_output(f, n_rows, streams);
 }
 
-static void faulty_mix_streams(struct backend *backend, const struct matrix *up, const float *low,
-                               const void *normed, int n_rows, void *out) {
-    faulty_of(backend)->real->mix_streams(backend, up, low, normed, n_rows, out);
+static void faulty_hc_mix(struct backend *backend, const struct matrix *up, const float *low,
+                          const void *normed, int n_rows, void *out) {
+    faulty_of(backend)->real->hc_mix(backend, up, low, normed, n_rows, out);
     spoil_output(faulty_of(backend), n_rows, out);
 }
 
@@ -191,7 +190,7 @@ static void faulty_select_blocks(struct backend *backend, const struct index_lay
     if (scores) spoil_output(f, f->batch.n_rows, scores);
     if (f->fault == TIES_TO_HIGHER_ID) selected[n_kept - 1]++;
     for (int i = 0; f->fault == HIDES_NAN && i < f->batch.n_rows * n_kept; i++)
-        if (selected[i] == SPOILT_BLOCK) selected[i] = 0;
+        if (selected[i] == QSA_SPOILT) selected[i] = 0;
 }
 
 static void faulty_summarize(struct backend *backend, const float *logits, int n_rows, int n_vocab,
@@ -236,8 +235,8 @@ static struct report run_faulty(enum fault fault, void (*suite)(struct harness *
     faulty.spares_matmul = suite != check_matmul;
     faulty.ops.prepare = faulty_prepare;
     faulty.ops.moe = faulty_moe;
-    faulty.ops.add_norm_streams = faulty_add_norm_streams;
-    faulty.ops.mix_streams = faulty_mix_streams;
+    faulty.ops.hc_add_norm = faulty_hc_add_norm;
+    faulty.ops.hc_mix = faulty_hc_mix;
     faulty.ops.ple = faulty_ple;
     faulty.ops.index = faulty_index;
     faulty.ops.select_blocks = faulty_select_blocks;
@@ -281,10 +280,10 @@ static void each_fault_is_named(void **state) {
         {LAST_BIT_OF_ONE_ROW, check_moe, "Q4_K/one-type", "the bits moved: row 2, column 2"},
         {TIES_TO_HIGHER_ID, check_moe, "experts-40", "row 2, column 0 is"},
         {HIDES_NAN, check_moe, "experts-40", "spoilt row 17, column 0 is"},
-        {WRONG_EPSILON, check_streams, "write/width-32", "normed: row"},
-        {SLIGHTLY_OFF, check_streams, "write/width-32", "streams + delta: row 0, column 0 is"},
-        {SLIGHTLY_OFF, check_streams, "mix/BF16/width-32/rank-8", "row 0, column 0 is"},
-        {LAST_BIT_OF_ONE_ROW, check_streams, "mix/Q4_0", "the bits moved: row 2, column 2"},
+        {WRONG_EPSILON, check_hc, "write/width-32", "normed: row"},
+        {SLIGHTLY_OFF, check_hc, "write/width-32", "streams + delta: row 0, column 0 is"},
+        {SLIGHTLY_OFF, check_hc, "mix/BF16/width-32/rank-8", "row 0, column 0 is"},
+        {LAST_BIT_OF_ONE_ROW, check_hc, "mix/Q4_0", "the bits moved: row 2, column 2"},
         {WRONG_EPSILON, check_ple, "chunks", "whole: row"},
         {SLIGHTLY_OFF, check_ple, "chunks", "whole: row 0, column 0 is"},
         {FORGETS_STATE, check_ple, "chunks", "in chunks of 64: the bits moved: row 64, column 0"},

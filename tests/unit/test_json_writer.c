@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/half.h"
-#include "base/json_writer.h"
+#include "base/json/writer.h"
 #include "base/random.h"
 
 static void commas_go_between_values(void **state) {

@@ -5,8 +5,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "engine/plan.h"
-#include "model/rope.h"
+#include "engine/plan/plan.h"
+#include "forward/rope.h"
 
 #define GIB ((size_t)1 << 30)
 

@@ -1,8 +1,8 @@
 /* The reply parser: what each reply means, and that no way of cutting it changes that. */
 #include <stdlib.h>
 
-#include "text/reply.h"
-#include "text/unicode.h"
+#include "text/chat/reply.h"
+#include "text/tokenizer/unicode.h"
 #include "unit.h"
 
 #define CALL(name, body) "<tool_call>\n<function=" name ">\n" body "</function>\n</tool_call>"

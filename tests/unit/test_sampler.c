@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/random.h"
-#include "engine/sampler.h"
+#include "engine/sample/sampler.h"
 
 enum { N_IDS = 6, N_DRAWS = 20000 };
 

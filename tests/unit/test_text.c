@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "base/file_map.h"
-#include "text/decoder.h"
-#include "text/unicode.h"
+#include "text/tokenizer/decoder.h"
+#include "text/tokenizer/unicode.h"
 #include "unit.h"
 
 enum { N_VOCAB = 1000, END_OF_TEXT = 256, IM_START, IM_END, THINK, END_THINK };

@@ -1,8 +1,9 @@
-/* What the table of types promises. tests/e2e/test_types.py compares the values themselves with ggml's. */
+/* What the table of types promises. tests/e2e/models/test_types.py compares the values themselves with
+ * ggml's. */
 #include <math.h>
 
 #include "base/random.h"
-#include "formats/types.h"
+#include "formats/quant/types.h"
 #include "unit.h"
 
 enum { N_VALUES = 1 << 16, N_BLOCKS = 300 };

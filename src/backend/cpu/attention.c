@@ -10,7 +10,7 @@
  *
  * A row that sees only selected blocks takes their keys and its tail as if they were a sequence of their own.
  * Each segment is then copied together first, so a model with sparse attention keeps its keys by block:
- * [block][head_size][INDEX_BLOCK]. */
+ * [block][head_size][QSA_BLOCK]. */
 #include <math.h>
 #include <string.h>
 
@@ -102,7 +102,7 @@ static float *page_of(const struct attention *job, const struct block *block, in
 }
 
 static int key_run(const struct attention *job) {
-    return job->shape->n_kept_blocks ? INDEX_BLOCK : PAGE_TOKENS;
+    return job->shape->n_kept_blocks ? QSA_BLOCK : PAGE_TOKENS;
 }
 
 static struct int8_page as_int8(const struct attention *job, void *page) {
@@ -179,28 +179,27 @@ static int count_segments(const struct block *block) { return CEIL_DIV(block->n_
 /* The position of a key that starts a block, among those that the rows see. */
 static int position_of_key(const struct attention *job, const struct block *block, int key) {
     if (!block->selected) return key;
-    int index = key / INDEX_BLOCK;
+    int index = key / QSA_BLOCK;
     return (index < job->shape->n_kept_blocks ? block->selected[index] : whole_blocks(block->position)) *
-           INDEX_BLOCK;
+           QSA_BLOCK;
 }
 
 /* Copies the blocks that hold n_keys keys to a page in the layout of struct segment. */
 static void gather_page(const struct attention *job, const struct block *block, int kv_head, int first_key,
                         int n_keys, float *to) {
     int head_size = job->shape->head_size;
-    const float *keys[PAGE_TOKENS / INDEX_BLOCK];
-    int n_blocks = CEIL_DIV(n_keys, INDEX_BLOCK);
+    const float *keys[PAGE_TOKENS / QSA_BLOCK];
+    int n_blocks = CEIL_DIV(n_keys, QSA_BLOCK);
     for (int i = 0; i < n_blocks; i++) {
-        int position = position_of_key(job, block, first_key + i * INDEX_BLOCK);
+        int position = position_of_key(job, block, first_key + i * QSA_BLOCK);
         keys[i] = page_of(job, block, position, kv_head) + position % PAGE_TOKENS * head_size;
-        prefetch((const uint8_t *)keys[i], INDEX_BLOCK * (size_t)head_size * sizeof(float));
-        memcpy(to + (PAGE_TOKENS + i * INDEX_BLOCK) * head_size, keys[i] + PAGE_TOKENS * head_size,
-               INDEX_BLOCK * (size_t)head_size * sizeof(float));
+        prefetch((const uint8_t *)keys[i], QSA_BLOCK * (size_t)head_size * sizeof(float));
+        memcpy(to + (PAGE_TOKENS + i * QSA_BLOCK) * head_size, keys[i] + PAGE_TOKENS * head_size,
+               QSA_BLOCK * (size_t)head_size * sizeof(float));
     }
     for (int j = 0; j < head_size; j++)
         for (int i = 0; i < n_blocks; i++)
-            memcpy(to + j * PAGE_TOKENS + i * INDEX_BLOCK, keys[i] + j * INDEX_BLOCK,
-                   INDEX_BLOCK * sizeof(float));
+            memcpy(to + j * PAGE_TOKENS + i * QSA_BLOCK, keys[i] + j * QSA_BLOCK, QSA_BLOCK * sizeof(float));
 }
 
 /* The same from int8. */
@@ -314,8 +313,8 @@ static struct block cut_block(const struct attention *job, const struct span *sp
         return block;
     }
     const int32_t *selected = job->layer->selected + (size_t)block.first_row * n_kept;
-    block.n_keys = n_kept * INDEX_BLOCK + (position + 1) % INDEX_BLOCK;
-    block.is_spoilt = selected[0] == SPOILT_BLOCK;
+    block.n_keys = n_kept * QSA_BLOCK + (position + 1) % QSA_BLOCK;
+    block.is_spoilt = selected[0] == QSA_SPOILT;
     block.selected = block.is_spoilt ? NULL : selected;
     return block;
 }

@@ -17,7 +17,7 @@ struct cpu {
     const struct kernel_set *kernels;
     struct gdn_shape gdn;
     struct attention_shape attention;
-    struct streams_shape streams;
+    struct hc_shape hc;
     const struct batch *batch;
     uint8_t *scratch; /* the shared part, then each thread's */
     struct scratch_size scratch_size;
@@ -55,15 +55,10 @@ static inline enum tensor_type rounding_of(const struct backend *backend) {
 }
 
 /* The blocks of sparse attention that are whole once the token at `position` is there. */
-static inline int whole_blocks(int position) { return (position + 1) / INDEX_BLOCK; }
+static inline int whole_blocks(int position) { return (position + 1) / QSA_BLOCK; }
 static inline int first_sparse_position(const struct attention_shape *shape) {
-    return (shape->n_kept_blocks + 1) * INDEX_BLOCK - 1;
+    return (shape->n_kept_blocks + 1) * QSA_BLOCK - 1;
 }
-
-/* memory.c */
-uint64_t installed_memory(void);
-size_t cpu_available_bytes(struct backend *backend);
-idem_status cpu_alloc(struct backend *backend, size_t n_bytes, void **device, idem_error *err);
 
 /* matrix.c */
 size_t cpu_matrix_bytes(const struct backend *backend, const struct matrix_spec *spec);
@@ -95,13 +90,13 @@ struct scratch_size cpu_moe_scratch(const struct backend *backend, const struct 
 void cpu_moe(struct backend *backend, const struct experts *experts, const float *routes, const void *in,
              int n_rows, void *out);
 
-/* streams.c */
-struct scratch_size cpu_streams_scratch(const struct backend *backend, const struct workload *workload);
-void cpu_spread_streams(struct backend *backend, const float *x, int n_rows, float *streams);
-void cpu_add_norm_streams(struct backend *backend, float *streams, const void *delta, const float *low,
-                          const float *weight, float epsilon, int n_rows, void *normed);
-void cpu_mix_streams(struct backend *backend, const struct matrix *up, const float *low, const void *normed,
-                     int n_rows, void *out);
+/* hc.c */
+struct scratch_size cpu_hc_scratch(const struct backend *backend, const struct workload *workload);
+void cpu_hc_spread(struct backend *backend, const float *x, int n_rows, float *streams);
+void cpu_hc_add_norm(struct backend *backend, float *streams, const void *delta, const float *low,
+                     const float *weight, float epsilon, int n_rows, void *normed);
+void cpu_hc_mix(struct backend *backend, const struct matrix *up, const float *low, const void *normed,
+                int n_rows, void *out);
 
 /* ple.c */
 struct scratch_size cpu_ple_scratch(const struct workload *workload);
@@ -113,7 +108,10 @@ void cpu_index(struct backend *backend, const struct index_layer *layer, void *i
 void cpu_select_blocks(struct backend *backend, const struct index_layer *layer, const void *queries,
                        int32_t *selected, float *scores, int score_stride);
 
-/* rows.c */
+/* cpu.c */
+idem_status cpu_alloc(struct backend *backend, size_t n_bytes, void **device, idem_error *err);
+
+/* rowwise.c */
 /* In f16 math, flags the row if one of its values will be clamped when it enters a product. */
 void note_saturation(struct cpu *cpu, int row, const float *values, int width);
 void cpu_take_saturation(struct backend *backend, int n_rows, uint8_t *flags);

@@ -8,6 +8,7 @@
 
 #include "backend/cpu/context.h"
 #include "base/clock.h"
+#include "base/host_memory.h"
 
 static void close_cpu(struct backend *backend) {
     pool_close(backend->pool);
@@ -19,7 +20,7 @@ static struct scratch_size plan_scratch(const struct backend *backend, const str
     const struct scratch_size sizes[] = {cpu_matmul_scratch(backend, workload),
                                          cpu_attention_scratch(backend, workload),
                                          cpu_moe_scratch(backend, workload),
-                                         cpu_streams_scratch(backend, workload),
+                                         cpu_hc_scratch(backend, workload),
                                          cpu_ple_scratch(workload),
                                          cpu_select_scratch(workload)};
     struct scratch_size most = {0};
@@ -44,7 +45,7 @@ static idem_status prepare(struct backend *backend, const struct workload *workl
     cpu->scratch_size = plan_scratch(backend, workload);
     cpu->gdn = workload->gdn;
     cpu->attention = workload->attention;
-    cpu->streams = workload->streams;
+    cpu->hc = workload->hc;
     return IDEM_OK;
 }
 
@@ -78,6 +79,20 @@ static void mark(struct backend *backend, const char *stage) {
     cpu->stage_start = now;
 }
 
+static size_t cpu_available_bytes(struct backend *backend) {
+    (void)backend;
+    return host_available_bytes();
+}
+
+/* A large block is mapped afresh and never touched here, so KV pages cost memory only once they are used. */
+idem_status cpu_alloc(struct backend *backend, size_t n_bytes, void **device, idem_error *err) {
+    (void)backend;
+    if (posix_memalign(device, ALLOC_ALIGNMENT, MAX(n_bytes, 1)) == 0) return IDEM_OK;
+    *device = NULL;
+    return FAIL(err, IDEM_ERR_MEMORY, "out of host memory: cannot take %.1f MiB more",
+                (double)n_bytes / (1 << 20));
+}
+
 static const struct backend_ops OPS = {
     .close = close_cpu,
     .available_bytes = cpu_available_bytes,
@@ -107,9 +122,9 @@ static const struct backend_ops OPS = {
     .index = cpu_index,
     .select_blocks = cpu_select_blocks,
     .moe = cpu_moe,
-    .spread_streams = cpu_spread_streams,
-    .add_norm_streams = cpu_add_norm_streams,
-    .mix_streams = cpu_mix_streams,
+    .hc_spread = cpu_hc_spread,
+    .hc_add_norm = cpu_hc_add_norm,
+    .hc_mix = cpu_hc_mix,
     .ple = cpu_ple,
     .summarize = cpu_summarize,
     .take_saturation = cpu_take_saturation,
@@ -172,7 +187,7 @@ idem_status cpu_open(const idem_engine_options *options, enum tensor_type weight
 }
 
 void cpu_describe(idem_device *device) {
-    *device = (idem_device){
-        .id = "cpu", .total_bytes = installed_memory(), .free_bytes = cpu_available_bytes(NULL)};
+    *device =
+        (idem_device){.id = "cpu", .total_bytes = host_total_bytes(), .free_bytes = host_available_bytes()};
     read_processor_name(device->name, sizeof device->name);
 }

@@ -1,6 +1,6 @@
 /* The indexer of sparse attention: block keys, scores and the choice of blocks.
  *
- * A block's raw keys are added in order and the sum multiplied by 1 / INDEX_BLOCK. A head's score is the f32
+ * A block's raw keys are added in order and the sum multiplied by 1 / QSA_BLOCK. A head's score is the f32
  * product of matmul.c, with the keys as weights, and rounds them and the queries as that does. */
 #include <math.h>
 #include <string.h>
@@ -9,8 +9,8 @@
 #include "base/half.h"
 
 enum {
-    PAGE_BLOCKS = PAGE_TOKENS / INDEX_BLOCK,
-    QUERY_WIDTH = INDEX_HEADS * INDEX_HEAD_SIZE,
+    PAGE_BLOCKS = PAGE_TOKENS / QSA_BLOCK,
+    QUERY_WIDTH = QSA_HEADS * QSA_HEAD_SIZE,
     TILE_QUERIES = 12, /* rows that pass over a page of keys together */
     ROUND_TILES = 8,   /* whose scores are kept at once */
     TASK_BLOCKS = 32 * PAGE_BLOCKS,
@@ -21,7 +21,7 @@ _Static_assert((int)PAGE_BLOCKS <= (int)PANEL_OUTPUTS, "a page of keys is one pa
 
 static float *block_key(const struct index_layer *layer, const struct span *span, int block) {
     void *page = (uint8_t *)layer->keys + (size_t)span->pages[block / PAGE_BLOCKS] * layer->page_bytes;
-    return (float *)page + block % PAGE_BLOCKS * INDEX_HEAD_SIZE;
+    return (float *)page + block % PAGE_BLOCKS * QSA_HEAD_SIZE;
 }
 
 /* ---- Queries and keys ---- */
@@ -34,26 +34,26 @@ struct indexing {
 
 static float *kept_key(const struct index_layer *layer, const struct span *span, int position) {
     void *slot = (uint8_t *)layer->states + (size_t)span->slot * layer->slot_bytes;
-    return (float *)slot + position % INDEX_BLOCK * INDEX_HEAD_SIZE;
+    return (float *)slot + position % QSA_BLOCK * QSA_HEAD_SIZE;
 }
 
 static const float *raw_key(const struct indexing *job, const struct span *span, int position) {
     if (position < span->position) return kept_key(job->layer, span, position);
-    return job->in + (size_t)(span->first_row + position - span->position) * INDEX_INPUT_WIDTH + QUERY_WIDTH;
+    return job->in + (size_t)(span->first_row + position - span->position) * QSA_INPUT_WIDTH + QUERY_WIDTH;
 }
 
 static void norm_and_turn(const struct indexing *job, const float *norm, int position, float *head) {
-    job->cpu->kernels->floats->norm(head, norm, job->layer->epsilon, INDEX_HEAD_SIZE, head);
+    job->cpu->kernels->floats->norm(head, norm, job->layer->epsilon, QSA_HEAD_SIZE, head);
     turn_head(job->layer->rope, job->cpu->attention.rope_size, position, head);
 }
 
 static void close_block(const struct indexing *job, const struct span *span, int block) {
     float *key = block_key(job->layer, span, block);
-    memcpy(key, raw_key(job, span, block * INDEX_BLOCK), INDEX_HEAD_SIZE * sizeof *key);
-    for (int i = 1; i < INDEX_BLOCK; i++)
-        job->cpu->kernels->floats->add(key, raw_key(job, span, block * INDEX_BLOCK + i), INDEX_HEAD_SIZE);
-    for (int i = 0; i < INDEX_HEAD_SIZE; i++) key[i] *= 1.0f / INDEX_BLOCK;
-    norm_and_turn(job, job->layer->k_norm, block * INDEX_BLOCK, key);
+    memcpy(key, raw_key(job, span, block * QSA_BLOCK), QSA_HEAD_SIZE * sizeof *key);
+    for (int i = 1; i < QSA_BLOCK; i++)
+        job->cpu->kernels->floats->add(key, raw_key(job, span, block * QSA_BLOCK + i), QSA_HEAD_SIZE);
+    for (int i = 0; i < QSA_HEAD_SIZE; i++) key[i] *= 1.0f / QSA_BLOCK;
+    norm_and_turn(job, job->layer->k_norm, block * QSA_BLOCK, key);
 }
 
 static void index_row(void *context, int row, int thread) {
@@ -61,13 +61,13 @@ static void index_row(void *context, int row, int thread) {
     const struct indexing *job = context;
     const struct span *span = span_of_row(job->cpu->batch, row);
     int position = span->position + row - span->first_row;
-    float *queries = job->in + (size_t)row * INDEX_INPUT_WIDTH;
+    float *queries = job->in + (size_t)row * QSA_INPUT_WIDTH;
     bool is_finite = true;
-    for (int i = 0; i < INDEX_INPUT_WIDTH; i++) is_finite &= isfinite(queries[i]) != 0;
+    for (int i = 0; i < QSA_INPUT_WIDTH; i++) is_finite &= isfinite(queries[i]) != 0;
     for (int i = 0; !is_finite && i < QUERY_WIDTH; i++) queries[i] = NAN;
-    for (int head = 0; head < INDEX_HEADS; head++)
-        norm_and_turn(job, job->layer->q_norm, position, queries + head * INDEX_HEAD_SIZE);
-    if (position % INDEX_BLOCK == INDEX_BLOCK - 1) close_block(job, span, position / INDEX_BLOCK);
+    for (int head = 0; head < QSA_HEADS; head++)
+        norm_and_turn(job, job->layer->q_norm, position, queries + head * QSA_HEAD_SIZE);
+    if (position % QSA_BLOCK == QSA_BLOCK - 1) close_block(job, span, position / QSA_BLOCK);
 }
 
 void cpu_index(struct backend *backend, const struct index_layer *layer, void *in) {
@@ -76,9 +76,9 @@ void cpu_index(struct backend *backend, const struct index_layer *layer, void *i
     pool_run(backend->pool, index_row, &job, batch->n_rows);
     for (const struct span *span = batch->spans; span < batch->spans + batch->n_spans; span++) {
         int end = span->position + span->n_rows;
-        for (int position = MAX(end - end % INDEX_BLOCK, span->position); position < end; position++)
+        for (int position = MAX(end - end % QSA_BLOCK, span->position); position < end; position++)
             memcpy(kept_key(layer, span, position), raw_key(&job, span, position),
-                   INDEX_HEAD_SIZE * sizeof(float));
+                   QSA_HEAD_SIZE * sizeof(float));
     }
 }
 
@@ -104,13 +104,13 @@ struct selection {
 
 struct workspace {
     float queries[TILE_QUERIES][QUERY_WIDTH];
-    float keys[PAGE_BLOCKS * INDEX_HEAD_SIZE];
-    float sums[TILE_QUERIES][INDEX_HEADS][PANEL_OUTPUTS];
+    float keys[PAGE_BLOCKS * QSA_HEAD_SIZE];
+    float sums[TILE_QUERIES][QSA_HEADS][PANEL_OUTPUTS];
 };
 
 struct scratch_size cpu_select_scratch(const struct workload *workload) {
     if (!workload->attention.n_kept_blocks) return (struct scratch_size){0};
-    size_t max_blocks = (size_t)workload->max_context / INDEX_BLOCK;
+    size_t max_blocks = (size_t)workload->max_context / QSA_BLOCK;
     return (struct scratch_size){max_blocks * ROUND_TILES * TILE_QUERIES * sizeof(float),
                                  sizeof(struct workspace)};
 }
@@ -130,22 +130,22 @@ static void score_page(const struct selection *job, int index, int first_block, 
                        struct workspace *space) {
     const struct tile *tile = &job->tiles[index];
     const float *keys = round_for_product(job->cpu, block_key(job->layer, tile->span, first_block),
-                                          n_blocks * INDEX_HEAD_SIZE, space->keys);
+                                          n_blocks * QSA_HEAD_SIZE, space->keys);
     memset(space->sums, 0, (size_t)tile->n_rows * sizeof space->sums[0]);
     job->cpu->kernels->floats->product(&(struct product){
         .type = TYPE_F32,
         .weights = (const uint8_t *)keys,
-        .weight_row_bytes = INDEX_HEAD_SIZE * sizeof(float),
+        .weight_row_bytes = QSA_HEAD_SIZE * sizeof(float),
         .in = (const float *)space->queries,
-        .in_stride = INDEX_HEAD_SIZE,
+        .in_stride = QSA_HEAD_SIZE,
         .n_outputs = n_blocks,
-        .n_rows = tile->n_rows * INDEX_HEADS,
-        .n_cols = INDEX_HEAD_SIZE,
+        .n_rows = tile->n_rows * QSA_HEADS,
+        .n_cols = QSA_HEAD_SIZE,
         .sums = (float *)space->sums,
     });
     for (int row = 0; row < tile->n_rows; row++) {
         float scores[PAGE_BLOCKS] = {0};
-        for (int head = 0; head < INDEX_HEADS; head++)
+        for (int head = 0; head < QSA_HEADS; head++)
             for (int i = 0; i < PAGE_BLOCKS; i++) scores[i] += MAX(space->sums[row][head][i], 0);
         memcpy(scores_of(job, index, row) + first_block, scores, (size_t)n_blocks * sizeof *scores);
     }
@@ -160,7 +160,7 @@ static void score_tile(void *context, int task, int thread) {
     struct workspace *space = thread_scratch(job->cpu, thread);
     for (int row = 0; first < end && row < tile->n_rows; row++) {
         float *copy = space->queries[row];
-        memcpy(copy, job->queries + (size_t)(tile->first_row + row) * INDEX_INPUT_WIDTH,
+        memcpy(copy, job->queries + (size_t)(tile->first_row + row) * QSA_INPUT_WIDTH,
                sizeof space->queries[0]);
         round_for_product(job->cpu, copy, QUERY_WIDTH, copy);
     }
@@ -198,7 +198,7 @@ static void select_row(void *context, int task, int thread) {
     int n_blocks = whole_blocks(tile->position + in_tile);
     const float *scores = scores_of(job, index, in_tile);
     keep_best(scores, n_blocks, n_kept, job->selected + row * n_kept);
-    if (isnan(job->queries[row * INDEX_INPUT_WIDTH])) job->selected[row * n_kept] = SPOILT_BLOCK;
+    if (isnan(job->queries[row * QSA_INPUT_WIDTH])) job->selected[row * n_kept] = QSA_SPOILT;
     if (job->scores_out)
         memcpy(job->scores_out + row * job->score_stride, scores, (size_t)n_blocks * sizeof *scores);
 }

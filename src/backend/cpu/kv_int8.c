@@ -66,7 +66,7 @@ void int8_page_widen(struct int8_page page, int token, float *to, int to_token) 
     if (page.key_run == PAGE_TOKENS)
         widen_keys(codes, scales, size, PAGE_TOKENS, to + to_token);
     else
-        widen_keys(codes, scales, size, INDEX_BLOCK, to + to_token);
+        widen_keys(codes, scales, size, QSA_BLOCK, to + to_token);
     widen_values(codes + PAGE_TOKENS * size, scales + PAGE_TOKENS * n_groups, page.key_run * n_groups,
                  to + (PAGE_TOKENS + to_token) * size);
 }

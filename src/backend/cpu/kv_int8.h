@@ -8,7 +8,7 @@
 struct int8_page {
     int8_t *codes;
     int head_size;
-    int key_run; /* tokens whose keys are transposed together: PAGE_TOKENS or INDEX_BLOCK */
+    int key_run; /* tokens whose keys are transposed together: PAGE_TOKENS or QSA_BLOCK */
 };
 
 void int8_page_put(struct int8_page page, int token, const float *key, const float *value);

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/gpu/streaming.h"
+#include "backend/gpu/weights/offload.h"
 
 /* The driver rounds each allocation up to 2 MiB, and takes memory of its own as kernels first run. */
 static const size_t DRIVER_RESERVE_BYTES = (size_t)384 << 20;
@@ -20,7 +20,7 @@ static const char AMD_NOTICE[] =
 static void gpu_close(struct backend *backend) {
     struct gpu *gpu = gpu_of(backend);
     gpu_release_workload(gpu);
-    gpu_release_staging(gpu);
+    gpu_release_transfer_buffers(gpu);
     gpu_release_marks(gpu);
     card_close(&gpu->card);
     pool_close(backend->pool);
@@ -78,12 +78,12 @@ static const struct backend_ops GPU_OPS = {
     .matrix_close = gpu_matrix_close,
     .experts_open = gpu_experts_open,
     .experts_close = gpu_experts_close,
-    .streaming_bytes = gpu_streaming_bytes,
-    .streaming_open = gpu_streaming_open,
-    .streaming_close = gpu_streaming_close,
+    .offload_bytes = gpu_offload_bytes,
+    .offload_open = gpu_offload_open,
+    .offload_close = gpu_offload_close,
     .enter_layer = gpu_enter_layer,
     .leave_layer = gpu_leave_layer,
-    .count_streaming = gpu_count_streaming,
+    .count_offload = gpu_count_offload,
     .upload = gpu_upload,
     .download = gpu_download,
     .copy = gpu_copy,
@@ -101,9 +101,9 @@ static const struct backend_ops GPU_OPS = {
     .index = gpu_index,
     .select_blocks = gpu_select_blocks,
     .moe = gpu_moe,
-    .spread_streams = gpu_spread_streams,
-    .add_norm_streams = gpu_add_norm_streams,
-    .mix_streams = gpu_mix_streams,
+    .hc_spread = gpu_hc_spread,
+    .hc_add_norm = gpu_hc_add_norm,
+    .hc_mix = gpu_hc_mix,
     .ple = gpu_ple,
     .summarize = gpu_summarize,
     .take_saturation = gpu_take_saturation,
@@ -129,7 +129,7 @@ static void describe(struct gpu *gpu, const idem_engine_options *options, enum t
     b->default_chunk = 4096;
     b->default_logit_rows = 256;
     gpu->hopper = card->major == 9 && card->minor == 0 && options->kernels == IDEM_KERNELS_AUTO;
-    card->launches_early = gpu->hopper;
+    card->uses_pdl = gpu->hopper;
     /* Short segments let the emulator's small tests cross several. */
     gpu->segment_keys = b->is_emulated ? 128 : gpu->hopper ? 2048 : 1024;
     gpu->budget = options->gpu_memory;

@@ -3,7 +3,7 @@
 #define IDEM_BACKEND_GPU_GPU_H
 
 #include "backend/backend.h"
-#include "backend/gpu/driver.h"
+#include "backend/gpu/device/driver.h"
 
 struct gpu_id {
     enum vendor vendor;

@@ -2,9 +2,12 @@
 #ifndef IDEM_BACKEND_GPU_INTERNAL_H
 #define IDEM_BACKEND_GPU_INTERNAL_H
 
+#include "args/attention.h"
+#include "args/gdn.h"
+#include "args/kv_gather.h"
+#include "args/rowwise.h"
 #include "backend/backend.h"
-#include "backend/gpu/card.h"
-#include "kv.h"
+#include "backend/gpu/device/card.h"
 
 /* Sizes that follow from a workload. */
 struct capacity {
@@ -13,18 +16,18 @@ struct capacity {
     int n_spare_partials;                   /* attention results beyond one for each query */
     int n_pages, n_pages_on_card;
     size_t list_bytes;
-    size_t staged_bytes; /* at the start of the scratch, during attention and the choice of its blocks */
+    size_t gathered_bytes; /* at the start of the scratch, during attention and the choice of its blocks */
     size_t gdn_head_bytes, gdn_bytes, score_bytes;
     size_t scratch_bytes; /* one operation at a time uses it */
 };
 
 /* The pass's pages that attention reads from the scratch: all of them, or none. */
-struct stage {
+struct kv_gather {
     int32_t *numbers; /* host [n_pages]: where a page was last in `live` */
     int n_live, n_rows;
     bool meets_mapped;
     bool reads_in_place; /* only the new tokens go through the scratch, and attention reads the codes */
-    const struct live_page *live; /* on the card, as stage_args has them */
+    const struct live_page *live; /* on the card, as gather_args has them */
     const int32_t *pages, *rows;
 };
 
@@ -37,7 +40,7 @@ struct pass {
     int n_spans, n_chunks;
     const struct attention_item *items; /* on the card; the fold items follow the others */
     int n_items, n_fold_items, max_fold_queries;
-    struct stage stage;
+    struct kv_gather gather;
 };
 
 /* Where a place in the host's lists will be on the card. */
@@ -45,11 +48,11 @@ static inline const void *pass_on_card(const struct pass *pass, const void *host
     return pass->device_lists + ((const uint8_t *)host - pass->host_lists);
 }
 
-enum { N_STAGING = 2, N_MARKS = 1024, N_TILINGS = 64, STAGING_BYTES = 32 << 20 };
+enum { N_TRANSFER_BUFFERS = 2, N_MARKS = 1024, N_TILINGS = 64, TRANSFER_BYTES = 32 << 20 };
 
 /* Pinned memory through which large transfers go: threads work on one half while the other is copied. */
-struct staging {
-    void *host[N_STAGING], *copied[N_STAGING];
+struct transfer_buffers {
+    void *host[N_TRANSFER_BUFFERS], *copied[N_TRANSFER_BUFFERS];
     int next;
 };
 
@@ -82,13 +85,13 @@ struct gpu {
     size_t budget;    /* bytes; 0 for all that is free */
     struct gdn_shape gdn;
     struct attention_shape attention;
-    struct streams_shape streams;
+    struct hc_shape hc;
     struct capacity capacity;
     struct pass pass;
     uint8_t *scratch, *saturated;
-    int32_t *expert_counts;      /* [MAX_EXPERTS] */
-    struct streaming *streaming; /* NULL if all weights are on the card */
-    struct staging staging;
+    int32_t *expert_counts;  /* [MAX_EXPERTS] */
+    struct offload *offload; /* NULL if all weights are on the card */
+    struct transfer_buffers transfer;
     struct tilings tilings;
     struct marks marks;
 };
@@ -98,12 +101,12 @@ static inline const struct gpu *const_gpu_of(const struct backend *backend) {
     return (const struct gpu *)backend;
 }
 
-/* staging.c */
-/* The next half, STAGING_BYTES long, once its last copy is over; NULL after a failure. */
-uint8_t *gpu_take_staging(struct gpu *gpu);
+/* device/transfer.c */
+/* The next half, TRANSFER_BYTES long, once its last copy is over; NULL after a failure. */
+uint8_t *gpu_take_transfer_buffer(struct gpu *gpu);
 /* Starts copying that half to the card. */
-void gpu_send_staging(struct gpu *gpu, void *device, size_t n_bytes);
-void gpu_release_staging(struct gpu *gpu);
+void gpu_send_transfer_buffer(struct gpu *gpu, void *device, size_t n_bytes);
+void gpu_release_transfer_buffers(struct gpu *gpu);
 void gpu_upload(struct backend *backend, void *device, const void *host, size_t n_bytes);
 void gpu_download(struct backend *backend, void *host, const void *device, size_t n_bytes);
 
@@ -113,38 +116,38 @@ idem_status gpu_prepare(struct backend *backend, const struct workload *workload
 void gpu_release_workload(struct gpu *gpu);
 void gpu_begin_pass(struct backend *backend, const struct batch *batch);
 
-/* rows.c */
+/* ops/rowwise.c */
 void gpu_add_norm(struct backend *backend, float *x, const void *delta, const float *weight, float epsilon,
                   int n_rows, int width, void *out);
 size_t gpu_summary_bytes(int n_rows);
 void gpu_summarize(struct backend *backend, const float *logits, int n_rows, int n_vocab,
                    const int32_t *targets, int n_top, struct logit_summary *summaries);
 
-/* gdn.c */
+/* ops/gdn.c */
 size_t gpu_gdn_state_bytes(const struct backend *backend, const struct gdn_shape *shape);
 void gpu_plan_gdn(const struct workload *workload, struct capacity *capacity);
 void gpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void *in, void *out);
 
-/* stage.c */
+/* ops/kv_gather.c */
 struct select_args;
 size_t gpu_kv_page_bytes(const struct backend *backend, const struct attention_shape *shape);
 /* Returns the bytes of its lists. */
-size_t gpu_plan_stage(const struct gpu *gpu, const struct workload *workload, struct capacity *capacity);
+size_t gpu_plan_gather(const struct gpu *gpu, const struct workload *workload, struct capacity *capacity);
 /* Follows the listing of the spans. Returns where its lists end. */
-void *gpu_list_stage(struct gpu *gpu, const struct batch *batch, void *lists);
+void *gpu_list_gather(struct gpu *gpu, const struct batch *batch, void *lists);
 struct page_memory gpu_page_memory(const struct gpu *gpu, void *pages, void *mapped, size_t page_bytes);
 /* These do nothing in a pass that stages nothing. Attention's pages become those of the scratch; then, once
  * it has appended to them, the new tokens are stored and the old ones fetched. */
 void gpu_redirect_attention(const struct gpu *gpu, struct attention_args *args);
-void gpu_stage_pages(struct gpu *gpu, const struct attention_layer *layer);
-void gpu_stage_keys(struct gpu *gpu, const struct index_layer *layer, struct select_args *select);
+void gpu_gather_pages(struct gpu *gpu, const struct attention_layer *layer);
+void gpu_gather_keys(struct gpu *gpu, const struct index_layer *layer, struct select_args *select);
 
-/* mapped.c */
+/* device/mapped.c */
 idem_status gpu_map(struct backend *backend, size_t n_bytes, struct mapping *out, idem_error *err);
 void gpu_unmap(struct backend *backend, struct mapping *mapping);
 void gpu_move_mapped(struct backend *backend, void *to, void *from, size_t n_bytes, bool exchanges);
 
-/* attention.c */
+/* ops/attention.c */
 /* Returns the bytes of scratch that it needs. */
 size_t gpu_plan_attention(const struct gpu *gpu, const struct workload *workload, struct capacity *capacity);
 static inline bool gpu_attends_on_hopper(const struct gpu *gpu) {
@@ -154,7 +157,7 @@ static inline bool gpu_attends_on_hopper(const struct gpu *gpu) {
 void gpu_list_attention(struct gpu *gpu, const struct batch *batch, struct attention_item *items);
 void gpu_attention(struct backend *backend, const struct attention_layer *layer, const void *in, void *out);
 
-/* sparse.c */
+/* ops/qsa.c */
 /* The rows at the start of a span that see every token. */
 int gpu_dense_rows(const struct gpu *gpu, const struct span *span);
 size_t gpu_plan_sparse(const struct gpu *gpu, const struct workload *workload, struct capacity *capacity);
@@ -164,16 +167,16 @@ void gpu_select_blocks(struct backend *backend, const struct index_layer *layer,
 /* Attends for the other rows, whose queries have been prepared. */
 void gpu_attend_sparsely(struct gpu *gpu, const struct attention_args *dense, const int32_t *selected);
 
-/* streams.c */
-size_t gpu_plan_streams(const struct workload *workload);
-void gpu_spread_streams(struct backend *backend, const float *x, int n_rows, float *streams);
-void gpu_add_norm_streams(struct backend *backend, float *streams, const void *delta, const float *low,
-                          const float *weight, float epsilon, int n_rows, void *normed);
-void gpu_mix_streams(struct backend *backend, const struct matrix *up, const float *low, const void *normed,
-                     int n_rows, void *out);
+/* ops/hc.c */
+size_t gpu_plan_hc(const struct workload *workload);
+void gpu_hc_spread(struct backend *backend, const float *x, int n_rows, float *streams);
+void gpu_hc_add_norm(struct backend *backend, float *streams, const void *delta, const float *low,
+                     const float *weight, float epsilon, int n_rows, void *normed);
+void gpu_hc_mix(struct backend *backend, const struct matrix *up, const float *low, const void *normed,
+                int n_rows, void *out);
 void gpu_ple(struct backend *backend, const struct ple_layer *layer, void *in, float *streams);
 
-/* marks.c */
+/* device/timing.c */
 void gpu_mark(struct backend *backend, const char *stage);
 void gpu_collect_marks(struct gpu *gpu);
 void gpu_release_marks(struct gpu *gpu);

@@ -2,9 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/gpu/streaming.h"
-
-_Static_assert((int)KV_PAGE == (int)PAGE_TOKENS, "the kernels and the engine must agree on a page");
+#include "backend/gpu/weights/offload.h"
 
 enum { COUNT_BYTES = MAX_EXPERTS * sizeof(int32_t) };
 
@@ -14,19 +12,19 @@ static struct capacity plan(const struct gpu *gpu, const struct workload *worklo
         .n_spans = workload->max_spans,
     };
     gpu_plan_gdn(workload, &c);
-    size_t stage_list_bytes = gpu_plan_stage(gpu, workload, &c);
-    size_t attention_bytes = c.staged_bytes + gpu_plan_attention(gpu, workload, &c);
+    size_t gather_list_bytes = gpu_plan_gather(gpu, workload, &c);
+    size_t attention_bytes = c.gathered_bytes + gpu_plan_attention(gpu, workload, &c);
     size_t product_bytes = gpu_plan_products(gpu, workload, c.n_rows);
     c.scratch_bytes = MAX(MAX(c.gdn_bytes, attention_bytes), product_bytes);
     c.scratch_bytes = MAX(c.scratch_bytes, gpu_summary_bytes(workload->max_logit_rows));
-    size_t sparse_bytes = c.staged_bytes + gpu_plan_sparse(gpu, workload, &c);
-    c.scratch_bytes = MAX(c.scratch_bytes, MAX(sparse_bytes, gpu_plan_streams(workload)));
+    size_t sparse_bytes = c.gathered_bytes + gpu_plan_sparse(gpu, workload, &c);
+    c.scratch_bytes = MAX(c.scratch_bytes, MAX(sparse_bytes, gpu_plan_hc(workload)));
     c.scratch_bytes = MAX(c.scratch_bytes, gpu_plan_moe(workload));
     size_t n_pages = (size_t)c.n_spans * (size_t)CEIL_DIV(workload->max_context, PAGE_TOKENS);
     c.list_bytes =
         (2 * (size_t)c.n_rows + n_pages) * sizeof(int32_t) + (size_t)c.n_spans * sizeof(struct span_info) +
         (size_t)c.n_chunks * sizeof(struct chunk_info) + (size_t)c.n_items * sizeof(struct attention_item);
-    c.list_bytes += stage_list_bytes;
+    c.list_bytes += gather_list_bytes;
     return c;
 }
 
@@ -41,7 +39,7 @@ void gpu_release_workload(struct gpu *gpu) {
     card_free(&gpu->card, gpu->expert_counts);
     card_free(&gpu->card, gpu->pass.device_lists);
     free(gpu->pass.host_lists);
-    free(gpu->pass.stage.numbers);
+    free(gpu->pass.gather.numbers);
     gpu->scratch = gpu->saturated = NULL;
     gpu->expert_counts = NULL;
     gpu->pass = (struct pass){0};
@@ -53,10 +51,11 @@ idem_status gpu_prepare(struct backend *backend, const struct workload *workload
     struct capacity c = gpu->capacity = plan(gpu, workload);
     gpu->gdn = workload->gdn;
     gpu->attention = workload->attention;
-    gpu->streams = workload->streams;
+    gpu->hc = workload->hc;
     gpu->pass.host_lists = malloc(MAX(c.list_bytes, 1));
-    gpu->pass.stage.numbers = calloc((size_t)MAX(c.n_pages, 1), sizeof(int32_t));
-    if (!gpu->pass.host_lists || !gpu->pass.stage.numbers) return FAIL_NO_MEMORY(err, "the GPU's work lists");
+    gpu->pass.gather.numbers = calloc((size_t)MAX(c.n_pages, 1), sizeof(int32_t));
+    if (!gpu->pass.host_lists || !gpu->pass.gather.numbers)
+        return FAIL_NO_MEMORY(err, "the GPU's work lists");
     TRY(card_alloc(&gpu->card, c.list_bytes, (void **)&gpu->pass.device_lists, err));
     TRY(card_alloc(&gpu->card, (size_t)c.n_rows, (void **)&gpu->saturated, err));
     TRY(card_alloc(&gpu->card, COUNT_BYTES, (void **)&gpu->expert_counts, err));
@@ -108,7 +107,7 @@ void gpu_begin_pass(struct backend *backend, const struct batch *batch) {
         .saturated = gpu->saturated,
         .n_rows = batch->n_rows,
     };
-    const uint8_t *end = gpu_list_stage(gpu, batch, items + pass->n_items + pass->n_fold_items);
+    const uint8_t *end = gpu_list_gather(gpu, batch, items + pass->n_items + pass->n_fold_items);
     card_upload(&gpu->card, pass->device_lists, pass->host_lists, (size_t)(end - pass->host_lists));
-    if (gpu->streaming) gpu_begin_streaming(gpu, batch->n_rows);
+    if (gpu->offload) gpu_begin_offload(gpu, batch->n_rows);
 }

@@ -20,13 +20,13 @@
 enum {
     LANES = 8,
     CACHE_LINE = 64,
-    SLAB_COLS = 1024,   /* columns that one call of a product covers; decides bits */
-    TILE_OUTPUTS = 4,   /* of the f32 product's register tile */
-    TILE_ROWS = 3,      /* the same */
-    PANEL_OUTPUTS = 32, /* outputs in one task of a product, and the stride of its sums */
-    SEGMENT_KEYS = 256, /* keys under one softmax maximum; decides bits */
-    GDN_STRIP = 16,     /* value columns of a state that advance together: 8 KiB, which stays in L1 */
-    GDN_CHUNK = 32      /* tokens that a strip takes at once */
+    SLAB_COLS = 1024,     /* columns that one call of a product covers; decides bits */
+    TILE_OUTPUTS = 4,     /* of the f32 product's register tile */
+    TILE_ROWS = 3,        /* the same */
+    PANEL_OUTPUTS = 32,   /* outputs in one task of a product, and the stride of its sums */
+    SEGMENT_KEYS = 256,   /* keys under one softmax maximum; decides bits */
+    GDN_STRIP = 16,       /* value columns of a state that advance together: 8 KiB, which stays in L1 */
+    GDN_STRIP_TOKENS = 32 /* tokens that a strip takes at once */
 };
 
 /* Asks the cache for some bytes, which need not exist, and returns their end. */
@@ -104,8 +104,8 @@ struct float_kernels {
     float (*sigmoid)(float x);
     /* out = silu(x * scale). out may be x. */
     void (*scaled_silu)(const float *x, float scale, int width, float *out);
-    /* One chain of fmaf(sigmoid(gate), value, sum) over the streams, from zero, times 1 / N_STREAMS. */
-    void (*mix_streams)(const float *gates, const float *values, int width, float *out);
+    /* One chain of fmaf(sigmoid(gate), value, sum) over the streams, from zero, times 1 / HC_WIDTH. */
+    void (*hc_mix)(const float *gates, const float *values, int width, float *out);
     /* out = silu(gate) * up */
     void (*swiglu)(const float *gate, const float *up, int width, float *out);
     /* x *= sigmoid(gate) */

@@ -18,8 +18,8 @@
 enum { STRIP_VECS = GDN_STRIP / LANES, GDN_HISTORY = GDN_CONV_TAPS - 1 };
 
 struct gdn_chunk {
-    _Alignas(CACHE_LINE) float qkv[3][GDN_CHUNK][GDN_HEAD_SIZE]; /* o takes the place of v */
-    float beta[GDN_CHUNK], keep[GDN_CHUNK];
+    _Alignas(CACHE_LINE) float qkv[3][GDN_STRIP_TOKENS][GDN_HEAD_SIZE]; /* o takes the place of v */
+    float beta[GDN_STRIP_TOKENS], keep[GDN_STRIP_TOKENS];
     int n_rows;
 };
 
@@ -57,7 +57,7 @@ KERNEL void scale_to_length(float *x, float length) {
 }
 
 KERNEL void compute_gates(const struct gdn_head *head, const float *in, struct gdn_chunk *chunk) {
-    float a[GDN_CHUNK] = {0}, b[GDN_CHUNK] = {0};
+    float a[GDN_STRIP_TOKENS] = {0}, b[GDN_STRIP_TOKENS] = {0};
     for (int t = 0; t < chunk->n_rows; t++) {
         a[t] = in[t * head->in_stride + head->a_at] + head->dt_bias;
         b[t] = in[t * head->in_stride + head->b_at];
@@ -107,9 +107,9 @@ KERNEL void advance_strip(float (*state)[GDN_STRIP], int first_col, struct gdn_c
 
 KERNEL void gdn(const struct gdn_head *head) {
     struct gdn_chunk chunk;
-    for (int first = 0; first < head->n_rows; first += GDN_CHUNK) {
+    for (int first = 0; first < head->n_rows; first += GDN_STRIP_TOKENS) {
         const float *in = head->in + first * head->in_stride;
-        chunk.n_rows = MIN(GDN_CHUNK, head->n_rows - first);
+        chunk.n_rows = MIN(GDN_STRIP_TOKENS, head->n_rows - first);
         for (int part = 0; part < 3; part++) convolve(head, in, part, &chunk);
         for (int t = 0; t < chunk.n_rows; t++) {
             scale_to_length(chunk.qkv[0][t], 1 / sqrtf(GDN_HEAD_SIZE));

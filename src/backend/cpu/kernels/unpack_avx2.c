@@ -3,7 +3,7 @@
 #ifdef __x86_64__
 #include "backend/cpu/kernels/lanes_avx2.h"
 #include "backend/cpu/kernels/quantized.h"
-#include "formats/types_blocks.h"
+#include "formats/quant/blocks.h"
 
 /* ---- Integers: each of these gives the 32 of one block ---- */
 

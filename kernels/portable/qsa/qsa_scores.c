@@ -1,0 +1,120 @@
+/* The scorer of sparse attention. Block (SCORE_PAGES pages, chunk of up to 64 queries).
+ *
+ * A wave holds the keys of two pages in registers, and every head of every query of the chunk passes them.
+ * Order: a head's product takes its 8 matrix steps ascending from zero, as a product with the keys as weights
+ * does; the heads' positive parts are added ascending from +0. */
+#include "args/qsa.h"
+#include "portable/values.h"
+
+enum {
+    DIM_STEPS = QSA_HEAD_SIZE / TILE,
+    PIECE_SIZE = TILE * PANEL, /* values of 16 swizzled rows, the unit of shared memory here */
+    QUERY_WIDTH = QSA_HEADS * QSA_HEAD_SIZE,
+    QUERY_TILES = GDN_CHUNK / TILE
+};
+
+/* Where a value of a tile of 16 rows lies. */
+DEVICE int tile_place(int row, int col) {
+    return col / PANEL * PIECE_SIZE + row * PANEL + (col % PANEL ^ panel_swizzle(row));
+}
+
+DEVICE int wave_page(int i) { return block_x() * SCORE_PAGES + wave_index() * SCORE_WAVE_PAGES + i; }
+
+/* Keys from n_blocks on are stale, and zeros take their place. */
+DEVICE void load_keys(const struct select_args *a, int first_page, int n_blocks,
+                      struct frag_b keys[SCORE_WAVE_PAGES][DIM_STEPS]) {
+    h16 *tiles = (h16 *)shared_memory() + wave_index() * SCORE_WAVE_PAGES * TILE * QSA_HEAD_SIZE;
+    UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++) {
+        int page = a->batch.pages[first_page + min_int(wave_page(i), (n_blocks - 1) / QSA_PAGE_BLOCKS)];
+        const h16 *from = (const h16 *)(a->keys + page * a->page_bytes);
+        UNROLL for (int first = 0; first < TILE * QSA_HEAD_SIZE; first += WAVE * RUN) {
+            int place = first + lane_index() * RUN, row = place / QSA_HEAD_SIZE;
+            copy_async(tiles + i * TILE * QSA_HEAD_SIZE + tile_place(row, place % QSA_HEAD_SIZE),
+                       from + place, wave_page(i) * QSA_PAGE_BLOCKS + row < n_blocks);
+        }
+    }
+    copy_commit();
+    copy_wait(0);
+    wave_sync();
+    UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++) {
+        UNROLL for (int k = 0; k < DIM_STEPS; k++) {
+            keys[i][k] = load_b_swizzled(tiles + i * TILE * QSA_HEAD_SIZE + k * TILE / PANEL * PIECE_SIZE,
+                                         k * TILE % PANEL);
+        }
+    }
+}
+
+/* Commits the first tile as one group of copies, and the others as a second. */
+DEVICE void load_queries(const struct select_args *a, int first_row, int n_rows) {
+    enum { LANES = QUERY_WIDTH / RUN };
+    int col = thread_index() % LANES * RUN;
+    UNROLL for (int tile = 0; tile < QUERY_TILES; tile++) {
+        UNROLL for (int first = 0; first < TILE; first += SCORE_THREADS / LANES) {
+            int row = first + thread_index() / LANES;
+            if (tile * TILE < n_rows)
+                copy_async((h16 *)shared_memory() + tile * TILE * QUERY_WIDTH + tile_place(row, col),
+                           a->queries + (size_t)(first_row + tile * TILE + row) * QSA_INPUT_WIDTH + col,
+                           tile * TILE + row < n_rows);
+        }
+        if (tile == 0) copy_commit();
+    }
+    copy_commit();
+}
+
+DEVICE void score_tile(const h16 *queries, struct frag_b keys[SCORE_WAVE_PAGES][DIM_STEPS],
+                       struct acc scores[SCORE_WAVE_PAGES]) {
+    UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++) scores[i] = acc_zero();
+    NO_UNROLL for (int head = 0; head < QSA_HEADS; head++, queries += TILE * QSA_HEAD_SIZE) {
+        struct acc products[SCORE_WAVE_PAGES];
+        UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++) products[i] = acc_zero();
+        UNROLL for (int k = 0; k < DIM_STEPS; k++) {
+            struct frag_a query = load_a_swizzled(queries + k * TILE / PANEL * PIECE_SIZE, k * TILE % PANEL);
+            UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++) acc_step(&products[i], query, keys[i][k]);
+        }
+        UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++) {
+            UNROLL for (int e = 0; e < ACC_SIZE; e++) scores[i].v[e] += fmaxf(products[i].v[e], 0);
+        }
+    }
+}
+
+/* A page's maximum leaves out the blocks that a query cannot see yet. */
+DEVICE void store_scores(const struct select_args *a, struct acc scores, int page, int first_row, int n_rows,
+                         int first_position) {
+    UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) {
+        int n_seen = (first_position + slot_row(slot) + 1) / QSA_BLOCK - page * QSA_PAGE_BLOCKS;
+        float max = 0;
+        UNROLL for (int e = 0; e < ACC_SIZE; e++) {
+            if (acc_slot(e) == slot && acc_col(e) < n_seen) max = fmaxf(max, scores.v[e]);
+        }
+        max = row_max(max);
+        if (slot_row(slot) >= n_rows || n_seen <= 0) continue;
+        size_t place = (size_t)(first_row + slot_row(slot) - a->first_row) * a->n_pages + page;
+        store_slot_f32(a->scores + place * QSA_PAGE_BLOCKS, scores, slot, TILE);
+        if (acc_col(0) == 0) a->maxima[place] = max;
+    }
+}
+
+KERNEL(score_blocks, SCORE_THREADS, 2, select_args) {
+    struct chunk_info chunk = a->batch.chunks[a->first_chunk + block_y()];
+    int position = chunk.position < chunk.span.position ? chunk.span.position : chunk.position;
+    int end = min_int(chunk.position + GDN_CHUNK, chunk.span.position + chunk.span.n_rows);
+    int first_row = chunk.span.first_row + position - chunk.span.position, n_rows = end - position;
+    int n_blocks = end / QSA_BLOCK;
+    if (n_blocks <= a->n_kept || block_x() * SCORE_PAGES * QSA_PAGE_BLOCKS >= n_blocks) return;
+    struct frag_b keys[SCORE_WAVE_PAGES][DIM_STEPS];
+    load_keys(a, chunk.span.first_page, n_blocks, keys);
+    block_sync();
+    load_queries(a, first_row, n_rows);
+    NO_UNROLL for (int row = 0; row < n_rows; row += TILE) {
+        if (row == 0)
+            copy_wait(1);
+        else
+            copy_wait(0);
+        if (row <= TILE) block_sync();
+        if (wave_page(0) * QSA_PAGE_BLOCKS >= n_blocks) continue;
+        struct acc scores[SCORE_WAVE_PAGES];
+        score_tile((const h16 *)shared_memory() + row * QUERY_WIDTH, keys, scores);
+        UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++)
+            store_scores(a, scores[i], wave_page(i), first_row + row, n_rows - row, position + row);
+    }
+}

@@ -1,0 +1,105 @@
+/* The exact choice of a row's best blocks, ties to the lower block. A block of threads for each row.
+ *
+ * The best k blocks lie in the k pages with the best maxima, ties again to the lower: every page that beats a
+ * block's own holds a block that beats it. So one selection over the pages and one over their blocks suffice,
+ * and most scores are never read. Scores lie from +0 to infinity, where floats rank as their bits do. */
+#include "args/qsa.h"
+#include "portable/counting.h"
+#include "portable/values.h"
+
+enum { DIGIT_BITS = 8 };
+
+/* The k-th largest value, and how many of those equal to it are among the best k. */
+struct cut {
+    uint32_t value;
+    int n_equal;
+};
+
+/* Settles one digit at a time. Thread t counts the values whose digit is 255 - t. */
+DEVICE struct cut find_cut(struct select_shared *s, const uint32_t *values, int n, int k) {
+    struct cut cut = {0, k};
+    NO_UNROLL for (int shift = 32 - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+        s->histogram[thread_index()] = 0;
+        block_sync();
+        for (int i = thread_index(); i < n; i += SELECT_THREADS) {
+            uint32_t digit = (values[i] ^ cut.value) >> shift;
+            if (digit < SELECT_THREADS) count_up(&s->histogram[SELECT_THREADS - 1 - digit]);
+        }
+        block_sync();
+        int count = s->histogram[thread_index()], n_above = threads_before(count, s->totals[0]);
+        if (n_above < cut.n_equal && cut.n_equal <= n_above + count) {
+            s->digit = SELECT_THREADS - 1 - thread_index();
+            s->n_wanted = cut.n_equal - n_above;
+        }
+        block_sync();
+        cut.value |= (uint32_t)s->digit << shift;
+        cut.n_equal = s->n_wanted;
+    }
+    return cut;
+}
+
+/* Lists the best k of n values in rising order: as their indices, or, with `of_pages`, as the blocks that
+ * those stand for in s->pages. Each wave takes a run of them. */
+DEVICE void list_best(struct select_shared *s, const uint32_t *values, int n, int k, bool of_pages,
+                      int32_t *list) {
+    struct cut cut = find_cut(s, values, n, k);
+    int share = (n + SELECT_THREADS - 1) / SELECT_THREADS * WAVE, first = wave_index() * share;
+    int end = min_int(first + share, n), n_above = 0, n_equal = 0;
+    for (int i = first + lane_index(); i < end; i += WAVE) {
+        n_above += values[i] > cut.value;
+        n_equal += values[i] == cut.value;
+    }
+    n_above = lanes_up_to(n_above);
+    n_equal = lanes_up_to(n_equal);
+    if (lane_index() == WAVE - 1) {
+        s->totals[0][wave_index()] = n_above;
+        s->totals[1][wave_index()] = n_equal;
+    }
+    block_sync();
+    n_above = sum_first(s->totals[0], wave_index());
+    n_equal = sum_first(s->totals[1], wave_index());
+    uint32_t lower_lanes = (1U << lane_index()) - 1;
+    for (; first < end; first += WAVE) {
+        int i = first + lane_index();
+        uint32_t value = values[min_int(i, end - 1)];
+        bool is_above = i < end && value > cut.value, is_equal = i < end && value == cut.value;
+        uint32_t above = wave_ballot(is_above), equal = wave_ballot(is_equal);
+        int equal_before = n_equal + count_bits(equal & lower_lanes);
+        if (is_above || (is_equal && equal_before < cut.n_equal))
+            list[n_above + count_bits(above & lower_lanes) + min_int(equal_before, cut.n_equal)] =
+                of_pages ? s->pages[i / QSA_PAGE_BLOCKS] * QSA_PAGE_BLOCKS + i % QSA_PAGE_BLOCKS : i;
+        n_above += count_bits(above);
+        n_equal += count_bits(equal);
+    }
+}
+
+KERNEL(select_blocks, SELECT_THREADS, 5, select_args) {
+    enum { PAGE_LANES = QSA_PAGE_BLOCKS / 4 };
+    struct select_shared *s = (struct select_shared *)shared_memory();
+    int row = a->first_row + block_x();
+    struct span_info span = a->batch.spans[a->batch.row_spans[row]];
+    int n_blocks = (span.position + row - span.first_row + 1) / QSA_BLOCK;
+    if (n_blocks <= a->n_kept) return;
+    size_t first_page = (size_t)block_x() * a->n_pages;
+    int n_pages = (n_blocks + QSA_PAGE_BLOCKS - 1) / QSA_PAGE_BLOCKS;
+    if (n_pages > a->n_kept) {
+        list_best(s, (const uint32_t *)a->maxima + first_page, n_pages, a->n_kept, false, s->pages);
+        n_pages = a->n_kept;
+    } else {
+        for (int i = thread_index(); i < n_pages; i += SELECT_THREADS) s->pages[i] = i;
+    }
+    block_sync();
+    for (int i = thread_index(); i < n_pages * PAGE_LANES; i += SELECT_THREADS) {
+        copy_async(s->candidates + 4 * i,
+                   a->scores + (first_page + s->pages[i / PAGE_LANES]) * QSA_PAGE_BLOCKS + i % PAGE_LANES * 4,
+                   true);
+    }
+    copy_commit();
+    copy_wait(0);
+    int n_in_last = min_int(n_blocks - s->pages[n_pages - 1] * QSA_PAGE_BLOCKS, QSA_PAGE_BLOCKS);
+    int32_t *selected = a->selected + (size_t)row * a->n_kept;
+    list_best(s, s->candidates, (n_pages - 1) * QSA_PAGE_BLOCKS + n_in_last, a->n_kept, true, selected);
+    block_sync();
+    float query = widen(a->queries[(size_t)row * QSA_INPUT_WIDTH]);
+    if (thread_index() == 0 && query != query) selected[0] = QSA_SPOILT;
+}

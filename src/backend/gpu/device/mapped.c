@@ -1,0 +1,27 @@
+/* Host memory that kernels address as they do the card's own. */
+#include "backend/gpu/device/pinned.h"
+#include "backend/gpu/internal.h"
+
+enum { MOVED_BYTES = GATHER_THREADS * 16 }; /* by one block */
+
+idem_status gpu_map(struct backend *backend, size_t n_bytes, struct mapping *out, idem_error *err) {
+    struct card *card = &gpu_of(backend)->card;
+    n_bytes = ROUND_UP(n_bytes, HOST_PAGE_BYTES);
+    *out = (struct mapping){.host = pinned_reserve(n_bytes), .n_bytes = n_bytes};
+    if (!out->host) return FAIL_NO_MEMORY(err, "the KV pages in host memory");
+    pinned_touch(out->host, n_bytes, backend->pool);
+    out->device = card_pin(card, out->host, n_bytes);
+    return card_sync(card, err);
+}
+
+void gpu_unmap(struct backend *backend, struct mapping *mapping) {
+    if (mapping->device) card_unpin(&gpu_of(backend)->card, mapping->host);
+    pinned_release(mapping->host, mapping->n_bytes);
+}
+
+void gpu_move_mapped(struct backend *backend, void *to, void *from, size_t n_bytes, bool exchanges) {
+    struct mapped_args args = {to, from, n_bytes, exchanges};
+    struct launch launch = {"kv_gather:move_mapped", (int)CEIL_DIV(n_bytes, MOVED_BYTES),
+                            .threads = GATHER_THREADS};
+    card_launch(&gpu_of(backend)->card, launch, &args);
+}

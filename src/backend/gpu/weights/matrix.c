@@ -1,0 +1,192 @@
+/* Laying a matrix out and sending it to the card, a strip of 16 rows at a time. */
+#include "backend/gpu/weights/matrix.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/half.h"
+
+static size_t strip_bytes(const struct matrix *matrix, int part) {
+    if (!matrix->n_parts) return block_strip_bytes(BLOCK_H16, matrix->n_cols);
+    return block_strip_bytes(matrix->parts[part].type, ROUND_UP(matrix->n_cols, BLOCK_GROUP));
+}
+
+struct matrix matrix_layout(const struct matrix_spec *spec) {
+    struct matrix m = {
+        .n_cols = spec->parts[0].n_cols,
+        .n_outputs = matrix_spec_outputs(spec),
+        .swiglu = spec->swiglu,
+    };
+    m.n_dense_rows = m.swiglu ? 2 * ROUND_UP(m.n_outputs, TILE) : m.n_outputs;
+    for (int i = 0; i < spec->n_parts; i++)
+        if (!type_is_float(spec->parts[i].type) || spec->is_hc_gate) m.n_parts = spec->n_parts;
+    if (!m.n_parts) m.n_bytes = (size_t)CEIL_DIV(m.n_dense_rows, TILE) * strip_bytes(&m, 0);
+    for (int i = 0, first_output = 0; i < m.n_parts; i++) {
+        const struct tensor *tensor = &spec->parts[i];
+        m.parts[i].type = packed_type(tensor);
+        m.parts[i].n_rows = tensor->n_rows;
+        m.parts[i].first_output = first_output;
+        m.parts[i].offset = m.n_bytes;
+        m.n_bytes += (size_t)CEIL_DIV(tensor->n_rows, TILE) * strip_bytes(&m, i);
+        if (!m.swiglu) first_output += tensor->n_rows;
+    }
+    return m;
+}
+
+size_t gpu_matrix_bytes(const struct backend *backend, const struct matrix_spec *spec) {
+    (void)backend;
+    return gpu_allocation_bytes(matrix_layout(spec).n_bytes);
+}
+
+struct packing {
+    const struct matrix_spec *spec;
+    const struct matrix *matrix;
+    struct narrowing *narrowing;
+    int part, first_strip;
+    uint8_t *buffer;
+};
+
+/* Rounds n_values of a float tensor's row, from first_col on, to the card's 16-bit type. */
+static void narrow_values(struct narrowing *n, const struct tensor *tensor, int row, int first_col,
+                          int n_values, h16 *to) {
+    const struct type_info *info = type_info(tensor->type);
+    const uint8_t *from = tensor_row(tensor, row) + (size_t)first_col * (size_t)info->block_bytes;
+    if (tensor->type == n->type) {
+        memcpy(to, from, (size_t)n_values * sizeof *to);
+        return;
+    }
+    for (int first = 0; first < n_values; first += WIDTH_MULTIPLE) {
+        float values[WIDTH_MULTIPLE];
+        type_decode(tensor->type, from + (size_t)first * (size_t)info->block_bytes, WIDTH_MULTIPLE, values);
+        for (int i = 0; i < WIDTH_MULTIPLE; i++) {
+            to[first + i] =
+                n->type == TYPE_F16 ? f16_from_f32_saturated(values[i]) : bf16_from_f32(values[i]);
+            if (n->type == TYPE_F16 && fabsf(values[i]) > F16_MAX) atomic_fetch_add(&n->n_clamped, 1);
+        }
+    }
+}
+
+static void make_dense_strip(void *context, int index, int thread) {
+    (void)thread;
+    struct packing *t = context;
+    int n_cols = t->matrix->n_cols, strip = t->first_strip + index;
+    h16 *to = (h16 *)t->buffer + (size_t)index * TILE * (size_t)n_cols;
+    for (int r = 0; r < TILE; r++, to += n_cols) {
+        int part = t->spec->swiglu ? strip % 2 : 0, row = (t->spec->swiglu ? strip / 2 : strip) * TILE + r;
+        while (!t->spec->swiglu && part + 1 < t->spec->n_parts && row >= t->spec->parts[part].n_rows)
+            row -= t->spec->parts[part++].n_rows;
+        if (row < t->spec->parts[part].n_rows)
+            narrow_values(t->narrowing, &t->spec->parts[part], row, 0, n_cols, to);
+        else
+            memset(to, 0, (size_t)n_cols * sizeof *to);
+    }
+}
+
+static void scatter_block(struct block_type type, const uint8_t *block, int row, uint8_t *tile) {
+    int offset = type.head;
+    memcpy(tile + block_place(type, row, 0), block, (size_t)offset);
+    for (; offset + PIECE <= type.bytes; offset += PIECE)
+        memcpy(tile + offset * TILE + row * PIECE, block + offset, PIECE);
+    if (offset < type.bytes)
+        memcpy(tile + block_place(type, row, offset), block + offset, (size_t)(type.bytes - offset));
+}
+
+void gpu_pack_strip(struct narrowing *narrowing, const struct tensor *tensor, int index, uint8_t *strip) {
+    struct block_type type = block_type(packed_type(tensor));
+    int first_row = index * TILE, n_rows = MIN(TILE, tensor->n_rows - first_row);
+    size_t tile_bytes = TILE * (size_t)type.bytes;
+    if (n_rows < TILE) memset(strip, 0, (size_t)CEIL_DIV(tensor->n_cols, type.values) * tile_bytes);
+    bool is_float = type_is_float(tensor->type);
+    for (int r = 0; r < n_rows; r++) {
+        const uint8_t *block = tensor_row(tensor, first_row + r);
+        uint8_t *tile = strip;
+        for (int col = 0; col < tensor->n_cols; col += type.values, tile += tile_bytes) {
+            if (is_float) {
+                h16 halves[BLOCK_GROUP] = {0};
+                narrow_values(narrowing, tensor, first_row + r, col, MIN(BLOCK_GROUP, tensor->n_cols - col),
+                              halves);
+                scatter_block(type, (const uint8_t *)halves, r, tile);
+            } else {
+                scatter_block(type, block, r, tile);
+                block += type.bytes;
+            }
+        }
+    }
+}
+
+static void make_packed_strip(void *context, int index, int thread) {
+    (void)thread;
+    struct packing *t = context;
+    gpu_pack_strip(t->narrowing, &t->spec->parts[t->part], t->first_strip + index,
+                   t->buffer + (size_t)index * strip_bytes(t->matrix, t->part));
+}
+
+idem_status gpu_check_columns(int n_cols, idem_error *err) {
+    if (block_strip_bytes(BLOCK_H16, n_cols) <= TRANSFER_BYTES) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_UNSUPPORTED, "a matrix has %d columns, and the GPU takes at most %d", n_cols,
+                TRANSFER_BYTES / TILE / 2);
+}
+
+idem_status gpu_end_packing(struct gpu *gpu, const struct narrowing *narrowing, idem_error *err) {
+    size_t n_clamped = atomic_load(&narrowing->n_clamped);
+    gpu->base.n_clamped_weights += n_clamped;
+    if (n_clamped && gpu->card.rdna != 2) /* which has no bf16 to turn to */
+        return FAIL(err, IDEM_ERR_UNSUPPORTED,
+                    "a weight is beyond 65504, the range of f16 math; use bf16 math");
+    return gpu->card.failure.status == IDEM_OK ? IDEM_OK : card_sync(&gpu->card, err);
+}
+
+void gpu_pack_matrix(struct gpu *gpu, const struct matrix_spec *spec, struct narrowing *narrowing,
+                     uint8_t *to) {
+    struct matrix m = matrix_layout(spec);
+    struct packing t = {.spec = spec, .matrix = &m, .narrowing = narrowing, .buffer = to};
+    if (!m.n_parts) pool_run(gpu->base.pool, make_dense_strip, &t, CEIL_DIV(m.n_dense_rows, TILE));
+    for (; t.part < m.n_parts; t.part++) {
+        t.buffer = to + m.parts[t.part].offset;
+        pool_run(gpu->base.pool, make_packed_strip, &t, CEIL_DIV(m.parts[t.part].n_rows, TILE));
+    }
+}
+
+static void send_strips(struct gpu *gpu, struct packing *t, pool_task *make, int n_strips, uint8_t *to) {
+    size_t n_bytes = strip_bytes(t->matrix, t->part);
+    int most = (int)(TRANSFER_BYTES / n_bytes);
+    for (t->first_strip = 0; t->first_strip < n_strips && (t->buffer = gpu_take_transfer_buffer(gpu));
+         t->first_strip += most) {
+        int count = MIN(most, n_strips - t->first_strip);
+        pool_run(gpu->base.pool, make, t, count);
+        gpu_send_transfer_buffer(gpu, to + (size_t)t->first_strip * n_bytes, (size_t)count * n_bytes);
+    }
+}
+
+static idem_status send_matrix(struct gpu *gpu, const struct matrix_spec *spec, struct matrix *m,
+                               idem_error *err) {
+    TRY(gpu_check_columns(m->n_cols, err));
+    TRY(card_alloc(&gpu->card, m->n_bytes, (void **)&m->data, err));
+    struct narrowing narrowing = {.type = gpu->base.activation_type};
+    struct packing t = {.spec = spec, .matrix = m, .narrowing = &narrowing};
+    if (!m->n_parts) send_strips(gpu, &t, make_dense_strip, CEIL_DIV(m->n_dense_rows, TILE), m->data);
+    for (; t.part < m->n_parts; t.part++)
+        send_strips(gpu, &t, make_packed_strip, CEIL_DIV(m->parts[t.part].n_rows, TILE),
+                    m->data + m->parts[t.part].offset);
+    return gpu_end_packing(gpu, &narrowing, err);
+}
+
+idem_status gpu_matrix_open(struct backend *backend, const struct matrix_spec *spec, struct matrix **out,
+                            idem_error *err) {
+    *out = NULL;
+    struct matrix *matrix = malloc(sizeof *matrix);
+    if (!matrix) return FAIL_NO_MEMORY(err, "a matrix");
+    *matrix = matrix_layout(spec);
+    idem_status status = send_matrix(gpu_of(backend), spec, matrix, err);
+    if (status == IDEM_OK)
+        *out = matrix;
+    else
+        gpu_matrix_close(backend, matrix);
+    return status;
+}
+
+void gpu_matrix_close(struct backend *backend, struct matrix *matrix) {
+    if (matrix) card_free(&gpu_of(backend)->card, matrix->data);
+    free(matrix);
+}

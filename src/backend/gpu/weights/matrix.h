@@ -1,0 +1,75 @@
+/* Matrices on a card, and their products.
+ *
+ * A matrix of float tensors is *dense*: 16-bit rows end to end, a SwiGLU's in alternating strips of 16 gate
+ * and 16 up rows. One with a quantized part, or that gates streams, is *packed*: each part keeps its blocks,
+ * as kernels/args/quant.h lays them out. Both are made of whole strips of 16 rows, the last filled with
+ * zeros. */
+#ifndef IDEM_BACKEND_GPU_WEIGHTS_MATRIX_H
+#define IDEM_BACKEND_GPU_WEIGHTS_MATRIX_H
+
+#include <stdatomic.h>
+
+#include "args/quant.h"
+#include "backend/gpu/internal.h"
+
+struct matrix {
+    uint8_t *data; /* on the card */
+    size_t n_bytes;
+    int n_cols, n_outputs;
+    int n_dense_rows; /* of the dense form, which a packed matrix can be expanded to */
+    bool swiglu;
+    int n_parts; /* 0 if dense */
+    struct {
+        int type, n_rows, first_output;
+        size_t offset;
+    } parts[MATRIX_MAX_PARTS];
+};
+
+static inline int packed_type(const struct tensor *tensor) {
+    return type_is_float(tensor->type) ? BLOCK_H16 : (int)tensor->type;
+}
+
+/* The driver takes large allocations in pages of 2 MiB. */
+static inline size_t gpu_allocation_bytes(size_t n_bytes) {
+    size_t page = n_bytes >= 1 << 20 ? 2 << 20 : 512;
+    return ROUND_UP(n_bytes, page);
+}
+
+/* Rounding float weights to the card's 16-bit type, on many threads. */
+struct narrowing {
+    enum tensor_type type;
+    atomic_size_t n_clamped; /* weights that do not fit f16 */
+};
+
+/* matrix.c */
+idem_status gpu_check_columns(int n_cols, idem_error *err);
+/* Writes one strip of a tensor in host memory. Rows of floats are filled up to whole blocks with zeros. */
+void gpu_pack_strip(struct narrowing *narrowing, const struct tensor *tensor, int index, uint8_t *strip);
+/* Writes a whole matrix in host memory, with all threads. */
+void gpu_pack_matrix(struct gpu *gpu, const struct matrix_spec *spec, struct narrowing *narrowing,
+                     uint8_t *to);
+idem_status gpu_end_packing(struct gpu *gpu, const struct narrowing *narrowing, idem_error *err);
+struct matrix matrix_layout(const struct matrix_spec *spec); /* all but `data` */
+size_t gpu_matrix_bytes(const struct backend *backend, const struct matrix_spec *spec);
+idem_status gpu_matrix_open(struct backend *backend, const struct matrix_spec *spec, struct matrix **out,
+                            idem_error *err);
+void gpu_matrix_close(struct backend *backend, struct matrix *matrix);
+
+/* gemm.c and hopper_gemm.c: the product with 16-bit weights. Old weights are not the work of a recent kernel.
+ */
+void gpu_portable_gemm(struct gpu *gpu, const struct gemm_args *args);
+void gpu_hopper_gemm(struct gpu *gpu, const struct gemm_args *args, bool weights_are_constant);
+
+/* strips.c: the product with the parts of a packed matrix whose bits are set in `parts`. `in` is int8_k_tiles
+ * if `int8`, and otherwise h16. */
+void gpu_multiply_strips(struct gpu *gpu, const struct matrix *matrix, unsigned parts, const void *in,
+                         bool int8, struct product_out out);
+
+/* matmul.c */
+size_t gpu_plan_products(const struct gpu *gpu, const struct workload *workload,
+                         int n_rows); /* scratch bytes */
+void gpu_matmul(struct backend *backend, const struct matrix *matrix, const void *in, int n_rows, void *out,
+                bool f32_out);
+void gpu_embed(struct backend *backend, const struct matrix *table, float *x);
+
+#endif

@@ -1,0 +1,88 @@
+#include "base/json/python.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/json/writer.h"
+
+void python_json_escape(struct buffer *out, const char *bytes, size_t n_bytes) {
+    static const char SPECIAL[] = "\"\\\b\f\n\r\t", ESCAPES[] = "\"\\bfnrt";
+    for (size_t i = 0; i < n_bytes; i++) {
+        const char *special = memchr(SPECIAL, bytes[i], sizeof SPECIAL - 1);
+        if (special)
+            buffer_printf(out, "\\%c", ESCAPES[special - SPECIAL]);
+        else if ((uint8_t)bytes[i] < 0x20)
+            buffer_printf(out, "\\u%04x", bytes[i]);
+        else
+            buffer_append(out, bytes + i, 1);
+    }
+}
+
+static void append_string(struct buffer *out, const char *bytes, size_t n_bytes) {
+    buffer_append_text(out, "\"");
+    python_json_escape(out, bytes, n_bytes);
+    buffer_append_text(out, "\"");
+}
+
+static void append_real(struct buffer *out, double value) {
+    struct buffer number = {0};
+    json_put_double(&number, NULL, value);
+    buffer_append(out, number.data, number.size);
+    out->failed |= number.failed;
+    buffer_free(&number);
+}
+
+/* UTF-8 sorts by bytes as its characters do by code. */
+static int compare_keys(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+static void append_object(struct buffer *out, json_t *object, enum key_order order) {
+    const char **keys = malloc((json_object_size(object) + 1) * sizeof *keys);
+    if (!keys) {
+        out->failed = true;
+        return;
+    }
+    size_t n_keys = 0;
+    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
+        keys[n_keys++] = json_object_iter_key(at);
+    if (order == KEYS_SORTED) qsort(keys, n_keys, sizeof *keys, compare_keys);
+    buffer_append_text(out, "{");
+    for (size_t i = 0; i < n_keys; i++) {
+        if (i) buffer_append_text(out, ", ");
+        append_string(out, keys[i], strlen(keys[i]));
+        buffer_append_text(out, ": ");
+        python_json_append(out, json_object_get(object, keys[i]), order);
+    }
+    buffer_append_text(out, "}");
+    free(keys);
+}
+
+static void append_array(struct buffer *out, json_t *array, enum key_order order) {
+    buffer_append_text(out, "[");
+    for (size_t i = 0; i < json_array_size(array); i++) {
+        if (i) buffer_append_text(out, ", ");
+        python_json_append(out, json_array_get(array, i), order);
+    }
+    buffer_append_text(out, "]");
+}
+
+void python_json_append(struct buffer *out, json_t *value, enum key_order order) {
+    switch (json_typeof(value)) {
+    case JSON_OBJECT: append_object(out, value, order); break;
+    case JSON_ARRAY: append_array(out, value, order); break;
+    case JSON_STRING: append_string(out, json_string_value(value), json_string_length(value)); break;
+    case JSON_INTEGER: buffer_printf(out, "%" JSON_INTEGER_FORMAT, json_integer_value(value)); break;
+    case JSON_REAL: append_real(out, json_real_value(value)); break;
+    case JSON_TRUE: buffer_append_text(out, "true"); break;
+    case JSON_FALSE: buffer_append_text(out, "false"); break;
+    case JSON_NULL: buffer_append_text(out, "null"); break;
+    }
+}
+
+void python_json_append_text(struct buffer *out, json_t *value, enum key_order order) {
+    if (json_is_string(value))
+        buffer_append(out, json_string_value(value), json_string_length(value));
+    else
+        python_json_append(out, value, order);
+}

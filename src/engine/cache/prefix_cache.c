@@ -1,0 +1,258 @@
+#include "engine/cache/prefix_cache.h"
+
+#include "engine/cache/logprobs.h"
+
+idem_status cache_open(struct cache *cache, const idem_model *model, const struct forward_memory *memories,
+                       int n_devices, const struct engine_limits *limits, idem_error *err) {
+    cache->rules = snapshot_rules_make(model, limits->pass_rows);
+    cache->enabled = limits->caches;
+    TRY(space_open(&cache->space, memories, n_devices, limits, err));
+    cache->has_state = cache->space.pools[STATE_BLOCK].block_bytes > 0;
+    return IDEM_OK;
+}
+
+void cache_close(struct cache *cache) { space_close(&cache->space); }
+
+/* ---- Entering and leaving the tree ---- */
+
+/* Moves one of a job's marks, which lie on its path, to another node or to none. */
+static void set_mark(struct node **mark, struct node *node) {
+    if (*mark) (*mark)->n_wanted--;
+    if (node) node->n_wanted++;
+    *mark = node;
+}
+
+/* The node of the job's path that ends at `position`, found from a later one. NULL if memory ran out. */
+static struct node *node_at(struct cache *cache, const idem_job *job, struct node *later, int position) {
+    while (later->end > position) later = later->parent;
+    return tree_reach(&cache->space.tree, later, job->ids, position, NULL);
+}
+
+/* The latest position from which a job gets all that it wants, if its first n_shared tokens are cached with
+ * their logprobs. The logprob of the first token that is not needs the row before it. */
+static int latest_resume(const idem_job *job, int n_shared) {
+    int first_read = logprobs_are_reusable(job) ? MAX(job->next_read, n_shared) : job->next_read;
+    return MIN(n_shared, first_read - 1);
+}
+
+idem_status cache_add(struct cache *cache, idem_job *job, const char *salt, idem_error *err) {
+    if (!cache->enabled) return IDEM_OK;
+    struct place *place = &job->place;
+    struct tree *tree = &cache->space.tree;
+    int n_known = 0;
+    place->root = tree_root(tree, salt ? salt : "");
+    if (place->root)
+        place->leaf = tree_reach(tree, place->root, job->ids, (int)job->result.n_prompt, &n_known);
+    if (!place->leaf) return FAIL_NO_MEMORY(err, "the prefix cache");
+    place->leaf->n_holds++;
+    snapshot_find_turns(&cache->rules, job);
+    place->fork = latest_resume(job, n_known);
+    set_mark(&place->wanted, node_at(cache, job, place->leaf, place->fork));
+    return IDEM_OK;
+}
+
+/* What other jobs have built on, or are waiting for, is theirs too. It was finite, or it would not be here.
+ */
+static void withdraw(struct cache *cache, const idem_job *job, struct node *node) {
+    while (node && node->author == job->serial && !node->children && !node->n_holds) {
+        node_tie(node, KV_BLOCK, NULL);
+        node = tree_prune(&cache->space.tree, node);
+    }
+    for (; node; node = node->parent) {
+        const struct block *snapshot = node->blocks[STATE_BLOCK];
+        if (snapshot && snapshot->usage.author == job->serial && !snapshot->usage.n_hits && !node->n_wanted)
+            node_tie(node, STATE_BLOCK, NULL);
+    }
+}
+
+void cache_remove(struct cache *cache, idem_job *job) {
+    struct place *place = &job->place;
+    if (!place->leaf) return;
+    set_mark(&place->wanted, NULL);
+    set_mark(&place->awaited, NULL);
+    place->leaf->n_holds--;
+    struct node *rest = tree_prune(&cache->space.tree, place->leaf);
+    if (job->result.finish == IDEM_FINISH_ERROR) withdraw(cache, job, rest);
+    *place = (struct place){0};
+}
+
+/* ---- Resuming ---- */
+
+static bool ends_page(const struct node *node) { return node->end % PAGE_TOKENS == 0; }
+
+/* Another job's reading helps only if it leaves the logprobs that this one needs. */
+static int resume_after(const idem_job *job, const struct node *claimed) {
+    const idem_request *reader = &claimed->reader->request;
+    bool leaves_scores = reader->prompt_logprobs && reader->n_top >= job->request.n_top;
+    return leaves_scores ? latest_resume(job, claimed->end) : MIN(claimed->end, job->next_read - 1);
+}
+
+static void await_reader(struct cache *cache, idem_job *job, int position) {
+    struct place *place = &job->place;
+    struct node *node = place->leaf;
+    while (node->end > position && !node->reader) node = node->parent;
+    int later = node->end > position ? resume_after(job, node) : 0;
+    node = later > position ? node_at(cache, job, node, later) : NULL;
+    set_mark(&place->awaited, node && node->reader ? node : NULL);
+}
+
+bool cache_waits(const idem_job *job) { return job->place.awaited && job->place.awaited->reader; }
+
+struct offer cache_look(struct cache *cache, idem_job *job) {
+    int n_pages = CEIL_DIV((int)job->result.n_tokens, PAGE_TOKENS), n_pinned = 0;
+    struct offer offer = {0, n_pages};
+    if (!job->place.leaf) return offer;
+    for (const struct node *node = job->place.root; node != job->place.leaf;) {
+        node = tree_child(node, job->ids);
+        logprobs_reuse(node, job);
+    }
+    int latest = job->next_read - 1;
+    for (const struct node *node = job->place.root; node != job->place.leaf && node->end < latest;) {
+        node = tree_child(node, job->ids);
+        const struct block *page = node->blocks[KV_BLOCK];
+        if (!page && ends_page(node)) break;
+        if (!page) continue;
+        if (ends_page(node) && node->end <= latest && page->n_pins) n_pinned++;
+        if (!cache->has_state || (node->blocks[STATE_BLOCK] && node->end <= latest))
+            offer = (struct offer){MIN(node->end, latest), n_pages - n_pinned};
+    }
+    await_reader(cache, job, offer.position);
+    return offer;
+}
+
+static void set_page(idem_job *job, int index, struct block *block) {
+    job->blocks[index] = block;
+    job->pages[index] = block->index;
+}
+
+/* All that the job resumes from is pinned before any room is made. Whole pages are shared. The page that it
+ * will write to is copied. */
+static void resume(struct cache *cache, idem_job *job, const struct node *last) {
+    struct space *space = &cache->space;
+    struct place *place = &job->place;
+    job->n_pages = CEIL_DIV(last->end, PAGE_TOKENS);
+    for (const struct node *node = last; node->parent; node = node->parent) {
+        if (node != last && !ends_page(node)) continue;
+        int index = node->start / PAGE_TOKENS;
+        block_pin(job->blocks[index] = node->blocks[KV_BLOCK]);
+        job_note_saturated(job, index, node->saturated & UINT64_MAX >> (-node->end & (PAGE_TOKENS - 1)));
+    }
+    if (cache->has_state) {
+        block_pin(last->blocks[STATE_BLOCK]);
+        place->state = space_take_copy(space, STATE_BLOCK, last->blocks[STATE_BLOCK]);
+    }
+    int n_whole = last->end / PAGE_TOKENS;
+    for (int i = 0; i < n_whole; i++) {
+        space_fetch(space, KV_BLOCK, job->blocks[i]);
+        set_page(job, i, job->blocks[i]);
+    }
+    if (n_whole < job->n_pages)
+        set_page(job, n_whole, space_take_copy(space, KV_BLOCK, job->blocks[n_whole]));
+}
+
+/* A reader that leaves logprobs serves more jobs than one that does not. */
+static void claim(idem_job *job) {
+    for (struct node *node = job->place.leaf; node != job->place.cursor; node = node->parent)
+        if (!node->reader || job->request.prompt_logprobs) node->reader = job;
+}
+
+static void release_claims(const idem_job *job) {
+    for (struct node *node = job->place.leaf; node != job->place.cursor; node = node->parent)
+        if (node->reader == job) node->reader = NULL;
+}
+
+void cache_start(struct cache *cache, idem_job *job, struct offer offer) {
+    struct place *place = &job->place;
+    struct node *last = offer.position ? node_at(cache, job, place->leaf, offer.position) : NULL;
+    place->cursor = last ? last : place->root;
+    place->last_snapshot = job->position = last ? last->end : 0;
+    if (last)
+        resume(cache, job, last);
+    else if (cache->has_state)
+        place->state = space_take(&cache->space, STATE_BLOCK);
+    job->slot = place->state ? place->state->index : 0;
+    set_mark(&place->wanted, NULL);
+    set_mark(&place->awaited, NULL);
+    if (!job->uncacheable) claim(job);
+}
+
+void cache_grow(struct cache *cache, idem_job *job) {
+    set_page(job, job->n_pages++, space_take(&cache->space, KV_BLOCK));
+}
+
+/* ---- Keeping ---- */
+
+static bool keeps(const idem_job *job) {
+    return job->place.leaf && !job->uncacheable && job->result.finish != IDEM_FINISH_ERROR;
+}
+
+int cache_cut(const struct cache *cache, idem_job *job, int end) {
+    job->place.point = cache->has_state && keeps(job) ? snapshot_next(&cache->rules, job, end) : 0;
+    return job->place.point ? job->place.point : end;
+}
+
+static void keep_node(struct node *node, const idem_job *job) {
+    int index = node->start / PAGE_TOKENS;
+    if (!node->blocks[KV_BLOCK]) node->author = job->serial;
+    node_tie(node, KV_BLOCK, job->blocks[index]);
+    node->saturated = job->saturated[index];
+    logprobs_keep(node, job);
+    if (node->reader == job) node->reader = NULL;
+}
+
+/* Puts all that the job has read in the tree, and returns the node that ends there, or NULL if memory ran
+ * out. The job's pages replace any that the nodes had, back to the start of a page: they hold the same bits,
+ * and they cannot be evicted from under the nodes that follow while it runs. */
+static struct node *commit(struct cache *cache, idem_job *job) {
+    struct place *place = &job->place;
+    struct node *last = tree_reach(&cache->space.tree, place->cursor, job->ids, job->position, NULL);
+    if (!last) return NULL;
+    if (last->end > place->leaf->end) {
+        place->leaf->n_holds--;
+        place->leaf = last;
+        last->n_holds++;
+    }
+    int first = place->cursor->end / PAGE_TOKENS * PAGE_TOKENS;
+    for (struct node *node = last; node->end > first; node = node->parent) keep_node(node, job);
+    /* The last row gave the logprob of the token after it, which a job that resumes here will not read. */
+    if (last != place->leaf) logprobs_keep(tree_child(last, job->ids), job);
+    return place->cursor = last;
+}
+
+/* Generated tokens enter the tree only with a snapshot, or it would get a node for each. */
+void cache_keep(struct cache *cache, idem_job *job) {
+    struct place *place = &job->place;
+    bool is_point =
+        job->position == place->point || job->position - place->last_snapshot >= cache->rules.stride;
+    if (place->cursor == place->leaf && !is_point) return;
+    struct node *node = keeps(job) ? commit(cache, job) : NULL;
+    if (!node) {
+        job->uncacheable = true;
+        release_claims(job);
+    } else if (is_point) {
+        place->last_snapshot = job->position;
+        if (cache->has_state && !node->blocks[STATE_BLOCK])
+            space_copy_snapshot(&cache->space, node, place->state,
+                                (struct usage){.is_likely = node->n_wanted || snapshot_is_likely(job),
+                                               .author = job->serial});
+    }
+}
+
+/* The job's own state becomes the last snapshot, with no copy. Pages are released last to first, which is the
+ * order in which they should be evicted. */
+void cache_stop(struct cache *cache, idem_job *job) {
+    struct place *place = &job->place;
+    struct node *node = keeps(job) && job->position ? commit(cache, job) : NULL;
+    release_claims(job);
+    if (node && place->state && !node->blocks[STATE_BLOCK])
+        space_set_snapshot(&cache->space, node, place->state,
+                           (struct usage){.is_likely = true, .author = job->serial});
+    if (node && !job->result.finish) set_mark(&place->wanted, node);
+    if (place->state) block_unpin(place->state);
+    place->state = NULL;
+    while (job->n_pages) {
+        struct block *page = job->blocks[--job->n_pages];
+        page->usage.n_saved = MAX(page->usage.n_saved, job->position);
+        block_unpin(page);
+    }
+}

@@ -1,0 +1,84 @@
+#include "engine/cache/snapshots.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "engine/cache/tree.h"
+#include "text/tokenizer/tokenizer.h"
+
+enum {
+    TAIL_TOKENS = 32, /* prompts often differ in no more than this many last tokens */
+    MIN_STRIDE = 1024,
+    TURN_THINNING = 4 /* turns lie at least this share of their distance from the prompt's end apart */
+};
+
+static int32_t find_turn_tag(const idem_model *model) {
+    static const char TAG[] = "<|im_start|>";
+    int32_t *ids = NULL;
+    size_t n_ids = 0;
+    if (model->tokenizer) tokenizer_encode(model->tokenizer, TAG, strlen(TAG), &ids, &n_ids, NULL);
+    int32_t tag = n_ids == 1 ? ids[0] : -1;
+    free(ids);
+    return tag;
+}
+
+/* With passes of 4096 rows, the gain is about what the shortest pass costs. */
+struct snapshot_rules snapshot_rules_make(const idem_model *model, int pass_rows) {
+    return (struct snapshot_rules){.turn_tag = find_turn_tag(model),
+                                   .min_gain = MAX(pass_rows / 32, 8),
+                                   .min_gap = MAX(pass_rows / 8, 32),
+                                   .stride = MAX(pass_rows / 2, MIN_STRIDE)};
+}
+
+void snapshot_find_turns(const struct snapshot_rules *rules, idem_job *job) {
+    for (int position = 1; position < (int)job->result.n_prompt; position++) {
+        if (job->ids[position] != rules->turn_tag) continue;
+        if (!job->place.second_turn) job->place.second_turn = position;
+        job->place.last_turn = position;
+    }
+}
+
+/* The last page boundary before the tail and the one token that a scoring job reads again. On a boundary the
+ * cut splits neither a page nor a chunk of the recurrence. */
+static int tail_point(const idem_job *job) {
+    return MAX((int)job->result.n_prompt - TAIL_TOKENS - 1, 0) / PAGE_TOKENS * PAGE_TOKENS;
+}
+
+static int next_turn(const struct snapshot_rules *rules, const idem_job *job, int end) {
+    int tail = tail_point(job);
+    for (int position = job->position + 1; position <= MIN(end, tail - rules->min_gap); position++) {
+        if (job->ids[position] != rules->turn_tag) continue;
+        int gain = position - job->place.last_snapshot, rest = tail - position;
+        if (gain >= MAX(rules->min_gap, rest / TURN_THINNING)) return position;
+    }
+    return 0;
+}
+
+static int next_wanted(const idem_job *job, int end) {
+    for (const struct node *node = job->place.cursor; node != job->place.leaf;) {
+        node = tree_child(node, job->ids);
+        if (node->end > end) break;
+        if (node->n_wanted && !node->blocks[STATE_BLOCK] && node->end > job->position) return node->end;
+    }
+    return 0;
+}
+
+static int earlier(int point, int other) { return !point || (other && other < point) ? other : point; }
+
+int snapshot_next(const struct snapshot_rules *rules, const idem_job *job, int end) {
+    const struct place *place = &job->place;
+    int point = earlier(next_wanted(job, end), next_turn(rules, job, end)), tail = tail_point(job);
+    bool tail_is_covered = place->last_snapshot >= (int)job->result.n_prompt - TAIL_TOKENS - PAGE_TOKENS;
+    if (!tail_is_covered && tail > job->position && tail <= end) point = earlier(point, tail);
+    const int likely[] = {place->fork, place->second_turn, place->last_turn};
+    for (size_t i = 0; i < COUNT_OF(likely); i++)
+        if (likely[i] > job->position && likely[i] <= end &&
+            likely[i] - place->last_snapshot >= rules->min_gain)
+            point = earlier(point, likely[i]);
+    return point;
+}
+
+bool snapshot_is_likely(const idem_job *job) {
+    return job->position == job->place.second_turn || job->position == job->place.fork ||
+           job->position >= tail_point(job);
+}

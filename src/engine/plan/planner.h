@@ -1,0 +1,90 @@
+/* What the files of the planner share: plan.c plans for what fits the device, plan_streaming.c for weights
+ * that do not, plan_pages.c for a KV that does not, and plan_split.c for several devices. */
+#ifndef IDEM_ENGINE_PLAN_PLANNER_H
+#define IDEM_ENGINE_PLAN_PLANNER_H
+
+#include "engine/plan/plan.h"
+
+enum {
+    CHUNK_STEP = 64,  /* a default chunk is a multiple of every back end's tiles */
+    MIN_SNAPSHOTS = 4 /* of the default cache; these come before the last of the context */
+};
+
+struct sizes {
+    int context, chunk, n_sequences;
+    int n_snapshots, n_cache_pages;
+    int page_limit; /* of pages on the device; any others are in mapped host memory. 0 for none */
+};
+
+struct bytes {
+    struct forward_bytes parts;
+    size_t kv, states, cache;
+    size_t mapped; /* pages in host memory, which the others leave out */
+};
+
+static inline size_t total_bytes(const struct bytes *bytes) {
+    return bytes->parts.weights + bytes->kv + bytes->states + bytes->parts.scratch + bytes->cache;
+}
+
+/* With several devices a chunk is a piece of a pass. Otherwise all is 0. */
+struct pieces {
+    int chunk_share; /* of the default chunk */
+    int max_count, max_pass_rows;
+};
+
+struct planner {
+    const idem_model *model;
+    struct backend *backend;
+    size_t host_room;   /* that offloaded weights and mapped pages may take */
+    struct sizes sizes; /* always fits */
+    struct placement placement;
+    size_t n_bytes; /* what those two take */
+    idem_error *err;
+    struct pieces pieces;
+};
+
+/* plan.c */
+/* Sets the sizes and the placement, or fails with the reason why nothing fits. */
+idem_status planner_choose(struct planner *planner, const idem_engine_options *options, size_t available);
+/* After the sizes have been lowered: sets the placement again, or fails likewise. */
+idem_status planner_confirm(struct planner *planner, const idem_engine_options *options, size_t available);
+/* Adds up the plans of devices that have the same sizes. */
+idem_status planner_conclude(const struct planner *planners, const size_t *available, int n_devices,
+                             const idem_engine_options *options, idem_plan *plan,
+                             struct engine_limits *limits);
+struct forward_limits planner_limits(const struct planner *planner, struct sizes sizes);
+idem_status planner_measure(const struct planner *planner, struct sizes sizes, struct bytes *bytes);
+/* Raises *size, a field of planner->sizes, as far towards `wanted` as fits `budget`, in whole steps. */
+idem_status planner_grow(struct planner *planner, int *size, int wanted, int step, size_t budget);
+/* The memory in use plus one share of what is left of the budget. */
+size_t planner_share(const struct planner *planner, size_t budget, size_t n_shares);
+int planner_default_chunk(const struct planner *planner);
+
+/* plan_pages.c */
+/* With the least sizes: sets the limit that the options give, or a low one if the context does not fit. */
+idem_status planner_limit_pages(struct planner *planner, const idem_engine_options *options,
+                                size_t available);
+/* In the second case: grows what the options leave open, and gives the rest to the weights and then the
+ * pages. */
+idem_status planner_grow_overflowing(struct planner *planner, const idem_engine_options *options,
+                                     size_t budget);
+
+/* plan_streaming.c */
+/* The least sizes, with those that the options leave open raised to what is worth having. */
+struct sizes planner_useful_sizes(const struct planner *planner, const idem_engine_options *options);
+/* The host memory that may be pinned now. */
+size_t planner_host_room(void);
+/* Keeps as much of the weights on the device as fits `budget` beside the sizes, or else as little as can be.
+ */
+idem_status planner_place(struct planner *planner, size_t budget);
+/* With the least sizes: places the weights that no default may displace. Those are all of them if that leaves
+ * enough room, or else all but the experts if that does, or else as few as can be. */
+idem_status planner_start_offload(struct planner *planner, const idem_engine_options *options,
+                                  size_t available);
+/* Then grows what the options leave open, and gives the rest back to the weights. */
+idem_status planner_grow_offload(struct planner *planner, const idem_engine_options *options, size_t budget);
+/* For sizes that do not fit: fails if more host memory would make them fit. Otherwise `bytes` is the least
+ * that they would take with any. */
+idem_status planner_blame_host(struct planner *planner, size_t available, struct bytes *bytes);
+
+#endif

@@ -1,0 +1,73 @@
+/* What the files of the forward pass share: memory.c takes the memory, layer.c queues a
+ * layer, and forward.c a pass and the head. */
+#ifndef IDEM_FORWARD_STATE_H
+#define IDEM_FORWARD_STATE_H
+
+#include "forward/device_weights.h"
+#include "forward/forward.h"
+#include "forward/rope.h"
+
+/* The arrays that a pass works in, which share one allocation. The first three are all that one layer leaves
+ * to the next. */
+enum array {
+    RESIDUAL, /* f32 [rows][residual_width] */
+    DELTA,    /* [rows][hidden]: a block's output, which the next norm adds to the residual */
+    LOW,      /* f32 [rows][hc_low_width]: the down-projection that goes with DELTA */
+    NORMED,   /* [rows][hidden]: a block's input; after a pass, the head's */
+    WIDE,     /* projections, a SwiGLU's outputs, or the normed streams */
+    HEADS,    /* a mixer's heads, or the n-gram embeddings */
+    ROUTES,   /* f32 [rows][n_experts + 1] */
+    SELECTED, /* int32 [rows][n_kept_blocks] */
+    KEPT,     /* [pass rows][hidden]: the head's input, if a pass comes as several batches */
+    GATHERED, /* [logit rows][hidden] */
+    LOGITS,   /* f32 [logit rows][vocab] */
+    N_ARRAYS
+};
+
+/* Where one layer's parts start, in bytes. */
+struct layer_place {
+    size_t kv, block_keys;     /* in a page */
+    size_t mixer, ple_history; /* in a slot; an attention mixer keeps its indexer's raw keys there */
+};
+
+/* A page holds what its tokens leave in every attention layer, and a slot all the rest of one sequence's
+ * state, each in one contiguous range, so that it can be copied whole. */
+struct layout {
+    size_t page_bytes, slot_bytes;
+    size_t offsets[N_ARRAYS], array_bytes;
+    size_t carried_row_bytes[LOW + 1];
+    enum array head_input;
+};
+
+struct forward {
+    const idem_model *model;
+    struct backend *backend;
+    struct layout layout;
+    struct layer_place *places; /* [n_layers] */
+    struct device_weights weights;
+    struct rope rope;
+    uint8_t *pages, *slots, *arrays; /* device */
+    struct mapping mapped_pages;
+    void *ngram_embeddings; /* host [rows][ngram_width], on their way to HEADS */
+};
+
+static inline void *array(const struct forward *forward, enum array name) {
+    return forward->arrays + forward->layout.offsets[name];
+}
+
+static inline void *mapped_part(const struct forward *forward, size_t offset) {
+    return forward->mapped_pages.device ? forward->mapped_pages.device + offset : NULL;
+}
+
+/* The rows from `first` to the end of a batch. */
+struct row_range {
+    int first, count;
+};
+
+/* Queues one layer. The rows before `kept` stop once they have fed its mixer. */
+void forward_layer(struct forward *forward, int index, const struct batch *batch,
+                   const int32_t *const *sequences, struct row_range kept);
+/* Queues what follows the last layer, up to the head's input. */
+void forward_finish(struct forward *forward, struct row_range rows);
+
+#endif

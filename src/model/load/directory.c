@@ -1,0 +1,388 @@
+/* A model from a Hugging Face directory: config.json becomes the configuration, with transformers' defaults.
+ */
+#include "formats/diagnose.h"
+#include "formats/json_file.h"
+#include "formats/safetensors.h"
+#include "model/load/load.h"
+#include "text/tokenizer/tokenizer.h"
+
+#include <dirent.h>
+#include <stdlib.h>
+
+enum { REQUIRED = -1 };
+
+static const struct family {
+    const char *model_type;
+    enum architecture architecture;
+    int head_size, n_kv_heads; /* 0 to derive them from the other sizes */
+    int context;
+    double rope_share;
+} FAMILIES[] = {
+    {"qwen3_5", ARCHITECTURE_QWEN35, 256, 4, 32768, 0.25},
+    {"qwen3_5_text", ARCHITECTURE_QWEN35, 256, 4, 32768, 0.25},
+    {"qwen3_5_moe", ARCHITECTURE_QWEN35_MOE, 256, 2, 32768, 0.25},
+    {"qwen3_5_moe_text", ARCHITECTURE_QWEN35_MOE, 256, 2, 32768, 0.25},
+    {"qwen4_exp", ARCHITECTURE_FLASH_NEXT, 256, 2, 32768, 1},
+    {"qwen4_exp_text", ARCHITECTURE_FLASH_NEXT, 256, 2, 32768, 1},
+    {"qwen3", ARCHITECTURE_QWEN3, 128, 0, 32768, 1},
+    {"llama", ARCHITECTURE_LLAMA, 0, 0, 2048, 1},
+};
+
+/* A field that changes the computation unless it has the value that idem assumes. False counts as 0. */
+struct fixed_field {
+    const char *key;
+    double value;
+    const char *feature;
+};
+
+static const struct fixed_field FIXED_FIELDS[] = {
+    {"attention_bias", 0, "an attention bias"},
+    {"mlp_bias", 0, "a feed-forward bias"},
+    {"use_sliding_window", 0, "sliding-window attention"},
+    {"linear_conv_kernel_dim", GDN_CONV_TAPS, "a convolution of other than 4 taps"},
+    {"linear_key_head_dim", GDN_HEAD_SIZE, "a linear-attention head size other than 128"},
+    {"linear_value_head_dim", GDN_HEAD_SIZE, "a linear-attention head size other than 128"},
+};
+
+static const struct fixed_field FIXED_NEXT_FIELDS[] = {
+    {"hc_count", HC_WIDTH, "other than 4 residual streams"},
+    {"indexer_n_heads", QSA_HEADS, "an indexer of other than 4 heads"},
+    {"indexer_kv_heads", 1, "an indexer with several keys"},
+    {"indexer_head_dim", QSA_HEAD_SIZE, "an indexer head size other than 128"},
+    {"indexer_compress_ratio", QSA_BLOCK, "indexer blocks of other than 4 tokens"},
+};
+
+static const struct fixed_field FIXED_YARN_FIELDS[] = {
+    {"beta_fast", 32, "a custom YaRN ramp"},
+    {"beta_slow", 1, "a custom YaRN ramp"},
+    {"truncate", 1, "a custom YaRN ramp"},
+    {"attention_factor", -1, "a custom YaRN attention factor"}, /* so only null passes */
+    {"mscale_all_dim", 0, "a custom YaRN attention factor"},    /* without it, mscale is ignored */
+};
+
+struct fields {
+    const json_t *object; /* may be NULL */
+    const char *path;
+    idem_error *err;
+};
+
+/* NULL for a field that is absent or null. */
+static const json_t *get(const struct fields *fields, const char *key) {
+    const json_t *value = json_object_get(fields->object, key);
+    return json_is_null(value) ? NULL : value;
+}
+
+static idem_status wrong_kind(const struct fields *fields, const char *key, const char *kind) {
+    return FAIL(fields->err, IDEM_ERR_FORMAT, "%s: '%s' must be %s", fields->path, key, kind);
+}
+
+static idem_status get_size(const struct fields *fields, const char *key, int fallback, int high, int *out) {
+    const json_t *value = get(fields, key);
+    if (!value && fallback == REQUIRED)
+        return FAIL(fields->err, IDEM_ERR_FORMAT, "%s: '%s' is missing", fields->path, key);
+    int64_t size = fallback;
+    if (value && !json_whole_number(value, 1, high, &size))
+        return FAIL(fields->err, IDEM_ERR_FORMAT, "%s: '%s' must be a whole number from 1 to %d",
+                    fields->path, key, high);
+    *out = (int)size;
+    return IDEM_OK;
+}
+
+/* These three leave *out as it was if the field is absent. */
+static idem_status get_number(const struct fields *fields, const char *key, double *out) {
+    const json_t *value = get(fields, key);
+    if (value && !json_is_number(value)) return wrong_kind(fields, key, "a number");
+    if (value) *out = json_number_value(value);
+    return IDEM_OK;
+}
+
+static idem_status get_text(const struct fields *fields, const char *key, const char **out) {
+    const json_t *value = get(fields, key);
+    if (value && !json_is_string(value)) return wrong_kind(fields, key, "a string");
+    if (value) *out = json_string_value(value);
+    return IDEM_OK;
+}
+
+static idem_status get_object(const struct fields *fields, const char *key, struct fields *out) {
+    const json_t *value = get(fields, key);
+    if (value && !json_is_object(value)) return wrong_kind(fields, key, "an object");
+    if (json_object_size(value)) out->object = value;
+    return IDEM_OK;
+}
+
+static idem_status refuse_field(const struct fields *fields, const char *key, const char *feature) {
+    return FAIL(fields->err, IDEM_ERR_UNSUPPORTED,
+                "%s: '%s' asks for %s, which is not supported in this version", fields->path, key, feature);
+}
+
+static idem_status check_fixed(const struct fields *fields, const struct fixed_field *fixed, size_t n_fixed) {
+    for (size_t i = 0; i < n_fixed; i++) {
+        const json_t *value = get(fields, fixed[i].key);
+        if (!value) continue;
+        bool is_scalar = json_is_boolean(value) || json_is_number(value);
+        if (!is_scalar || (json_is_true(value) ? 1 : json_number_value(value)) != fixed[i].value)
+            return refuse_field(fields, fixed[i].key, fixed[i].feature);
+    }
+    return IDEM_OK;
+}
+
+static idem_status check_features(const struct fields *fields, enum architecture architecture) {
+    const json_t *quantization = get(fields, "quantization_config");
+    const char *method = json_string_value(json_object_get(quantization, "quant_method"));
+    /* An n-gram table may be FP8. Any other tensor of that type is refused when it is reached. */
+    bool may_be_sound = architecture == ARCHITECTURE_FLASH_NEXT && method && !strcmp(method, "fp8");
+    if ((quantization && !may_be_sound) || get(fields, "quantization")) {
+        return FAIL(
+            fields->err, IDEM_ERR_UNSUPPORTED,
+            "%s: a checkpoint quantized with %s is not supported; use the BF16 original or a GGUF file",
+            fields->path, method ? excerpt_text(method).text : "MLX or a like method");
+    }
+    const char *activation = "silu";
+    TRY(get_text(fields, "hidden_act", &activation));
+    if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
+        return refuse_field(fields, "hidden_act", "an activation other than silu");
+    if (json_array_size(get(fields, "mlp_only_layers")))
+        return refuse_field(fields, "mlp_only_layers", "dense layers among those with experts");
+    return check_fixed(fields, FIXED_FIELDS, COUNT_OF(FIXED_FIELDS));
+}
+
+static idem_status read_family(const struct fields *root, const struct family **out) {
+    const char *model_type = NULL;
+    TRY(get_text(root, "model_type", &model_type));
+    if (!model_type) return FAIL(root->err, IDEM_ERR_FORMAT, "%s: 'model_type' is missing", root->path);
+    for (size_t i = 0; i < COUNT_OF(FAMILIES); i++) {
+        *out = &FAMILIES[i];
+        if (!strcmp(model_type, FAMILIES[i].model_type)) return IDEM_OK;
+    }
+    return refuse_architecture(root->path, excerpt_text(model_type).text, root->err);
+}
+
+static idem_status read_experts(const struct fields *text, enum architecture architecture,
+                                struct model_config *config) {
+    bool is_next = architecture == ARCHITECTURE_FLASH_NEXT;
+    TRY(get_size(text, "num_experts", is_next ? 512 : 256, MAX_WIDTH, &config->moe.n_experts));
+    TRY(get_size(text, "num_experts_per_tok", is_next ? 10 : 8, MAX_WIDTH, &config->moe.n_chosen));
+    TRY(get_size(text, "moe_intermediate_size", 512, MAX_WIDTH, &config->moe.ffn_size));
+    TRY(get_size(text, "shared_expert_intermediate_size", 512, MAX_WIDTH, &config->ffn_size));
+    const json_t *renormalizes = is_next ? get(text, "norm_topk_prob") : NULL;
+    if (renormalizes && !json_is_boolean(renormalizes))
+        return wrong_kind(text, "norm_topk_prob", "true or false");
+    config->moe.softmax_over_all = json_is_false(renormalizes);
+    return IDEM_OK;
+}
+
+static idem_status read_sizes(const struct fields *text, const struct family *family,
+                              struct model_config *config) {
+    struct attention_shape *attention = &config->attention;
+    TRY(get_size(text, "num_hidden_layers", REQUIRED, MAX_LAYERS, &config->n_layers));
+    TRY(get_size(text, "hidden_size", REQUIRED, MAX_WIDTH, &config->hidden_size));
+    if (has_experts(family->architecture))
+        TRY(read_experts(text, family->architecture, config));
+    else
+        TRY(get_size(text, "intermediate_size", REQUIRED, MAX_WIDTH, &config->ffn_size));
+    TRY(get_size(text, "vocab_size", REQUIRED, MAX_VOCAB, &config->n_vocab));
+    TRY(get_size(text, "max_position_embeddings", family->context, MAX_CONTEXT, &config->max_context));
+    TRY(get_size(text, "num_attention_heads", REQUIRED, MAX_HEADS, &attention->n_heads));
+    TRY(get_size(text, "num_key_value_heads", family->n_kv_heads ? family->n_kv_heads : attention->n_heads,
+                 MAX_HEADS, &attention->n_kv_heads));
+    TRY(get_size(text, "head_dim",
+                 family->head_size ? family->head_size : config->hidden_size / attention->n_heads, MAX_WIDTH,
+                 &attention->head_size));
+    TRY(get_size(text, "linear_num_key_heads", 16, MAX_HEADS, &config->gdn.n_key_heads));
+    TRY(get_size(text, "linear_num_value_heads", 32, MAX_HEADS, &config->gdn.n_value_heads));
+    double epsilon = 1e-6;
+    TRY(get_number(text, "rms_norm_eps", &epsilon));
+    config->epsilon = (float)epsilon;
+    return IDEM_OK;
+}
+
+static idem_status read_yarn(const struct fields *text, const struct fields *rope,
+                             struct model_config *config) {
+    static const char ORIGINAL[] = "original_max_position_embeddings";
+    int *original = &config->rope.original_context;
+    TRY(check_fixed(rope, FIXED_YARN_FIELDS, COUNT_OF(FIXED_YARN_FIELDS)));
+    TRY(get_size(rope, ORIGINAL, config->max_context, MAX_CONTEXT, original));
+    TRY(get_size(text, ORIGINAL, *original, MAX_CONTEXT, original));
+    config->rope.yarn_factor = (double)config->max_context / *original;
+    return get_number(rope, "factor", &config->rope.yarn_factor);
+}
+
+/* Older files keep theta beside a `rope_scaling` object, which replaces `rope_parameters` if both are there.
+ */
+static idem_status read_rope(const struct fields *text, const struct family *family,
+                             struct model_config *config) {
+    struct fields rope = {.path = text->path, .err = text->err};
+    TRY(get_object(text, "rope_parameters", &rope));
+    TRY(get_object(text, "rope_scaling", &rope));
+    if (get(&rope, "full_attention")) return refuse_field(&rope, "rope_parameters", "rope by kind of layer");
+    config->rope = (struct rope_config){.theta = 1e4, .yarn_factor = 1};
+    TRY(get_number(text, "rope_theta", &config->rope.theta));
+    TRY(get_number(&rope, "rope_theta", &config->rope.theta));
+
+    double share = family->rope_share;
+    TRY(get_number(text, "partial_rotary_factor", &share));
+    TRY(get_number(&rope, "partial_rotary_factor", &share));
+    if (!(share > 0 && share <= 1)) return wrong_kind(text, "partial_rotary_factor", "above 0 and at most 1");
+    config->attention.rope_size = (int)(config->attention.head_size * share);
+
+    const char *type = "default";
+    TRY(get_text(&rope, "type", &type));
+    TRY(get_text(&rope, "rope_type", &type));
+    if (!strcmp(type, "default")) return IDEM_OK;
+    if (!strcmp(type, "yarn")) return read_yarn(text, &rope, config);
+    return FAIL(text->err, IDEM_ERR_UNSUPPORTED,
+                "%s: the rope scaling is '%s'; the only one supported is YaRN", text->path,
+                excerpt_text(type).text);
+}
+
+static idem_status read_layers(const struct fields *text, idem_model *model) {
+    bool hybrid = is_hybrid(model->architecture);
+    int interval = 1;
+    if (hybrid) TRY(get_size(text, "full_attention_interval", 4, MAX_LAYERS, &interval));
+    TRY(model_add_layers(model, interval, text->err));
+    const json_t *kinds = get(text, "layer_types");
+    if (!kinds) return IDEM_OK;
+    if (json_array_size(kinds) != (size_t)model->config.n_layers)
+        return wrong_kind(text, "layer_types", "a list with one entry for each layer");
+    for (int i = 0; i < model->config.n_layers; i++) {
+        const char *kind = json_string_value(json_array_get(kinds, (size_t)i));
+        if (!kind) return wrong_kind(text, "layer_types", "a list of strings");
+        bool is_gdn = hybrid && !strcmp(kind, "linear_attention");
+        bool is_sparse = model->architecture == ARCHITECTURE_FLASH_NEXT &&
+                         (!strcmp(kind, "indexed_attention") || !strcmp(kind, "qwen_sparse_attention"));
+        if (!is_gdn && !is_sparse && strcmp(kind, "full_attention") != 0)
+            return refuse_field(text, "layer_types", excerpt_text(kind).text);
+        model->layers[i].kind = is_gdn ? MIXER_GDN : MIXER_ATTENTION;
+    }
+    return IDEM_OK;
+}
+
+static idem_status read_ngram_sizes(const struct fields *text, struct model_config *config) {
+    struct ngram_config *ngrams = &config->ngrams;
+    int width;
+    TRY(get_size(text, "ngram_size", 3, MAX_HEADS, &ngrams->size));
+    TRY(get_size(text, "heads_per_ngram", 8, MAX_HEADS, &ngrams->heads_per_size));
+    TRY(get_size(text, "ple_conv_kernel_size", 4, MAX_WIDTH, &config->hc.ple_taps));
+    TRY(get_size(text, "ple_embed_dim", config->hidden_size, MAX_WIDTH, &width));
+    int n_heads = MAX(ngram_heads(ngrams), 1);
+    if (width % n_heads) return wrong_kind(text, "ple_embed_dim", "a multiple of the number of n-gram heads");
+    ngrams->row_width = width / n_heads;
+    const json_t *eos = get(text, "eos_token_id");
+    int64_t id;
+    if (!json_whole_number(json_is_array(eos) ? json_array_get(eos, 0) : eos, 0, INT32_MAX, &id))
+        return wrong_kind(text, "eos_token_id", "an id, or a list that starts with one: the n-grams need it");
+    ngrams->eos = (int32_t)id;
+    return IDEM_OK;
+}
+
+static idem_status read_ngrams(const struct fields *text, idem_model *model) {
+    const json_t *layers = get(text, "ple_layer_ids");
+    if (layers && !json_is_array(layers)) return wrong_kind(text, "ple_layer_ids", "a list");
+    for (size_t i = 0; i < json_array_size(layers); i++) {
+        int64_t number;
+        if (!json_whole_number(json_array_get(layers, i), 1, INT32_MAX, &number))
+            return wrong_kind(text, "ple_layer_ids", "a list of layers, which count from 1");
+        TRY(model_add_ngrams(model, text->path, number - 1, text->err));
+    }
+    return json_array_size(layers) ? read_ngram_sizes(text, &model->config) : IDEM_OK;
+}
+
+static idem_status read_flash_next(const struct fields *text, idem_model *model) {
+    const char *gate = "silu";
+    int budget;
+    TRY(check_fixed(text, FIXED_NEXT_FIELDS, COUNT_OF(FIXED_NEXT_FIELDS)));
+    TRY(get_size(text, "hc_lowrank", 320, MAX_WIDTH, &model->config.hc.rank));
+    TRY(get_text(text, "output_gate_type", &gate));
+    model->config.gdn.sigmoid_gate = !strcmp(gate, "sigmoid");
+    if (!model->config.gdn.sigmoid_gate && strcmp(gate, "silu") != 0 && strcmp(gate, "swish") != 0)
+        return refuse_field(text, "output_gate_type", "a gate other than sigmoid or silu");
+    TRY(get_size(text, "indexer_budget", REQUIRED, MAX_CONTEXT, &budget));
+    TRY(model_set_budget(model, text->path, budget, text->err));
+    return read_ngrams(text, model);
+}
+
+static idem_status read_model(const struct fields *root, const char *directory, double yarn_factor,
+                              idem_model *model) {
+    const struct family *family;
+    struct fields text = *root;
+    TRY(read_family(root, &family));
+    model->architecture = family->architecture;
+    TRY(get_object(root, "text_config", &text));
+    TRY(check_features(root, model->architecture));
+    TRY(check_features(&text, model->architecture));
+    TRY(read_sizes(&text, family, &model->config));
+    TRY(read_rope(&text, family, &model->config));
+    TRY(read_layers(&text, model));
+    if (model->architecture == ARCHITECTURE_FLASH_NEXT) TRY(read_flash_next(&text, model));
+    TRY(model_settle_config(model, root->path, yarn_factor, root->err));
+
+    bool may_tie =
+        json_is_true(get(root, "tie_word_embeddings")) || json_is_true(get(&text, "tie_word_embeddings"));
+    TRY(safetensors_open(directory, &model->stored, root->err));
+    TRY(weights_from_safetensors(model, directory, may_tie, root->err));
+    struct tokenizer *tokenizer;
+    TRY(tokenizer_open_directory(directory, model->config.n_vocab, &tokenizer, root->err));
+    model_set_tokenizer(model, tokenizer);
+    return IDEM_OK;
+}
+
+static idem_status read_stop_ids(const struct fields *fields, idem_model *model) {
+    const json_t *ids = get(fields, "eos_token_id");
+    size_t n_ids = json_is_array(ids) ? json_array_size(ids) : ids != NULL;
+    for (size_t i = 0; i < n_ids; i++) {
+        int64_t id;
+        if (n_ids > MAX_STOP_IDS ||
+            !json_whole_number(json_is_array(ids) ? json_array_get(ids, i) : ids, INT32_MIN, INT32_MAX, &id))
+            return FAIL(fields->err, IDEM_ERR_FORMAT,
+                        "%s: 'eos_token_id' must be an id or a list of at most %d", fields->path,
+                        MAX_STOP_IDS);
+        model->stop_ids[model->n_stop_ids++] = (int32_t)id;
+    }
+    return IDEM_OK;
+}
+
+static idem_status read_generation(const struct fields *fields, idem_model *model) {
+    double temperature = model->info.temperature, top_p = model->info.top_p, top_k = model->info.top_k;
+    TRY(get_number(fields, "temperature", &temperature));
+    TRY(get_number(fields, "top_p", &top_p));
+    TRY(get_number(fields, "top_k", &top_k));
+    if (json_is_false(get(fields, "do_sample"))) temperature = 0;
+    TRY(model_set_sampling(model, fields->path, temperature, top_p, top_k, fields->err));
+    return read_stop_ids(fields, model);
+}
+
+static idem_status explain_missing_config(const char *directory, idem_error *err) {
+    DIR *listing = opendir(directory);
+    if (!listing)
+        return FAIL(err, IDEM_ERR_IO, "%s: cannot read the directory; check its permissions", directory);
+    const char *advice = "give a GGUF file, or a model's directory";
+    for (const struct dirent *entry; (entry = readdir(listing));) {
+        if (strstr(entry->d_name, ".gguf")) advice = "it holds GGUF files, so give the path of one";
+        if (!strcmp(entry->d_name, "adapter_config.json")) advice = "it holds an adapter, not a whole model";
+        if (!strcmp(entry->d_name, "snapshots"))
+            advice = "give the hub name, or a directory under snapshots/";
+    }
+    closedir(listing);
+    return FAIL(err, IDEM_ERR_IO, "%s: the directory has no config.json; %s", directory, advice);
+}
+
+idem_status load_directory(const char *directory, double yarn_factor, idem_model *model, idem_error *err) {
+    char *config_path = path_join(directory, "config.json");
+    char *generation_path = path_join(directory, "generation_config.json");
+    json_t *config = NULL, *generation = NULL;
+    idem_status status = config_path && generation_path ? IDEM_OK : FAIL_NO_MEMORY(err, "a path");
+    if (status == IDEM_OK)
+        status = path_exists(config_path) ? json_file_read(config_path, &config, err)
+                                          : explain_missing_config(directory, err);
+    if (status == IDEM_OK)
+        status = read_model(&(struct fields){config, config_path, err}, directory, yarn_factor, model);
+    if (status == IDEM_OK && path_exists(generation_path))
+        status = json_file_read(generation_path, &generation, err);
+    if (status == IDEM_OK)
+        status = read_generation(&(struct fields){generation, generation_path, err}, model);
+    json_decref(config);
+    json_decref(generation);
+    free(config_path);
+    free(generation_path);
+    return status;
+}

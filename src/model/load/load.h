@@ -1,0 +1,125 @@
+/* The steps of loading, which every source of a model (GGUF, a directory, a random shape) takes in order:
+ * set model->architecture and model->config, model_add_layers, model_add_ngrams, model_settle_config,
+ * model_fill_weights, model_set_tokenizer. */
+#ifndef IDEM_MODEL_LOAD_LOAD_H
+#define IDEM_MODEL_LOAD_LOAD_H
+
+#include "model/model.h"
+
+/* Far above any published model, and low enough that no width overflows an int. */
+enum { MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_WIDTH = 1 << 18, MAX_VOCAB = 1 << 22 };
+
+/* Each fills a zeroed model, which the caller closes after a failure. yarn_factor is 0 for the model's own.
+ */
+idem_status load_gguf(const char *path, double yarn_factor, idem_model *model, idem_error *err);
+idem_status load_directory(const char *directory, double yarn_factor, idem_model *model, idem_error *err);
+idem_status load_random(const char *shape, double yarn_factor, idem_model *model, idem_error *err);
+
+/* Zeroed memory that lives as long as the model; NULL if there is none. */
+void *model_alloc(idem_model *model, size_t n_bytes);
+
+/* Makes config.n_layers layers, of which every interval-th is attention and the others are GDN. */
+idem_status model_add_layers(idem_model *model, int interval, idem_error *err);
+/* Gives a layer, which counts from 0 and may be out of range, an empty n-gram table. */
+idem_status model_add_ngrams(idem_model *model, const char *source, int64_t layer, idem_error *err);
+/* Makes attention sparse, with a budget of at least one token. */
+idem_status model_set_budget(idem_model *model, const char *source, int n_tokens, idem_error *err);
+/* Applies YaRN to config.max_context, and refuses what the back ends cannot run. rope.original_context is 0
+ * if the source states none. `source` starts the messages. */
+idem_status model_settle_config(idem_model *model, const char *source, double yarn_factor, idem_error *err);
+/* Always fails, saying what is known of this architecture. */
+idem_status refuse_architecture(const char *source, const char *name, idem_error *err);
+/* Takes over the tokenizer, which may be NULL, and sets the sampling that goes with its chat template. */
+void model_set_tokenizer(idem_model *model, struct tokenizer *tokenizer);
+/* Replaces that by what the files recommend, or fails if a value is out of range. */
+idem_status model_set_sampling(idem_model *model, const char *source, double temperature, double top_p,
+                               double top_k, idem_error *err);
+
+enum role {
+    ROLE_EMBEDDING,
+    ROLE_HEAD,
+    ROLE_FINAL_NORM,
+    ROLE_MIXER_NORM,
+    ROLE_FFN_NORM,
+    ROLE_GDN_QKV,
+    ROLE_GDN_Z,
+    ROLE_GDN_B,
+    ROLE_GDN_A,
+    ROLE_GDN_CONV,
+    ROLE_GDN_DECAY,
+    ROLE_GDN_DT_BIAS,
+    ROLE_GDN_NORM,
+    ROLE_GDN_OUT,
+    ROLE_Q,
+    ROLE_K,
+    ROLE_V,
+    ROLE_Q_NORM,
+    ROLE_K_NORM,
+    ROLE_ATTENTION_OUT,
+    ROLE_FFN_GATE,
+    ROLE_FFN_UP,
+    ROLE_FFN_DOWN,
+    ROLE_ROUTER,
+    ROLE_EXPERT_GATE,
+    ROLE_EXPERT_UP,
+    ROLE_EXPERT_DOWN,
+    ROLE_SHARED_GATE,
+    ROLE_SHARED_UP,
+    ROLE_SHARED_DOWN,
+    ROLE_SHARED_SHARE,
+    ROLE_MIXER_HC_NORM,
+    ROLE_MIXER_HC_DOWN,
+    ROLE_MIXER_HC_UP,
+    ROLE_MIXER_HC_INJECT,
+    ROLE_FFN_HC_NORM,
+    ROLE_FFN_HC_DOWN,
+    ROLE_FFN_HC_UP,
+    ROLE_FFN_HC_INJECT,
+    ROLE_FINAL_HC_NORM,
+    ROLE_FINAL_HC_DOWN,
+    ROLE_FINAL_HC_UP,
+    ROLE_INDEX_Q,
+    ROLE_INDEX_K,
+    ROLE_INDEX_Q_NORM,
+    ROLE_INDEX_K_NORM,
+    ROLE_PLE_KEY,
+    ROLE_PLE_VALUE,
+    ROLE_PLE_KEY_NORM,
+    ROLE_PLE_QUERY_NORM,
+    ROLE_PLE_CONV_NORM,
+    ROLE_PLE_CONV,
+    ROLE_NGRAM_TABLE,
+    N_ROLES
+};
+
+static inline bool is_routed(enum role role) { return role >= ROLE_EXPERT_GATE && role <= ROLE_EXPERT_DOWN; }
+
+/* The end of a role's name in safetensors, as "mlp.up_proj.weight"; NULL if it is only a part of a tensor. */
+const char *role_name(enum role role);
+
+/* One weight that the model needs. A vector is one row, except a convolution: [channel][tap]. */
+struct weight {
+    enum role role;
+    int layer; /* -1 outside the layers */
+    int n_rows, n_cols;
+    int expert;
+};
+
+struct weight_source {
+    idem_status (*matrix)(void *context, struct weight weight, struct tensor *out, idem_error *err);
+    /* Norms come with any 1 added, and the decay as -exp(A_log). */
+    idem_status (*vector)(void *context, struct weight weight, float *values, idem_error *err);
+    /* Sets the shards of a layer's n-gram table, and its constants unless the configuration had them. */
+    idem_status (*table)(void *context, int layer, struct ngram_table *table, idem_error *err);
+    void *context;
+};
+
+/* Asks the source for every weight that the configuration and model->tied call for. */
+idem_status model_fill_weights(idem_model *model, const struct weight_source *source, idem_error *err);
+
+/* The same from model->stored, which must hold nothing else that bears on the logits. These set model->tied.
+ * `may_tie` lets the embedding stand for a head that is not stored. */
+idem_status weights_from_gguf(idem_model *model, const char *path, int n_draft_layers, idem_error *err);
+idem_status weights_from_safetensors(idem_model *model, const char *directory, bool may_tie, idem_error *err);
+
+#endif

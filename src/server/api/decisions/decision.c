@@ -1,0 +1,105 @@
+#include "server/api/decisions/decision.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/numerics.h"
+#include "server/api/decisions/decider.h"
+
+idem_status decision_open(struct decision *decision, struct exchange *exchange, size_t n_prompts,
+                          idem_error *err) {
+    const struct decider *decider = exchange->service->decider;
+    *decision = (struct decision){.request = decider_request(decider)};
+    if (decider->unusable.status != IDEM_OK)
+        return FAIL(err, decider->unusable.status, "%s", decider->unusable.message);
+    TRY(jobs_read_salt(exchange, &decision->request.cache_salt, err));
+    TRY(jobs_open(&decision->jobs, exchange, n_prompts, err));
+    decision->prompts = calloc(MAX(n_prompts, 1), sizeof *decision->prompts);
+    decision->scores = calloc(MAX(n_prompts, 1), sizeof *decision->scores);
+    return decision->prompts && decision->scores ? IDEM_OK : FAIL_NO_MEMORY(err, "the scores");
+}
+
+void decision_close(struct decision *decision) {
+    jobs_close(&decision->jobs);
+    for (size_t i = 0; i < decision->n_prompts; i++) free(decision->prompts[i]);
+    free(decision->prompts);
+    idem_free(decision->head);
+    free(decision->scores);
+}
+
+/* Frees the text. */
+static idem_status tokenize(struct decision *decision, struct buffer *text, int32_t **ids, size_t *n_ids,
+                            idem_error *err) {
+    idem_status status =
+        text->failed ? FAIL_NO_MEMORY(err, "a prompt")
+                     : exchange_tokenize(decision->jobs.exchange, text->data, text->size, ids, n_ids, err);
+    buffer_free(text);
+    return status;
+}
+
+/* A long state is tokenized once, not once for each option. No pre-tokenizer that idem runs lets a piece span
+ * a letter and the colon after it, so cutting there gives the tokens of the whole string. */
+idem_status decision_set_state(struct decision *decision, const struct buffer *state, idem_error *err) {
+    struct buffer text = {.failed = state->failed};
+    buffer_printf(&text, "%sContext:\n", decision->jobs.exchange->service->decider->prefix);
+    buffer_append(&text, state->data, state->size);
+    buffer_append_text(&text, "\n\nQuestion");
+    idem_free(decision->head);
+    decision->head = NULL;
+    return tokenize(decision, &text, &decision->head, &decision->n_head, err);
+}
+
+static idem_status add_prompt(struct decision *decision, const int32_t *tail, size_t n_tail,
+                              idem_error *err) {
+    size_t max_length = decision->jobs.exchange->service->decider->max_length;
+    decision->request.n_prompt = decision->n_head + n_tail;
+    if (decision->request.n_prompt > max_length)
+        return FAIL(err, IDEM_ERR_CONTEXT,
+                    "prompt is too long: %zu tokens > %zu maximum, which is the max_length of the model's "
+                    "decision head",
+                    decision->request.n_prompt, max_length);
+    int32_t *prompt = malloc(decision->request.n_prompt * sizeof *prompt);
+    if (!prompt) return FAIL_NO_MEMORY(err, "a prompt");
+    memcpy(prompt, decision->head, decision->n_head * sizeof *prompt);
+    memcpy(prompt + decision->n_head, tail, n_tail * sizeof *prompt);
+    decision->request.prompt = decision->prompts[decision->n_prompts++] = prompt;
+    decision->n_input_tokens += decision->request.n_prompt;
+    return jobs_add(&decision->jobs, &decision->request, err);
+}
+
+idem_status decision_ask(struct decision *decision, const struct buffer *question,
+                         const struct buffer *option, idem_error *err) {
+    struct buffer text = {.failed = question->failed || (option && option->failed)};
+    buffer_append_text(&text, ": ");
+    buffer_append(&text, question->data, question->size);
+    if (option) {
+        buffer_append_text(&text, "\nProposed answer: ");
+        buffer_append(&text, option->data, option->size);
+    }
+    buffer_printf(&text, "\n%s Answer Yes or No.%s",
+                  option ? "Is this proposed answer correct?" : "Is the answer to this question yes?",
+                  decision->jobs.exchange->service->decider->suffix);
+    int32_t *tail;
+    size_t n_tail;
+    TRY(tokenize(decision, &text, &tail, &n_tail, err));
+    idem_status status = add_prompt(decision, tail, n_tail, err);
+    idem_free(tail);
+    return status;
+}
+
+idem_status decision_run(struct decision *decision, idem_error *err) {
+    const struct task_list *list = &decision->jobs.list;
+    jobs_start(&decision->jobs, false);
+    for (size_t i = 0; i < list->n_tasks; i++) {
+        while (!list->tasks[i].seen.finish) TRY(jobs_wait(&decision->jobs, clock_seconds() + 60, err));
+        decision->scores[i] = decider_score(decision->jobs.exchange->service->decider, list->tasks[i].last);
+        if (!isfinite(decision->scores[i]))
+            return FAIL(err, IDEM_ERR_NOT_FINITE, "the score of prompt %zu is not finite (NaN or infinity)",
+                        i);
+    }
+    return IDEM_OK;
+}
+
+double decision_probability(double score) { return 1 / (1 + fixed_exp(-score)); }

@@ -1,0 +1,20 @@
+/* The fields that mean the same in every protocol. Those that a protocol lacks are extensions of it. */
+#ifndef IDEM_SERVER_GENERATE_SAMPLING_H
+#define IDEM_SERVER_GENERATE_SAMPLING_H
+
+#include "server/generate/generation.h"
+
+/* Sampling, the seed and the salt. Unless the model's own sampling is the default, its distribution is left
+ * as it is. */
+idem_status settings_read(struct generation *generation, const struct fields *body, bool uses_model_sampling);
+idem_status settings_read_stops(struct generation *generation, const struct fields *body, const char *key);
+
+/* These leave their output as it was if the field is absent. */
+idem_status settings_read_max_tokens(struct generation *generation, const struct fields *body,
+                                     const char *key);
+/* An effort turns thinking on, or off if it is "none". */
+idem_status settings_read_effort(const struct fields *fields, const char *key, idem_chat_options *options);
+/* `enable_thinking` and `chat_template_kwargs`, which override a protocol's own fields. */
+idem_status settings_read_template(const struct fields *body, idem_chat_options *options);
+
+#endif

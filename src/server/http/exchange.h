@@ -1,0 +1,67 @@
+/* One request and its reply. Its route runs on a thread of its own, and may block.
+ *
+ * A route writes a JSON document to `out` and returns. If it fails, the status chooses the HTTP status:
+ * ARGUMENT, UNSUPPORTED and CONTEXT blame the request, MEMORY and DEVICE are 503, NETWORK means that the
+ * client has left, and the rest are 500. */
+#ifndef IDEM_SERVER_HTTP_EXCHANGE_H
+#define IDEM_SERVER_HTTP_EXCHANGE_H
+
+#include <jansson.h>
+#include <semaphore.h>
+
+#include "base/json/writer.h"
+#include "server/service.h"
+
+struct connection;
+struct event_base;
+struct evhttp_request;
+
+struct exchange {
+    struct service *service;
+    const struct route *route;
+    json_t *body; /* of a POST: an object */
+    struct buffer out;
+    const char *content_type; /* JSON unless the route says otherwise */
+    const char *event_name;   /* of the next event; NULL for none */
+    bool has_told_error;      /* the route has ended its stream with an event of its own for its failure */
+    struct tally tally;
+    sem_t wake;       /* ends exchange_sleep */
+    atomic_bool gone; /* the client has left */
+};
+
+struct route {
+    const char *method, *path;
+    idem_status (*answer)(struct exchange *exchange, idem_error *err);
+    bool is_public;     /* needs no API key */
+    int invalid_status; /* for a sound JSON object with bad content; 0 is 400 */
+    enum error_form error_form;
+    bool only_renders; /* it gives the tokens of a request's prompts, and runs nothing */
+};
+
+/* On the event loop's thread. *n_running counts the exchanges that have not ended. */
+idem_status exchange_start(struct service *service, const struct route *route, struct event_base *base,
+                           struct connection *connection, struct evhttp_request *request, int *n_running,
+                           idem_error *err);
+
+/* ---- On the exchange's own thread ---- */
+
+/* Holds an amount until the exchange ends. Fails at once if there is no room. */
+idem_status exchange_reserve(struct exchange *exchange, enum budget_kind kind, size_t amount,
+                             idem_error *err);
+/* As idem_tokenize, within the budget. It fails if the client has left. */
+idem_status exchange_tokenize(struct exchange *exchange, const char *text, size_t n_bytes, int32_t **ids,
+                              size_t *n_ids, idem_error *err);
+/* Sleeps until `wake` is posted or clock_seconds() reaches `until`. Fails if the client has left. */
+idem_status exchange_sleep(struct exchange *exchange, double until, idem_error *err);
+
+/* Call it often while writing a document that may be long. It sends what has piled up, waiting for a slow
+ * reader, and drops it if the client has left. */
+void exchange_spill(struct exchange *exchange);
+/* As json_put_ints on `out`, spilling as it goes. */
+void exchange_put_ids(struct exchange *exchange, const char *key, const int32_t *ids, size_t n_ids);
+/* Makes the reply a stream of server-sent events. Until the first is sent, a failure is a plain error. */
+void exchange_use_events(struct exchange *exchange);
+/* Sends what `out` holds as the data of one event, and empties it. */
+idem_status exchange_send_event(struct exchange *exchange, idem_error *err);
+
+#endif

@@ -1,0 +1,103 @@
+#include "text/chat/schema.h"
+
+#include <math.h>
+
+/* References may form loops, or double the work at each level. */
+enum { MAX_STEPS = 512, MAX_PATH_BYTES = 1024 };
+
+static const char *const COMBINERS[] = {"anyOf", "oneOf", "allOf"};
+
+struct walk {
+    json_t *root;
+    int n_steps;
+};
+
+static bool take_step(struct walk *walk) { return walk->n_steps++ < MAX_STEPS; }
+
+static struct view view_of_json(const json_t *string) {
+    return (struct view){json_is_string(string) ? json_string_value(string) : "", json_string_length(string)};
+}
+
+static unsigned kind_of_value(const json_t *value) {
+    if (json_is_number(value))
+        return json_number_value(value) == floor(json_number_value(value)) ? KIND_INTEGER : KIND_FRACTION;
+    if (json_is_string(value)) return KIND_STRING;
+    if (json_is_boolean(value)) return KIND_BOOLEAN;
+    return json_is_array(value) ? KIND_ARRAY : json_is_object(value) ? KIND_OBJECT : KIND_NULL;
+}
+
+static unsigned kinds_of_name(const json_t *name) {
+    static const struct {
+        const char *name;
+        unsigned kinds;
+    } NAMES[] = {
+        {"string", KIND_STRING},   {"integer", KIND_INTEGER}, {"number", KIND_INTEGER | KIND_FRACTION},
+        {"boolean", KIND_BOOLEAN}, {"null", KIND_NULL},       {"array", KIND_ARRAY},
+        {"object", KIND_OBJECT}};
+    for (size_t i = 0; i < COUNT_OF(NAMES); i++)
+        if (view_equal(view_of_json(name), view_of(NAMES[i].name))) return NAMES[i].kinds;
+    return 0;
+}
+
+/* Follows a reference such as "#/$defs/Path". Nothing outside the schema is ever fetched. */
+static json_t *follow(const struct walk *walk, const json_t *schema) {
+    struct view given = view_of_json(json_object_get(schema, "$ref"));
+    char path[MAX_PATH_BYTES + 1];
+    if (given.size > MAX_PATH_BYTES || strncmp(given.data, "#/", 2) != 0) return NULL;
+    memcpy(path, given.data, given.size + 1);
+    json_t *found = walk->root;
+    for (char *rest = path + 2; found && rest;) found = json_object_get(found, strsep(&rest, "/"));
+    return found;
+}
+
+static unsigned own_kinds(struct walk *walk, const json_t *schema) {
+    const json_t *type = json_object_get(schema, "type"), *values = json_object_get(schema, "enum");
+    const json_t *value = json_object_get(schema, "const");
+    unsigned kinds = kinds_of_name(type);
+    for (size_t i = 0; i < json_array_size(type) && take_step(walk); i++)
+        kinds |= kinds_of_name(json_array_get(type, i));
+    if (kinds) return kinds;
+    for (size_t i = 0; i < json_array_size(values) && take_step(walk); i++)
+        kinds |= kind_of_value(json_array_get(values, i));
+    return value ? kind_of_value(value) : kinds;
+}
+
+/* The types that a schema names for its value or, given a key, for that property of it; 0 if it names none.
+ */
+static unsigned find_kinds(struct walk *walk, const json_t *schema, const char *key) {
+    if (!take_step(walk) || !json_is_object(schema)) return 0;
+    const json_t *property = key ? json_object_get(json_object_get(schema, "properties"), key) : NULL;
+    if (property) return find_kinds(walk, property, NULL);
+    unsigned kinds = key ? 0 : own_kinds(walk, schema);
+    if (kinds) return kinds;
+    kinds = find_kinds(walk, follow(walk, schema), key);
+    for (size_t i = 0; i < COUNT_OF(COMBINERS); i++) {
+        const json_t *list = json_object_get(schema, COMBINERS[i]);
+        for (size_t j = 0; j < json_array_size(list) && walk->n_steps < MAX_STEPS; j++)
+            kinds |= find_kinds(walk, json_array_get(list, j), key);
+    }
+    if (kinds || !key) return kinds;
+    return find_kinds(walk, json_object_get(schema, "additionalProperties"), NULL);
+}
+
+unsigned schema_kinds(json_t *schema, const char *key) {
+    unsigned kinds = find_kinds(&(struct walk){.root = schema}, schema, key);
+    if (kinds == 0) return KIND_ANY;
+    return kinds;
+}
+
+struct view schema_read_value(unsigned kinds, struct view text) {
+    static const char *const PYTHON[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
+    while (text.size && is_blank(text.data[text.size - 1])) text.size--;
+    while (text.size && is_blank(text.data[0])) text = view_slice(text, 1, text.size);
+    for (size_t i = 0; i < COUNT_OF(PYTHON); i++)
+        if (view_equal(text, view_of(PYTHON[i][0]))) text = view_of(PYTHON[i][1]);
+    /* Jansson takes a NUL for the end. The text itself is passed on, so a long integer loses no digit. */
+    json_t *value = memchr(text.data, '\0', text.size)
+                        ? NULL
+                        : json_loadb(text.data, text.size,
+                                     JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, NULL);
+    bool is_json = value && (!(kinds & KIND_STRING) || (kinds & ~KIND_STRING & kind_of_value(value)));
+    json_decref(value);
+    return is_json ? text : view_of("");
+}

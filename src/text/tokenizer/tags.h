@@ -1,0 +1,25 @@
+/* Finding added tokens, such as <|im_start|>, in text. */
+#ifndef IDEM_TEXT_TOKENIZER_TAGS_H
+#define IDEM_TEXT_TOKENIZER_TAGS_H
+
+#include "text/tokenizer/unicode.h"
+
+/* Bounds the work for each byte of text. */
+#define MAX_TAG_BYTES 256
+
+/* A trie. A zeroed one is empty. Adding never reports failure: test `nodes.failed`, and free `nodes`. */
+struct tag_set {
+    uint32_t roots[256]; /* by first byte; links count from 1, and 0 is none */
+    struct buffer nodes; /* struct tag_node */
+};
+
+struct tag_match {
+    size_t start, end; /* both the size of the text if there is no tag in it */
+    int32_t id;
+};
+
+void tag_set_add(struct tag_set *tags, struct view text, int32_t id); /* `text` is not empty */
+/* The leftmost tag, and the longest of those that start there. */
+struct tag_match tag_set_find(const struct tag_set *tags, struct view text);
+
+#endif
