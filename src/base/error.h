@@ -13,6 +13,13 @@ void error_set(idem_error *err, idem_status status, const char *format, ...) PRI
 #define FAIL(err, status, ...) (error_set(err, status, __VA_ARGS__), (status))
 #define FAIL_NO_MEMORY(err, what) FAIL(err, IDEM_ERR_MEMORY, "out of host memory for %s", what)
 
+/* Returns the status of an error that was kept. If that is a failure, copies it to *err, unless that is NULL.
+ */
+static inline idem_status error_pass_on(const idem_error *cause, idem_error *err) {
+    if (err && cause->status != IDEM_OK) *err = *cause;
+    return cause->status;
+}
+
 /* Returns a failed status from the calling function. Only for functions that hold nothing to release. */
 #define TRY(call)                                                                                            \
     do {                                                                                                     \

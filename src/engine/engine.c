@@ -19,11 +19,6 @@ struct idem_engine {
     int n_stages;
 };
 
-static idem_status report(const idem_error *cause, idem_error *err) {
-    if (err && cause->status != IDEM_OK) *err = *cause;
-    return cause->status;
-}
-
 static idem_status load(idem_engine *engine, const idem_engine_options *options, idem_error *err) {
     struct pipeline *pipeline = &engine->pipeline;
     TRY(devices_open(engine->model, options, pipeline, err));
@@ -82,7 +77,7 @@ static idem_status run_pass(idem_engine *engine, const struct pass *pass, idem_e
 }
 
 idem_status idem_engine_step(idem_engine *engine, idem_error *err) {
-    if (!idem_engine_busy(engine)) return report(&engine->failure, err);
+    if (!idem_engine_busy(engine)) return error_pass_on(&engine->failure, err);
     const struct pass *pass = scheduler_pack(&engine->scheduler);
     if (run_pass(engine, pass, &engine->failure) == IDEM_OK) {
         scheduler_advance(&engine->scheduler);
@@ -92,7 +87,7 @@ idem_status idem_engine_step(idem_engine *engine, idem_error *err) {
         job_fail(job, &engine->failure);
         scheduler_remove(&engine->scheduler, job);
     }
-    return report(&engine->failure, err);
+    return error_pass_on(&engine->failure, err);
 }
 
 idem_statistics idem_engine_statistics(const idem_engine *engine) {
@@ -127,7 +122,7 @@ const idem_stage *idem_engine_stages(const idem_engine *engine, size_t *n_stages
 
 idem_status idem_job_open(idem_engine *engine, const idem_request *request, idem_job **out, idem_error *err) {
     *out = NULL;
-    TRY(report(&engine->failure, err));
+    TRY(error_pass_on(&engine->failure, err));
     idem_job *job;
     TRY(job_create(engine->model, engine->limits.forward.max_context, request, &job, err));
     job->engine = engine;
@@ -141,7 +136,7 @@ idem_status idem_job_open(idem_engine *engine, const idem_request *request, idem
 
 idem_status idem_job_wait(idem_job *job, idem_error *err) {
     while (!job->result.finish) TRY(idem_engine_step(job->engine, err));
-    return report(&job->result.error, err);
+    return error_pass_on(&job->result.error, err);
 }
 
 void idem_job_close(idem_job *job) {

@@ -145,15 +145,10 @@ void runner_close(struct runner *runner) {
 
 const idem_plan *runner_plan(const struct runner *runner) { return &runner->plan; }
 
-static idem_status pass_on(const idem_error *cause, idem_error *err) {
-    if (err && cause->status != IDEM_OK) *err = *cause;
-    return cause->status;
-}
-
 idem_status runner_statistics(struct runner *runner, idem_statistics *statistics, idem_error *err) {
     pthread_mutex_lock(&runner->lock);
     *statistics = runner->statistics;
-    idem_status status = pass_on(&runner->failure, err);
+    idem_status status = error_pass_on(&runner->failure, err);
     pthread_mutex_unlock(&runner->lock);
     return status;
 }
@@ -172,7 +167,7 @@ idem_status runner_look(struct runner *runner, struct task_list *list, idem_erro
         task->seen = task->progress;
         task->stopped = task->unwanted;
     }
-    idem_status status = pass_on(&list->error, err);
+    idem_status status = error_pass_on(&list->error, err);
     pthread_mutex_unlock(&runner->lock);
     return status;
 }

@@ -20,7 +20,7 @@ void blocks_send_event(struct block_call *call) {
 static struct block block_of(const struct block_call *call, size_t index, const struct stretch *stretch) {
     const idem_part *part = idem_reply_part(call->generation.transcripts[0].reply, stretch->start.part);
     return (struct block){
-        index, part, {part->text, stretch->start.offset + stretch->text.n_bytes}, stretch->start.n_calls};
+        index, part, {part->text, stretch->start.offset + stretch->text.size}, stretch->start.n_calls};
 }
 
 static void close_block(struct block_call *call) {

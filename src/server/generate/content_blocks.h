@@ -9,8 +9,8 @@
 struct block {
     size_t index;
     const idem_part *part;
-    struct text_span text; /* so far */
-    size_t call;           /* how many calls come before it */
+    struct view text; /* so far */
+    size_t call;      /* how many calls come before it */
 };
 
 struct block_call;
@@ -19,7 +19,7 @@ struct block_call;
 struct block_dialect {
     void (*start)(struct block_call *call);
     void (*open)(struct block_call *call, const struct block *block);
-    void (*extend)(struct block_call *call, const struct block *block, struct text_span more);
+    void (*extend)(struct block_call *call, const struct block *block, struct view more);
     void (*close)(struct block_call *call, const struct block *block);
     void (*keep_alive)(struct block_call *call);
     void (*finish)(struct block_call *call);

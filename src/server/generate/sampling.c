@@ -38,8 +38,7 @@ idem_status settings_read_stops(struct generation *generation, const struct fiel
             return FAIL(body->err, IDEM_ERR_ARGUMENT,
                         "'%s' must be a string of 1 to %d bytes, or a list of at most %d", key,
                         MAX_STOP_BYTES, MAX_STOPS);
-        rules->stops[rules->n_stops++] =
-            (struct text_span){json_string_value(text), json_string_length(text)};
+        rules->stops[rules->n_stops++] = (struct view){json_string_value(text), json_string_length(text)};
     }
     return IDEM_OK;
 }

@@ -60,11 +60,10 @@ static size_t find_stop(struct transcript *transcript, const idem_part *answer) 
     size_t partial = answer->n_bytes;
     for (size_t at = transcript->settled.offset; at < answer->n_bytes; at++) {
         for (size_t i = 0; i < transcript->rules->n_stops; i++) {
-            const struct text_span *stop = &transcript->rules->stops[i];
-            if (memcmp(answer->text + at, stop->bytes, MIN(stop->n_bytes, answer->n_bytes - at)) != 0)
-                continue;
+            const struct view *stop = &transcript->rules->stops[i];
+            if (memcmp(answer->text + at, stop->data, MIN(stop->size, answer->n_bytes - at)) != 0) continue;
             partial = MIN(partial, at);
-            if (stop->n_bytes > answer->n_bytes - at) continue;
+            if (stop->size > answer->n_bytes - at) continue;
             transcript->stop = stop;
             return at;
         }
@@ -98,7 +97,7 @@ bool piece_next(const struct piece *piece, struct place *at, struct stretch *str
         *stretch = (struct stretch){part, *at, {part->text + at->offset, end - at->offset}};
         *at = is_last ? piece->to
                       : (struct place){at->part + 1, 0, at->n_calls + (part->kind == IDEM_PART_CALL)};
-        if (stretch->text.n_bytes) return true;
+        if (stretch->text.size) return true;
     }
     return false;
 }

@@ -4,19 +4,15 @@
 #define IDEM_SERVER_GENERATE_TRANSCRIPT_H
 
 #include "base/buffer.h"
+#include "base/view.h"
 #include "server/engine/runner.h"
 #include "server/limits.h"
-
-struct text_span {
-    const char *bytes;
-    size_t n_bytes;
-};
 
 struct transcript_rules {
     bool echo; /* the text starts with the prompt's */
     idem_reply_options reply;
-    bool single_call;                  /* it ends after its first call */
-    struct text_span stops[MAX_STOPS]; /* looked for in the generated answer */
+    bool single_call;             /* it ends after its first call */
+    struct view stops[MAX_STOPS]; /* looked for in the generated answer */
     size_t n_stops;
 };
 
@@ -44,7 +40,7 @@ struct piece {
 struct stretch {
     const idem_part *part;
     struct place start;
-    struct text_span text;
+    struct view text;
 };
 
 /* `for (struct place at = piece->from; piece_next(piece, &at, &stretch);)` */
@@ -59,7 +55,7 @@ struct transcript {
     size_t n_taken, n_characters, n_reasoning_tokens;
     struct place settled; /* what comes before it can be no part of a stop string */
     enum ending ending;
-    const struct text_span *stop; /* the string that ended it, if one did */
+    const struct view *stop; /* the string that ended it, if one did */
 };
 
 /* Close it after a failure too. `length` bounds the task's tokens. */

@@ -8,11 +8,6 @@
 #include "backend/gpu/device/images.h"
 #include "backend/gpu/device/radeon.h"
 
-static idem_status report(const struct card *card, idem_error *err) {
-    if (err && card->failure.status != IDEM_OK) *err = card->failure;
-    return card->failure.status;
-}
-
 bool card_ok(struct card *card, int code, const char *action) {
     if (code != 0 && card->failure.status == IDEM_OK)
         error_set(&card->failure, code == DRIVER_OUT_OF_MEMORY ? IDEM_ERR_MEMORY : IDEM_ERR_DEVICE,
@@ -72,7 +67,7 @@ idem_status card_open(struct card *card, enum vendor vendor, int index, idem_err
         else
             identify_nvidia(card);
     }
-    return report(card, err);
+    return error_pass_on(&card->failure, err);
 }
 
 static idem_status check_amd(const struct card *card, idem_error *err) {
@@ -114,14 +109,14 @@ idem_status card_enter(struct card *card, idem_error *err) {
     card->entered = d->vendor == VENDOR_AMD ||
                     card_ok(card, d->context_retain(&card->context, card->device), "making a context");
     card_ready(card);
-    return report(card, err);
+    return error_pass_on(&card->failure, err);
 }
 
 idem_status card_start(struct card *card, enum tensor_type activation_type, idem_error *err) {
     card->activation_type = activation_type;
     TRY(card_enter(card, err));
     card_ok(card, card->driver.stream_create(&card->stream, STREAM_NON_BLOCKING), "making a stream");
-    return report(card, err);
+    return error_pass_on(&card->failure, err);
 }
 
 void card_close(struct card *card) {
@@ -142,7 +137,7 @@ void card_close(struct card *card) {
 
 idem_status card_sync(struct card *card, idem_error *err) {
     if (card_ready(card)) card_ok(card, card->driver.stream_sync(card->stream), "running its kernels");
-    return report(card, err);
+    return error_pass_on(&card->failure, err);
 }
 
 void card_wait(struct card *card, void *event) {
@@ -152,7 +147,7 @@ void card_wait(struct card *card, void *event) {
 
 idem_status card_alloc(struct card *card, size_t n_bytes, void **device, idem_error *err) {
     *device = NULL;
-    if (!card_ready(card)) return report(card, err);
+    if (!card_ready(card)) return error_pass_on(&card->failure, err);
     int code = card->driver.alloc(device, MAX(n_bytes, 1));
     if (code == 0) return IDEM_OK;
     *device = NULL;
@@ -163,7 +158,7 @@ idem_status card_alloc(struct card *card, size_t n_bytes, void **device, idem_er
                     card->id, CEIL_DIV(n_bytes, 1 << 20), free_bytes >> 20, total_bytes >> 20);
     }
     card_ok(card, code, "taking memory");
-    return report(card, err);
+    return error_pass_on(&card->failure, err);
 }
 
 void card_settle(struct card *card) {

@@ -27,7 +27,7 @@ static void put_block(struct block_call *call, const char *key, const struct blo
         if (is_whole) buffer_append(out, part->text + 1, part->n_whole_bytes - 1);
         json_end(out, '}');
     } else {
-        json_put_bytes(out, KINDS[part->kind].type, block->text.bytes, is_whole ? block->text.n_bytes : 0);
+        json_put_bytes(out, KINDS[part->kind].type, block->text.data, is_whole ? block->text.size : 0);
     }
     if (part->kind == IDEM_PART_REASONING) json_put_text(out, "signature", is_whole ? SIGNATURE : "");
     json_end(out, '}');
@@ -47,7 +47,7 @@ static void put_ending(const struct generation *generation, struct buffer *out) 
     else
         json_put_text(out, "stop_reason", transcript->stop ? "stop_sequence" : "end_turn");
     if (transcript->stop)
-        json_put_bytes(out, "stop_sequence", transcript->stop->bytes, transcript->stop->n_bytes);
+        json_put_bytes(out, "stop_sequence", transcript->stop->data, transcript->stop->size);
     else
         json_put_null(out, "stop_sequence");
 }
@@ -107,23 +107,23 @@ static void open_block(struct block_call *call, const struct block *block) {
 }
 
 static void send_delta(struct block_call *call, const struct block *block, const char *type, const char *key,
-                       struct text_span text) {
+                       struct view text) {
     struct buffer *out = begin_block_event(call, "content_block_delta", block);
     json_begin(out, "delta", '{');
     json_put_text(out, "type", type);
-    json_put_bytes(out, key, text.bytes, text.n_bytes);
+    json_put_bytes(out, key, text.data, text.size);
     json_end(out, '}');
     blocks_send_event(call);
 }
 
-static void extend_block(struct block_call *call, const struct block *block, struct text_span more) {
+static void extend_block(struct block_call *call, const struct block *block, struct view more) {
     send_delta(call, block, KINDS[block->part->kind].delta_type, KINDS[block->part->kind].delta_key, more);
 }
 
 static void close_block(struct block_call *call, const struct block *block) {
     if (block->part->kind == IDEM_PART_REASONING)
         send_delta(call, block, "signature_delta", "signature",
-                   (struct text_span){SIGNATURE, sizeof SIGNATURE - 1});
+                   (struct view){SIGNATURE, sizeof SIGNATURE - 1});
     begin_block_event(call, "content_block_stop", block);
     blocks_send_event(call);
 }

@@ -72,7 +72,7 @@ static void write_call(const struct openai_call *call, size_t choice, const stru
     if (opens) json_put_text(out, "type", "function");
     json_begin(out, "function", '{');
     if (opens) json_put_text(out, "name", stretch->part->name);
-    json_put_bytes(out, "arguments", stretch->text.bytes, stretch->text.n_bytes);
+    json_put_bytes(out, "arguments", stretch->text.data, stretch->text.size);
     json_end(out, '}');
     json_end(out, '}');
 }

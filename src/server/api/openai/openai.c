@@ -54,7 +54,7 @@ void openai_put_text(const struct piece *piece, idem_part_kind kind, const char 
     struct buffer text = {0};
     struct stretch stretch;
     for (struct place at = piece->from; piece_next(piece, &at, &stretch);)
-        if (stretch.part->kind == kind) buffer_append(&text, stretch.text.bytes, stretch.text.n_bytes);
+        if (stretch.part->kind == kind) buffer_append(&text, stretch.text.data, stretch.text.size);
     if (text.size || even_if_empty) json_put_bytes(out, key, text.data, text.size);
     out->failed |= text.failed;
     buffer_free(&text);

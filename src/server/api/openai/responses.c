@@ -58,14 +58,13 @@ static void put_item_id(struct block_call *call, const char *key, const struct b
 /* A custom tool's text is its one argument. A call that is cut off, or has others, is passed on as JSON, for
  * the tool to refuse. */
 static void put_text(struct block_call *call, const char *key, const struct block *block, bool is_whole) {
-    struct text_span text = {block->text.bytes, is_whole ? block->text.n_bytes : 0};
-    json_t *arguments = kind_of(call, block) == ITEM_CUSTOM
-                            ? json_loadb(text.bytes, text.n_bytes, JSON_ALLOW_NUL, NULL)
-                            : NULL;
+    struct view text = {block->text.data, is_whole ? block->text.size : 0};
+    json_t *arguments =
+        kind_of(call, block) == ITEM_CUSTOM ? json_loadb(text.data, text.size, JSON_ALLOW_NUL, NULL) : NULL;
     const json_t *input = json_object_get(arguments, CUSTOM_TOOL_KEY);
     if (json_is_string(input) && json_object_size(arguments) == 1)
-        text = (struct text_span){json_string_value(input), json_string_length(input)};
-    json_put_bytes(output_of(call), key, text.bytes, text.n_bytes);
+        text = (struct view){json_string_value(input), json_string_length(input)};
+    json_put_bytes(output_of(call), key, text.data, text.size);
     json_decref(arguments);
 }
 
@@ -235,11 +234,11 @@ static void open_item(struct block_call *call, const struct block *block) {
     send_part(call, "response.content_part.added", block, false);
 }
 
-static void extend_item(struct block_call *call, const struct block *block, struct text_span more) {
+static void extend_item(struct block_call *call, const struct block *block, struct view more) {
     enum item_kind kind = kind_of(call, block);
     if (kind == ITEM_CUSTOM) return;
     struct buffer *out = begin_item_event(call, KINDS[kind].delta_event, block);
-    json_put_bytes(out, "delta", more.bytes, more.n_bytes);
+    json_put_bytes(out, "delta", more.data, more.size);
     if (kind == ITEM_MESSAGE) put_empty_list(out, "logprobs");
     blocks_send_event(call);
 }
