@@ -7,7 +7,8 @@
  * - The library never prints or exits. A call that can fail returns a status and, unless `err` is NULL,
  *   describes the cause there. On failure, output pointers are NULL.
  * - Zero is the default for every field of an options or request struct, and NULL for a whole options
- *   struct. Later versions add fields only at the end, so initialize them with {0} or designators.
+ *   struct. Initialize them with {0} or designators: a minor version may add fields anywhere. Your source
+ *   keeps compiling, and the library's soname changes, so an old binary never meets a new layout.
  * - Every _close function accepts NULL. Close jobs before their engine, and engines before their model. */
 #ifndef IDEM_H
 #define IDEM_H
@@ -21,7 +22,7 @@ extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
-#define IDEM_VERSION "0.1.0"
+#define IDEM_VERSION "0.2.0"
 #define IDEM_MAX_TOP 64     /* most alternatives reported for one position */
 #define IDEM_MAX_DEVICES 8  /* of one engine */
 #define IDEM_MAX_LAST_IDS 8 /* most logits read at the end of a prompt */
@@ -56,12 +57,13 @@ typedef struct idem_model idem_model;
 typedef struct {
     /* Stretches the context by this factor with YaRN, replacing the file's own setting. */
     double yarn_factor;
-    /* Called while a hub file downloads; n_total is 0 if unknown. */
-    void (*on_download)(void *user, const char *file, uint64_t n_done, uint64_t n_total);
-    void *user;
     /* The directory of a PEFT LoRA adapter. It is merged into copies of the weights that it changes, which
      * must be F32, F16 or BF16. */
     const char *lora;
+
+    /* Called while a hub file downloads; n_total is 0 if unknown. */
+    void (*on_download)(void *user, const char *file, uint64_t n_done, uint64_t n_total);
+    void *user;
 } idem_model_options;
 
 /* Opens a GGUF file, a Hugging Face directory, or a hub name ("Qwen/Qwen3.5-0.8B", "owner/repo:Q8_0"),
@@ -74,27 +76,34 @@ idem_status idem_model_open_random(const char *shape, const idem_model_options *
 void idem_model_close(idem_model *model);
 
 typedef struct {
-    const char *name;         /* as given when it was opened */
-    const char *architecture; /* "qwen3_5", "qwen3_5_moe", "qwen4_exp", "qwen3" or "llama" */
-    const char *types;        /* the weights' types by share of bytes, as "Q8_0 99.9%, F32 0.1%" */
+    /* Where it came from. */
+    const char *name; /* as given when it was opened */
+    const char *path; /* the file or directory that was read; NULL for random weights */
     bool random;
-    bool has_tokenizer; /* without one, only token ids go in and out */
+
+    /* Its shape. */
+    const char *architecture; /* "qwen3_5", "qwen3_5_moe", "qwen4_exp", "qwen3" or "llama" */
     int32_t n_layers, n_attention_layers, hidden_size, ffn_size, n_vocab;
     int32_t n_heads, n_kv_heads, head_size, n_gdn_key_heads, n_gdn_value_heads;
-    int32_t max_context; /* tokens, YaRN included */
-    uint64_t n_parameters, weight_bytes;
-    float temperature, top_p; /* the sampling that the model's files or its card recommend */
-    int32_t top_k;
-    const char *path; /* the file or directory that was read; NULL for random weights */
-    /* As the tokenizer's files give them; NULL where they do not. */
-    const char *eos_token, *bos_token, *pad_token, *chat_template;
     int32_t n_experts, n_chosen_experts, expert_size; /* 0 if dense, else ffn_size is the shared one's */
     int32_t n_streams;                                /* of the residual: 1, or 4 with hyper-connections */
     int32_t attention_budget; /* tokens that sparse attention selects; 0 if attention is dense */
-    /* N-gram tables stay in their files. They count in n_parameters, but not in weight_bytes or types. */
     int32_t n_ngram_layers;
-    uint64_t ngram_bytes;
+    int32_t max_context; /* tokens, YaRN included */
+
+    /* Its weights. N-gram tables stay in their files: they count in n_parameters, but not in weight_bytes
+     * or types. */
+    uint64_t n_parameters, weight_bytes, ngram_bytes;
+    const char *types;      /* by share of bytes, as "Q8_0 99.9%, F32 0.1%" */
     const char *ngram_type; /* NULL without a table */
+
+    /* Text. The strings are as the tokenizer's files give them, and NULL where they do not. */
+    bool has_tokenizer; /* without one, only token ids go in and out */
+    const char *eos_token, *bos_token, *pad_token, *chat_template;
+
+    /* The sampling that the model's files or its card recommend. */
+    float temperature, top_p;
+    int32_t top_k;
 } idem_model_info;
 
 const idem_model_info *idem_model_describe(const idem_model *model); /* lives as long as the model */
@@ -200,27 +209,30 @@ typedef enum { IDEM_MATH_AUTO, IDEM_MATH_F32, IDEM_MATH_F16, IDEM_MATH_BF16, IDE
 typedef enum { IDEM_KERNELS_AUTO, IDEM_KERNELS_PORTABLE } idem_kernels;
 typedef enum { IDEM_KV_AUTO, IDEM_KV_INT8 } idem_kv; /* auto: f32 on the CPU, and 16 bits on a GPU */
 
-/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): fields are only ever added at the end. */
 typedef struct {
-    /* These three choose the bits, and so the fingerprint. */
+    /* These choose the bits, and so the fingerprint. */
     const char *device; /* "auto", "cpu", "cuda[:N]" or "hip[:N]"; or a list, as "cuda:0,cuda:1" */
     idem_kernels kernels;
     idem_math math;
-    /* These change speed and memory only. */
+    idem_kv kv;
+    /* Layers on each device, then zeros; by default they follow the free memory. It chooses the bits only
+     * if the devices are of different kinds. */
+    int32_t split[IDEM_MAX_DEVICES];
+
+    /* The rest change speed and memory only. First, how much runs at once. */
     int32_t context;       /* tokens of KV, shared by the running jobs; default: the model's, or what fits */
     int32_t chunk;         /* most rows in one pass */
     int32_t max_sequences; /* jobs that run at once; the others wait */
     int32_t n_threads;
-    uint64_t gpu_memory; /* most bytes on each GPU, its driver's included; default: what is free */
-    bool no_cache;       /* never reuse the work of another job */
-    /* Bytes for the prefix cache; the defaults are shares of what is free, and 1 takes nothing. */
+
+    /* Budgets on each GPU, in bytes. */
+    uint64_t gpu_memory; /* in all, the driver's share included; default: what is free */
+    uint64_t kv_memory;  /* for KV pages; the other pages are in host memory */
+
+    /* The prefix cache. Its bytes default to shares of what is free, and 1 takes nothing. */
     uint64_t cache_memory;      /* on the device, besides what the running jobs leave unused */
     uint64_t cache_host_memory; /* in host memory, for what a GPU has no room for */
-    idem_kv kv;                 /* chooses the bits too */
-    uint64_t kv_memory;         /* most bytes of KV pages on each GPU; the others are in host memory */
-    /* Layers on each device, then zeros; by default they follow the free memory. If the devices are of
-     * different kinds, this chooses the bits too. */
-    int32_t split[IDEM_MAX_DEVICES];
+    bool no_cache;              /* never reuse the work of another job */
 } idem_engine_options;
 
 /* One device's part of a plan. */
@@ -231,26 +243,38 @@ typedef struct {
 
 /* Sizes are sums over the devices. */
 typedef struct {
+    /* The options, with every default resolved. */
     char device[128]; /* "cuda:0 (NVIDIA H100 80GB HBM3)", or the list of several */
     char kernels[32]; /* "hopper", "portable", "avx2" */
-    char math[8];     /* with `auto` resolved */
+    char math[8];
+    char kv[8]; /* the type of keys and values */
     int32_t context, chunk, max_sequences, n_threads;
-    uint64_t weight_bytes, kv_bytes, state_bytes, scratch_bytes; /* on the device */
+
+    /* Device memory. */
     uint64_t available_bytes;
-    uint64_t cache_bytes, cache_host_bytes; /* the cache's own, on the device and on the host */
-    const char *notice;    /* static text that whoever uses this device should be shown, or NULL */
-    char kv[8];            /* the type of keys and values */
     uint64_t driver_bytes; /* of a GPU's budget or free memory, left to its driver; not in available_bytes */
-    /* Weights that a GPU has no room for. weight_bytes counts their buffers and the cached experts. */
+    uint64_t weight_bytes, kv_bytes, state_bytes, scratch_bytes;
+    uint64_t cache_bytes; /* the prefix cache's own */
+
+    /* Host memory that stands in for a GPU's. */
+    uint64_t kv_host_bytes;    /* pinned KV pages, besides kv_bytes */
+    uint64_t cache_host_bytes; /* the prefix cache's */
+
+    /* Offloaded weights, which a GPU has no room for. weight_bytes counts their buffers and the cached
+     * experts. */
     uint64_t streamed_bytes;        /* in pinned host memory */
-    int32_t streamed_layers;        /* whose dense matrices are streamed */
-    int32_t streamed_expert_layers; /* whose experts are */
-    int32_t cached_experts;         /* of each of those layers */
-    uint64_t kv_host_bytes;         /* pages in pinned host memory, besides kv_bytes */
+    int32_t streamed_layers;        /* whose dense matrices are offloaded */
+    int32_t streamed_expert_layers; /* whose experts are offloaded */
+    int32_t cached_experts;         /* on the device, for each layer whose experts are offloaded */
+
+    /* Several devices. */
     int32_t n_devices;
     int32_t piece_rows;              /* of a pass, that one device takes at a time */
     int32_t split[IDEM_MAX_DEVICES]; /* as in the options */
     idem_share shares[IDEM_MAX_DEVICES];
+
+    /* Warnings. */
+    const char *notice; /* static text that whoever uses this device should be shown, or NULL */
     /* Float weights beyond the range of f16, on a card without bf16. Known once an engine has loaded them. */
     uint64_t n_clamped_weights;
 } idem_plan;
@@ -291,33 +315,35 @@ typedef struct {
 } idem_bias;
 
 typedef struct {
+    /* What to read, and where to stop. */
     const int32_t *prompt; /* copied; at least one token */
     size_t n_prompt;
-    int32_t max_tokens;   /* tokens to generate, clamped to the context; 0 only reads the prompt */
-    bool prompt_logprobs; /* score the prompt's own tokens too */
-    int32_t n_top;        /* also report this many best tokens wherever a logprob is reported */
-    float temperature;    /* 0 takes the best token */
-    float top_p;          /* 0 and 1 keep all */
-    int32_t top_k;        /* 0 keeps all */
-    uint64_t seed;
-    uint32_t choice; /* another value draws another reply from the same seed */
+    int32_t max_tokens; /* tokens to generate, clamped to the context; 0 only reads the prompt */
     bool ignore_eos;
-    bool last_hidden; /* report the hidden row of the prompt's last token; see idem_result */
+    const char *cache_salt; /* copied; jobs share cached work only if their salts are equal; NULL is "" */
+
+    /* Sampling. These change which token is drawn, never a logprob. */
+    float temperature; /* 0 takes the best token */
+    float top_p;       /* 0 and 1 keep all */
+    int32_t top_k;     /* 0 keeps all */
+    uint32_t choice;   /* another value draws another reply from the same seed */
+    uint64_t seed;
+    const idem_bias *logit_bias; /* copied; added to logits before the temperature; -100 to 100 */
+    size_t n_logit_bias;
+    float presence_penalty;  /* taken once from the logit of a token that has been generated; -2 to 2 */
+    float frequency_penalty; /* taken for each time that the token has been generated; -2 to 2 */
+
+    /* What to report besides the generated tokens and their logprobs; see idem_result. */
+    bool prompt_logprobs; /* score the prompt's own tokens too */
+    bool last_hidden;     /* the hidden row of the prompt's last token */
+    int32_t n_top;        /* this many best tokens wherever a logprob is reported */
+    const int32_t
+        *last_ids; /* copied; at most IDEM_MAX_LAST_IDS ids, whose logits after the prompt are kept */
+    size_t n_last_ids;
     /* Called during idem_engine_step with the n_vocab logits that predict the token at `position`, wherever
      * a logprob is reported, in rising order of position. It must not call the engine. */
     void (*on_logits)(void *user, size_t position, const float *logits);
     void *user;
-
-    /* Copied. Jobs share cached work only if their salts are equal; NULL is "". */
-    const char *cache_salt;
-    /* These change which token is drawn, never a logprob. The penalties count generated tokens only. */
-    const idem_bias *logit_bias; /* copied; added to logits before the temperature; -100 to 100 */
-    size_t n_logit_bias;
-    float presence_penalty;  /* taken once from the logit of a token that has been generated; -2 to 2 */
-    float frequency_penalty; /* taken for each time that it has; -2 to 2 */
-    /* Report the logits of these ids after the prompt, for decisions; see idem_result. */
-    const int32_t *last_ids; /* copied; at most IDEM_MAX_LAST_IDS */
-    size_t n_last_ids;
 } idem_request;
 
 typedef enum {
@@ -334,16 +360,20 @@ typedef struct {
 
 /* Logprobs are over the whole output head, at temperature 1. */
 typedef struct {
+    /* Progress. */
     idem_finish finish;
     idem_error error; /* with IDEM_FINISH_ERROR */
     size_t n_prompt;
-    size_t n_tokens;        /* the prompt and what has been generated so far */
-    size_t n_read;          /* tokens that have been through the model */
-    size_t n_cached;        /* prompt tokens whose work was reused */
+    size_t n_tokens;    /* the prompt and what has been generated so far */
+    size_t n_read;      /* tokens that have been through the model */
+    size_t n_cached;    /* prompt tokens whose work was reused */
+    size_t n_saturated; /* tokens read or reused at which an activation was clamped to f16's range */
+
+    /* For each token. */
     const int32_t *ids;     /* [n_tokens] */
     const float *logprobs;  /* [n_tokens]; NaN where none is reported, as at position 0 */
     const idem_choice *top; /* [n_tokens][n_top], best first, ties to the lower id; set where logprobs are */
-    size_t n_saturated;     /* tokens read or reused at which an activation was clamped to f16's range */
+
     /* At the prompt's last token. Each is NULL unless it was asked for and that token has been read. */
     const float *last_hidden; /* [hidden_size], after the final norm */
     const float *last_logits; /* [n_last_ids]: the logits of last_ids for the token after the prompt */
@@ -363,23 +393,27 @@ idem_status idem_engine_step(idem_engine *engine, idem_error *err);
 bool idem_engine_busy(const idem_engine *engine); /* is any job not done? */
 
 typedef struct {
-    /* Since the engine was opened. */
+    /* Work since the engine was opened. */
     uint64_t n_passes;
     uint64_t n_read;        /* tokens that went through the model, generated ones included */
-    uint64_t n_reused;      /* prompt tokens that came from the cache */
     uint64_t n_generated;   /* tokens */
     uint64_t n_preemptions; /* times that a running job had to give way */
-    uint64_t n_evictions;   /* pages and snapshots dropped to make room */
-    uint64_t n_spills;      /* pages and snapshots moved to host memory */
+
+    /* The prefix cache since then. */
+    uint64_t n_reused;    /* prompt tokens that came from the cache */
+    uint64_t n_evictions; /* pages and snapshots dropped to make room */
+    uint64_t n_spills;    /* pages and snapshots moved to host memory */
+
+    /* Offloaded weights since then. A use is one expert of an offloaded layer in one pass, however many rows
+     * chose it, and a hit is a use that found it cached on the device. */
+    uint64_t n_expert_uses, n_expert_hits;
+    uint64_t n_streamed_bytes; /* of weights, from the host to the device */
+
     /* Now. */
     int32_t n_waiting, n_running;
     int32_t n_pages, n_pages_used;         /* of 64 tokens on the device; used by jobs or by the cache */
     int32_t n_snapshots, n_snapshots_used; /* the same for recurrent states */
     uint64_t host_bytes;                   /* spilled pages and snapshots */
-    /* Since the engine was opened, if it streams weights. A use is one expert of a streamed layer in one
-     * pass, however many rows chose it, and a hit is a use that found it cached on the device. */
-    uint64_t n_expert_uses, n_expert_hits;
-    uint64_t n_streamed_bytes; /* of weights, from the host to the device */
 } idem_statistics;
 
 idem_statistics idem_engine_statistics(const idem_engine *engine);
@@ -402,11 +436,12 @@ typedef enum { IDEM_CHECK_AUTO, IDEM_CHECK_SMALL, IDEM_CHECK_FULL } idem_check_s
 
 typedef struct {
     idem_check_size size; /* auto: full on a real GPU, small elsewhere */
-    const char *only; /* run just the checks whose name contains this, or one of these, parted by commas */
+    const char *only;     /* a comma-separated list: run just the checks whose name contains one of these */
+
     void (*on_result)(void *user, const char *name, idem_outcome outcome, const char *detail);
-    void *user;
     /* If set, the main kernels are timed too, and this gets a summary at the end: some lines for people. */
     void (*on_report)(void *user, const char *text);
+    void *user;
 } idem_check_options;
 
 /* Tests each operation of a device against its reference, then the promise on `model`, or on a small random

@@ -22,8 +22,11 @@ int check_main(const struct options *options) {
     int code = open_model(options, &model);
     if (code != EXIT_SUCCESS) return code;
     int counts[IDEM_CHECK_SKIPPED + 1] = {0};
-    const idem_check_options check = {options->size, options->only, on_result, counts,
-                                      !options->only || options->report ? on_report : NULL};
+    const idem_check_options check = {.size = options->size,
+                                      .only = options->only,
+                                      .on_result = on_result,
+                                      .on_report = !options->only || options->report ? on_report : NULL,
+                                      .user = counts};
     idem_error err;
     idem_status status = idem_check(model, &options->engine, &check, &err);
     idem_model_close(model);

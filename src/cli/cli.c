@@ -31,7 +31,10 @@ int exit_status_of_options(idem_status status, const idem_error *err) {
 int open_model(const struct options *options, idem_model **model) {
     *model = NULL;
     struct progress progress = {0};
-    const idem_model_options model_options = {options->yarn, progress_update, &progress, options->lora};
+    const idem_model_options model_options = {.yarn_factor = options->yarn,
+                                              .lora = options->lora,
+                                              .on_download = progress_update,
+                                              .user = &progress};
     idem_error err;
     if (options->shape) {
         idem_status status = idem_model_open_random(options->shape, &model_options, model, &err);

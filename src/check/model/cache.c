@@ -305,8 +305,13 @@ static void not_finite(struct trial *trial, const void *parameters) {
     struct line *bad = script_add(script, (idem_request){ids, .n_prompt = N_PROMPT}, false);
     use_engine(script, s, 256, false);
     line_record(script, good);
-    script_use(script, &(idem_engine_options){s->options.device, s->options.kernels, s->options.math, 256,
-                                              CHUNK, .n_threads = s->options.n_threads, .kv = s->options.kv});
+    script_use(script, &(idem_engine_options){.device = s->options.device,
+                                              .kernels = s->options.kernels,
+                                              .math = s->options.math,
+                                              .context = 256,
+                                              .chunk = CHUNK,
+                                              .n_threads = s->options.n_threads,
+                                              .kv = s->options.kv});
     line_start(script, bad);
     expect_failure(script, bad);
     expect_empty(script, "pages and snapshots left by a failed request");

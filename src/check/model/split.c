@@ -41,7 +41,12 @@ static struct line *record(struct script *script, const struct line *earlier, in
     for (size_t i = 0; i < n_prompt; i++)
         ids[i] = i < n_old ? earlier->ids[i]
                            : (int32_t)(trial_key(script->trial) % (uint64_t)script->model->config.n_vocab);
-    idem_request request = {ids, n_prompt, n_generated, scores, .temperature = 1, .ignore_eos = true};
+    idem_request request = {.prompt = ids,
+                            .n_prompt = n_prompt,
+                            .max_tokens = n_generated,
+                            .prompt_logprobs = scores,
+                            .temperature = 1,
+                            .ignore_eos = true};
     struct line *line = script_add(script, request, false);
     line_record(script, line);
     return line;

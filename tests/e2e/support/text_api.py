@@ -23,10 +23,10 @@ class Message(ctypes.Structure):
 class ChatOptions(ctypes.Structure):
     _fields_ = [
         ("thinking", c_int),
-        ("preserve", c_int),
-        ("effort", c_char_p),
-        ("no_prompt", c_bool),
-        ("late_system", c_bool),
+        ("preserve_thinking", c_int),
+        ("reasoning_effort", c_char_p),
+        ("no_generation_prompt", c_bool),
+        ("late_system_messages", c_bool),
     ]
 
 
@@ -49,7 +49,14 @@ class ReplyOptions(ctypes.Structure):
 
 
 class Part(ctypes.Structure):
-    _fields_ = [("kind", c_int), ("name", c_char_p), ("text", c_char_p)]  # and more
+    _fields_ = [
+        ("kind", c_int),
+        ("name", c_char_p),
+        ("text", c_char_p),
+        ("n_bytes", c_size_t),
+        ("complete", c_bool),
+        ("n_whole_bytes", c_size_t),
+    ]
 
 
 def make_tools(tools=(), calls=(), must_call=None):
