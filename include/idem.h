@@ -314,24 +314,51 @@ typedef struct {
     float bias;
 } idem_bias;
 
+typedef enum {
+    IDEM_MASK_NONE,     /* any token may be drawn */
+    IDEM_MASK_BITS,     /* only those whose bit is set */
+    IDEM_MASK_TOKEN,    /* `token` is taken */
+    IDEM_MASK_NOT_READY /* ask again in a later step: the job waits, others go on, and no result changes */
+} idem_mask_kind;
+
+/* What on_mask fills in. It is valid during that call only. */
+typedef struct {
+    idem_mask_kind kind; /* NONE on entry */
+    uint32_t *bits;      /* [n_words], undefined on entry; a token is bit id % 32 of word id / 32 */
+    size_t n_words;
+    int32_t token;
+} idem_mask;
+
 typedef struct {
     /* What to read, and where to stop. */
     const int32_t *prompt; /* copied; at least one token */
     size_t n_prompt;
     int32_t max_tokens; /* tokens to generate, clamped to the context; 0 only reads the prompt */
-    bool ignore_eos;
+    int32_t min_tokens; /* no stop token is drawn among this many, unless a mask allows nothing else */
+    bool ignore_eos;    /* go on after the model's own stop tokens */
+    const int32_t *stop_token_ids; /* copied; these end the reply too, even with ignore_eos */
+    size_t n_stop_token_ids;
     const char *cache_salt; /* copied; jobs share cached work only if their salts are equal; NULL is "" */
 
-    /* Sampling. These change which token is drawn, never a logprob. */
-    float temperature; /* 0 takes the best token */
-    float top_p;       /* 0 and 1 keep all */
-    int32_t top_k;     /* 0 keeps all */
-    uint32_t choice;   /* another value draws another reply from the same seed */
-    uint64_t seed;
-    const idem_bias *logit_bias; /* copied; added to logits before the temperature; -100 to 100 */
+    /* Sampling, in the order in which it is applied. It changes which token is drawn, never a logprob. */
+    const idem_bias *logit_bias; /* copied; added to logits; -100 to 100 */
     size_t n_logit_bias;
+    /* Divides a positive logit, and multiplies a negative one, of each token that is in the prompt or has
+     * been generated; 0.01 to 100, and 0 is 1. */
+    float repetition_penalty;
     float presence_penalty;  /* taken once from the logit of a token that has been generated; -2 to 2 */
     float frequency_penalty; /* taken for each time that the token has been generated; -2 to 2 */
+    /* Called during idem_engine_step, while the device works, to say which tokens may follow `generated`. It
+     * must not call the engine. A failure, or a mask that allows nothing, fails this job alone. */
+    idem_status (*on_mask)(void *mask_user, const int32_t *generated, size_t n_generated, idem_mask *mask,
+                           idem_error *err);
+    void *mask_user;
+    float temperature; /* 0 takes the best token */
+    int32_t top_k;     /* 0 keeps all */
+    float top_p;       /* 0 and 1 keep all */
+    float min_p;       /* drops tokens that are less likely than this share of the best; 0 to 1 */
+    uint32_t choice;   /* another value draws another reply from the same seed */
+    uint64_t seed;
 
     /* What to report besides the generated tokens and their logprobs; see idem_result. */
     bool prompt_logprobs; /* score the prompt's own tokens too */

@@ -39,18 +39,41 @@ static idem_status check_settings(const idem_model *model, const idem_request *r
         return FAIL(err, IDEM_ERR_ARGUMENT, "top_p is %g, but must be between 0 and 1", request->top_p);
     if (request->top_k < 0)
         return FAIL(err, IDEM_ERR_ARGUMENT, "top_k is %d, but must be 0 or more", request->top_k);
+    if (!(request->min_p >= 0 && request->min_p <= 1))
+        return FAIL(err, IDEM_ERR_ARGUMENT, "min_p is %g, but must be between 0 and 1", request->min_p);
+    if (request->min_tokens < 0)
+        return FAIL(err, IDEM_ERR_ARGUMENT, "min_tokens is %d, but must be 0 or more", request->min_tokens);
     return IDEM_OK;
 }
 
-static idem_status check_last_ids(const idem_model *model, const idem_request *request, idem_error *err) {
-    if (request->n_last_ids > (request->last_ids ? IDEM_MAX_LAST_IDS : 0))
-        return FAIL(err, IDEM_ERR_ARGUMENT, "last_ids is NULL, or has more than %d entries (%zu)",
-                    IDEM_MAX_LAST_IDS, request->n_last_ids);
-    for (size_t i = 0; i < request->n_last_ids; i++)
-        if (request->last_ids[i] < 0 || request->last_ids[i] >= model->config.n_vocab)
-            return FAIL(err, IDEM_ERR_ARGUMENT, "last_ids: token id %d is outside the vocabulary (0 to %d)",
-                        request->last_ids[i], model->config.n_vocab - 1);
+static idem_status check_ids(const idem_model *model, const char *name, const int32_t *ids, size_t n_ids,
+                             int max_ids, idem_error *err) {
+    if (n_ids > (ids ? (size_t)max_ids : 0))
+        return FAIL(err, IDEM_ERR_ARGUMENT, "%s is NULL, or has more than %d entries (%zu)", name, max_ids,
+                    n_ids);
+    for (size_t i = 0; i < n_ids; i++)
+        if (ids[i] < 0 || ids[i] >= model->config.n_vocab)
+            return FAIL(err, IDEM_ERR_ARGUMENT, "%s: token id %d is outside the vocabulary (0 to %d)", name,
+                        ids[i], model->config.n_vocab - 1);
     return IDEM_OK;
+}
+
+static int compare_ids(const void *a, const void *b) { return *(const int32_t *)a - *(const int32_t *)b; }
+
+static idem_status copy_stop_tokens(idem_job *job, const idem_request *request, idem_error *err) {
+    size_t n_ids = request->n_stop_token_ids;
+    if (n_ids == 0) return IDEM_OK;
+    job->stop_token_ids = malloc(n_ids * sizeof(int32_t));
+    if (!job->stop_token_ids) return FAIL_NO_MEMORY(err, "a job's stop tokens");
+    memcpy(job->stop_token_ids, request->stop_token_ids, n_ids * sizeof(int32_t));
+    qsort(job->stop_token_ids, n_ids, sizeof(int32_t), compare_ids);
+    return IDEM_OK;
+}
+
+static bool is_stop_token(const idem_job *job, const idem_model *model, int32_t id) {
+    if (!job->request.ignore_eos && model_is_stop_token(model, id)) return true;
+    return job->stop_token_ids &&
+           bsearch(&id, job->stop_token_ids, job->request.n_stop_token_ids, sizeof id, compare_ids);
 }
 
 static idem_status take_memory(idem_job *job, const idem_model *model, const idem_request *request,
@@ -66,8 +89,8 @@ static idem_status take_memory(idem_job *job, const idem_model *model, const ide
     if (!job->ids || !job->logprobs || !job->saturated || !job->blocks || !job->pages ||
         (request->n_top && !job->top) || (request->last_hidden && !job->last_hidden))
         return FAIL_NO_MEMORY(err, "a job's tokens and logprobs");
-    return biases_open(&job->biases, request, model->config.n_vocab, job->max_length - request->n_prompt,
-                       err);
+    TRY(copy_stop_tokens(job, request, err));
+    return biases_open(&job->biases, request, model, job->max_length - request->n_prompt, err);
 }
 
 static void copy_request(idem_job *job, const idem_model *model, const idem_request *request) {
@@ -78,11 +101,13 @@ static void copy_request(idem_job *job, const idem_model *model, const idem_requ
     job->request = *request;
     job->request.prompt = job->ids;
     job->request.last_ids = job->last_ids;
+    job->request.stop_token_ids = job->stop_token_ids;
     job->request.cache_salt = NULL;
     job->request.logit_bias = NULL;
     job->next_read = request->prompt_logprobs ? 1 : (int)n_prompt;
     job->sampler = sampler_make(request->temperature, request->top_p, request->top_k, request->seed,
                                 request->choice, model_sampled_ids(model));
+    job->sampler.min_p = request->min_p;
     job->result = (idem_result){.n_prompt = n_prompt,
                                 .n_tokens = n_prompt,
                                 .ids = job->ids,
@@ -95,7 +120,9 @@ idem_status job_create(const idem_model *model, int context, const idem_request 
     *out = NULL;
     TRY(check_prompt(model, context, request, err));
     TRY(check_settings(model, request, err));
-    TRY(check_last_ids(model, request, err));
+    TRY(check_ids(model, "last_ids", request->last_ids, request->n_last_ids, IDEM_MAX_LAST_IDS, err));
+    TRY(check_ids(model, "stop_token_ids", request->stop_token_ids, request->n_stop_token_ids,
+                  model->config.n_vocab, err));
     idem_job *job = calloc(1, sizeof *job);
     if (!job) return FAIL_NO_MEMORY(err, "a job");
     job->max_length = MIN(request->n_prompt + (size_t)request->max_tokens, (size_t)context);
@@ -111,6 +138,7 @@ idem_status job_create(const idem_model *model, int context, const idem_request 
 
 void job_destroy(idem_job *job) {
     biases_close(&job->biases);
+    free(job->stop_token_ids);
     free(job->ids);
     free(job->logprobs);
     free(job->top);
@@ -135,7 +163,7 @@ void job_record(idem_job *job, size_t position, float logit, const struct logit_
 void job_append(idem_job *job, const idem_model *model, int32_t id) {
     job->ids[job->result.n_tokens++] = id;
     biases_count(&job->biases, id);
-    if (!job->request.ignore_eos && model_is_stop_token(model, id))
+    if (is_stop_token(job, model, id))
         job->result.finish = IDEM_FINISH_STOP;
     else if (job->result.n_tokens == job->max_length)
         job->result.finish = IDEM_FINISH_LENGTH;

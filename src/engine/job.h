@@ -28,7 +28,8 @@ struct idem_job {
     struct sampler sampler;
     struct biases biases;
     int32_t last_ids[IDEM_MAX_LAST_IDS];
-    size_t max_length; /* the prompt and all that may be generated */
+    int32_t *stop_token_ids; /* sorted */
+    size_t max_length;       /* the prompt and all that may be generated */
 
     idem_result result; /* its arrays are these; the first three have room for max_length tokens */
     int32_t *ids;

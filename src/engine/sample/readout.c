@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/sample/mask.h"
+
 idem_status readout_open(struct readout *readout, const idem_model *model, struct pipeline *pipeline,
                          const struct forward_limits *limits, idem_error *err) {
     struct backend *backend = pipeline_last(pipeline)->backend;
@@ -21,14 +23,15 @@ idem_status readout_open(struct readout *readout, const idem_model *model, struc
         .hidden = malloc(n_rows * activation_row_bytes(backend, model->config.hidden_size)),
         .logits = malloc(n_vocab * sizeof(float)),
         .biased = malloc(n_vocab * sizeof(float)),
+        .mask = malloc(mask_words(model->config.n_vocab) * sizeof(uint32_t)),
         .values = malloc((size_t)model->config.hidden_size * sizeof(float)),
         .scratch = {malloc(n_vocab * sizeof(struct candidate)),
                     malloc(ROUND_UP(n_vocab, SAMPLER_BLOCK) * sizeof(float))},
         .saturated = malloc((size_t)limits->max_rows),
     };
     if (!readout->reads || !readout->rows || !readout->targets || !readout->summaries || !readout->hidden ||
-        !readout->logits || !readout->biased || !readout->values || !readout->scratch.candidates ||
-        !readout->scratch.weights || !readout->saturated)
+        !readout->logits || !readout->biased || !readout->mask || !readout->values ||
+        !readout->scratch.candidates || !readout->scratch.weights || !readout->saturated)
         return FAIL_NO_MEMORY(err, "the logits");
     return IDEM_OK;
 }
@@ -41,6 +44,7 @@ void readout_close(struct readout *readout) {
     free(readout->hidden);
     free(readout->logits);
     free(readout->biased);
+    free(readout->mask);
     free(readout->values);
     free(readout->scratch.candidates);
     free(readout->scratch.weights);
@@ -73,7 +77,7 @@ static idem_status fetch(struct readout *readout, const float *logits, int n_ids
 /* How long a list of the best tokens should serve the job's sampler; 0 if none can. */
 static int wanted_top(const struct readout *readout, const idem_job *job) {
     int top_k = job->sampler.top_k, most = MIN(IDEM_MAX_TOP, readout->model->config.n_vocab);
-    if (top_k == 0 || top_k > most) return 0;
+    if (top_k == 0 || top_k > most || job->biases.repetition != 1 || job->request.min_tokens) return 0;
     return MIN(top_k + job->biases.count, most);
 }
 
@@ -97,14 +101,16 @@ static bool draw_from_summary(const struct readout *readout, const struct read *
 }
 
 static idem_status draw_from_row(struct readout *readout, const struct read *read, const float *logits,
-                                 struct candidate *token, idem_error *err) {
+                                 const uint32_t *mask, struct candidate *token, idem_error *err) {
     const idem_job *job = read->job;
     int n_ids = model_sampled_ids(readout->model);
     TRY(fetch(readout, logits, n_ids, err));
     const float *row = readout->logits;
-    if (job->biases.count) {
+    if (job->biases.count || mask) {
         row = memcpy(readout->biased, row, (size_t)n_ids * sizeof *row);
-        biases_apply_to_row(&job->biases, readout->biased, n_ids);
+        biases_apply_to_row(&job->biases, mask_bans_stops(job, readout->model, mask), readout->biased, n_ids);
+        for (int id = 0; id < n_ids && mask; id++)
+            if (!(mask[id / 32] >> id % 32 & 1)) readout->biased[id] = -INFINITY;
     }
     token->id = sampler_draw_row(&job->sampler, read->position, row, n_ids, &readout->scratch);
     token->logit = readout->logits[token->id];
@@ -135,8 +141,16 @@ static idem_status deliver(struct readout *readout, const struct read *read,
         return IDEM_OK;
     }
     struct candidate token = {0};
-    if (!draw_from_summary(readout, read, summary, &token))
-        TRY(draw_from_row(readout, read, logits, &token, err));
+    idem_mask_kind kind = IDEM_MASK_NOT_READY;
+    while (kind == IDEM_MASK_NOT_READY) {
+        idem_error cause;
+        if (mask_ask(job, readout->model, readout->mask, &kind, &cause) == IDEM_OK) continue;
+        job_fail(job, &cause);
+        return IDEM_OK;
+    }
+    const uint32_t *mask = kind == IDEM_MASK_BITS ? readout->mask : NULL;
+    if (mask || !draw_from_summary(readout, read, summary, &token))
+        TRY(draw_from_row(readout, read, logits, mask, &token, err));
     job_record(job, read->position, token.logit, summary);
     job_append(job, readout->model, token.id);
     readout->n_generated++;

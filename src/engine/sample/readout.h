@@ -25,7 +25,8 @@ struct readout {
     uint8_t *hidden; /* of activation rows */
     /* One row at a time. */
     float *logits, *biased; /* [n_vocab] */
-    float *values;          /* [hidden_size] */
+    uint32_t *mask;
+    float *values; /* [hidden_size] */
     struct sampler_scratch scratch;
 
     uint8_t *saturated; /* [rows of a pass] */

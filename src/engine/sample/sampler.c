@@ -51,7 +51,7 @@ static struct candidate *select_best(struct candidate *candidates, int n_candida
 
 int32_t sampler_draw_best(const struct sampler *sampler, size_t position, struct candidate *candidates,
                           int n_candidates) {
-    int end = sampler->top_k, first = 0;
+    int end = MIN(sampler->top_k, n_candidates), first = 0;
     struct candidate *kept = select_best(candidates, n_candidates, end);
     double sum = 0;
     for (int at = end - 1; at >= 0; at--)
@@ -61,6 +61,7 @@ int32_t sampler_draw_best(const struct sampler *sampler, size_t position, struct
         double wanted = sum * sampler->top_p;
         for (first = end, sum = 0; first > 0 && sum < wanted;) sum += kept[--first].weight;
     }
+    while (kept[first].weight < sampler->min_p) sum -= kept[first++].weight;
     /* The running sum repeats the additions above, so it ends at `sum`, beyond the threshold. */
     double threshold = random_unit(sampler->key, position) * sum, running = 0;
     for (int at = end - 1; at > first; at--) {
@@ -180,5 +181,7 @@ int32_t sampler_draw_row(const struct sampler *sampler, size_t position, const f
                                  list_best(logits, n_ids, sampler->top_k, scratch->candidates));
     weigh_row(logits, n_ids, sampler->temperature, scratch->weights);
     if (sampler->top_p < 1) cut_row(logits, n_ids, sampler->top_p, scratch);
+    for (int id = 0; id < n_ids && sampler->min_p > 0; id++)
+        if (scratch->weights[id] < sampler->min_p) scratch->weights[id] = 0;
     return draw_weighted(scratch->weights, n_ids, random_unit(sampler->key, position));
 }

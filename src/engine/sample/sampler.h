@@ -12,6 +12,7 @@ struct sampler {
     float top_p;       /* in (0, 1] */
     int top_k;         /* below the number of ids; 0 keeps all */
     uint64_t key;
+    float min_p;
 };
 
 struct candidate {

@@ -1,0 +1,17 @@
+/* Which tokens a job may draw next: what its on_mask allows, and no stop token before min_tokens. */
+#ifndef IDEM_ENGINE_SAMPLE_MASK_H
+#define IDEM_ENGINE_SAMPLE_MASK_H
+
+#include "engine/job.h"
+
+static inline size_t mask_words(int n_vocab) { return CEIL_DIV((size_t)n_vocab, 32); }
+
+/* Asks the job's on_mask about its next token. On IDEM_OK, *kind is NONE, NOT_READY or BITS, and with BITS
+ * `bits`, which is [mask_words(n_vocab)], allows at least one token that can be drawn. */
+idem_status mask_ask(const idem_job *job, const idem_model *model, uint32_t *bits, idem_mask_kind *kind,
+                     idem_error *err);
+
+/* Must the next token not be a stop token? `bits` is the job's mask, or NULL. */
+bool mask_bans_stops(const idem_job *job, const idem_model *model, const uint32_t *bits);
+
+#endif
