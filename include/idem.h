@@ -125,6 +125,23 @@ const char *idem_decoder_push(idem_decoder *decoder, int32_t id, size_t *n_bytes
 const char *idem_decoder_flush(idem_decoder *decoder, size_t *n_bytes);
 void idem_decoder_close(idem_decoder *decoder);
 
+#define IDEM_REASONING_START "<think>"
+#define IDEM_REASONING_END "</think>"
+
+/* How a reply writes a call of a tool, between <tool_call> and </tool_call>. */
+typedef enum {
+    IDEM_CALLS_NONE, /* the template has no calls, or writes them in another way */
+    IDEM_CALLS_JSON, /* {"name": ..., "arguments": ...}, as Qwen3 */
+    IDEM_CALLS_XML   /* <function=NAME> and <parameter=KEY>, as Qwen3.5 and later */
+} idem_call_dialect;
+
+typedef struct {
+    idem_call_dialect calls;
+} idem_chat_info;
+
+/* Fails, naming the cause, if the model has no chat template or one that cannot be run. */
+idem_status idem_chat_describe(const idem_model *model, idem_chat_info *info, idem_error *err);
+
 typedef struct {
     const char *role;      /* "system", "user", "assistant" or "tool" */
     const char *content;   /* NULL is empty */

@@ -31,6 +31,17 @@ idem_status idem_decoder_open(const idem_model *model, idem_decoder **out, idem_
     return decoder_open(model->tokenizer, out, err);
 }
 
+idem_status idem_chat_describe(const idem_model *model, idem_chat_info *info, idem_error *err) {
+    *info = (idem_chat_info){0};
+    char *text;
+    TRY(idem_chat_render(model, &(idem_message){"user", "?", NULL}, 1, NULL, &text, NULL, err));
+    idem_free(text);
+    enum chat_style style = tokenizer_chat_style(model->tokenizer);
+    if (style != CHAT_STYLE_SMOLLM2)
+        info->calls = style == CHAT_STYLE_QWEN3 ? IDEM_CALLS_JSON : IDEM_CALLS_XML;
+    return IDEM_OK;
+}
+
 idem_status idem_chat_render(const idem_model *model, const idem_message *messages, size_t n_messages,
                              const idem_chat_options *options, char **text, bool *in_reasoning,
                              idem_error *err) {
