@@ -104,6 +104,7 @@ typedef struct {
     /* The sampling that the model's files or its card recommend. */
     float temperature, top_p;
     int32_t top_k;
+    float min_p, repetition_penalty, presence_penalty, frequency_penalty; /* 0, 1, 0 and 0 if unstated */
 } idem_model_info;
 
 const idem_model_info *idem_model_describe(const idem_model *model); /* lives as long as the model */

@@ -29,21 +29,21 @@ static void put_text(struct sheet *sheet, const char *key, const char *text) {
     if (sheet->json)
         json_put_text(&sheet->out, key, text);
     else
-        buffer_printf(&sheet->out, "\n  %-18s%s", key, text);
+        buffer_printf(&sheet->out, "\n  %-17s %s", key, text);
 }
 
 static void put_count(struct sheet *sheet, const char *key, int64_t count) {
     if (sheet->json)
         json_put_int(&sheet->out, key, count);
     else
-        buffer_printf(&sheet->out, "\n  %-18s%" PRId64, key, count);
+        buffer_printf(&sheet->out, "\n  %-17s %" PRId64, key, count);
 }
 
 static void put_real(struct sheet *sheet, const char *key, float value) {
     if (sheet->json)
         json_put_float(&sheet->out, key, value);
     else
-        buffer_printf(&sheet->out, "\n  %-18s%g", key, value);
+        buffer_printf(&sheet->out, "\n  %-17s %g", key, value);
 }
 
 static void put_flag(struct sheet *sheet, const char *key, bool value) {
@@ -62,7 +62,7 @@ static void put_size(struct sheet *sheet, const char *key, uint64_t n_bytes) {
 
 static void put_device(struct sheet *sheet, const idem_device *device) {
     if (!sheet->json) {
-        buffer_printf(&sheet->out, "\n  %-18s%s", device->id, device->name);
+        buffer_printf(&sheet->out, "\n  %-17s %s", device->id, device->name);
         if (device->total_bytes)
             buffer_printf(&sheet->out, ", %s free of %s", size_text(device->free_bytes).text,
                           size_text(device->total_bytes).text);
@@ -124,6 +124,10 @@ static void put_model(struct sheet *sheet, const idem_model_info *info) {
     put_real(sheet, "temperature", info->temperature);
     put_real(sheet, "top_p", info->top_p);
     put_count(sheet, "top_k", info->top_k);
+    put_real(sheet, "min_p", info->min_p);
+    put_real(sheet, "repetition_penalty", info->repetition_penalty);
+    put_real(sheet, "presence_penalty", info->presence_penalty);
+    put_real(sheet, "frequency_penalty", info->frequency_penalty);
     end_section(sheet);
 }
 
@@ -131,8 +135,9 @@ static void put_share(struct sheet *sheet, const idem_share *share, int first_la
     if (!sheet->json) {
         char layers[32];
         snprintf(layers, sizeof layers, "layers %d-%d", first_layer, first_layer + n_layers - 1);
-        buffer_printf(&sheet->out, "\n  %-18s%s, %s kernels, %s of %s", layers, share->device, share->kernels,
-                      size_text(share->total_bytes).text, size_text(share->available_bytes).text);
+        buffer_printf(&sheet->out, "\n  %-17s %s, %s kernels, %s of %s", layers, share->device,
+                      share->kernels, size_text(share->total_bytes).text,
+                      size_text(share->available_bytes).text);
         if (share->streamed_bytes)
             buffer_printf(&sheet->out, ", %s streamed", size_text(share->streamed_bytes).text);
         return;

@@ -267,6 +267,8 @@ static struct gguf_string load_string(const uint8_t *bytes) {
 
 const char *gguf_path(const struct gguf *gguf) { return gguf->path; }
 
+bool gguf_has(const struct gguf *gguf, const char *key) { return find(gguf, key) != NULL; }
+
 idem_status gguf_require(const struct gguf *gguf, const char *key, idem_error *err) {
     if (find(gguf, key)) return IDEM_OK;
     return FAIL(err, IDEM_ERR_FORMAT, "%s: key '%s' is missing", gguf->path, key);

@@ -21,6 +21,7 @@ idem_status gguf_open(const char *path, struct tensor_set *set, struct gguf **ou
 void gguf_close(struct gguf *gguf); /* accepts NULL */
 
 const char *gguf_path(const struct gguf *gguf);
+bool gguf_has(const struct gguf *gguf, const char *key);
 idem_status gguf_require(const struct gguf *gguf, const char *key, idem_error *err); /* fails if absent */
 
 /* An absent key leaves *value as it was, so put the default there first. A key of another kind is an error.

@@ -182,17 +182,3 @@ idem_status refuse_architecture(const char *source, const char *name, idem_error
                 "(dense and mixtures of experts), Qwen3.8-Flash-Next, and dense Qwen3 and Llama models",
                 source, name);
 }
-
-idem_status model_set_sampling(idem_model *model, const char *source, double temperature, double top_p,
-                               double top_k, idem_error *err) {
-    /* A top-k of -1 is another spelling of "keep all". */
-    if (!(temperature >= 0 && temperature <= 1000 && top_p >= 0 && top_p <= 1 && top_k >= -1 &&
-          top_k <= INT32_MAX))
-        return FAIL(err, IDEM_ERR_FORMAT,
-                    "%s: the recommended sampling is out of range (temperature %g, top-p %g, top-k %g)",
-                    source, temperature, top_p, top_k);
-    model->info.temperature = (float)temperature;
-    model->info.top_p = (float)top_p;
-    model->info.top_k = (int32_t)MAX(top_k, 0);
-    return IDEM_OK;
-}

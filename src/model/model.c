@@ -100,6 +100,7 @@ void model_set_tokenizer(idem_model *model, struct tokenizer *tokenizer) {
     model->info.temperature = 1;
     model->info.top_p = small ? 1 : 0.95f;
     model->info.top_k = 20;
+    model->info.repetition_penalty = 1;
     if (!tokenizer) return;
     model->info.eos_token = tokenizer_note(tokenizer, NOTE_EOS);
     model->info.bos_token = tokenizer_note(tokenizer, NOTE_BOS);

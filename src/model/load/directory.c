@@ -4,6 +4,7 @@
 #include "formats/json_file.h"
 #include "formats/safetensors.h"
 #include "model/load/load.h"
+#include "model/load/sampling.h"
 #include "text/tokenizer/tokenizer.h"
 
 #include <dirent.h>
@@ -326,29 +327,17 @@ static idem_status read_model(const struct fields *root, const char *directory, 
     return IDEM_OK;
 }
 
-static idem_status read_stop_ids(const struct fields *fields, idem_model *model) {
-    const json_t *ids = get(fields, "eos_token_id");
-    size_t n_ids = json_is_array(ids) ? json_array_size(ids) : ids != NULL;
-    for (size_t i = 0; i < n_ids; i++) {
-        int64_t id;
-        if (n_ids > MAX_STOP_IDS ||
-            !json_whole_number(json_is_array(ids) ? json_array_get(ids, i) : ids, INT32_MIN, INT32_MAX, &id))
-            return FAIL(fields->err, IDEM_ERR_FORMAT,
-                        "%s: 'eos_token_id' must be an id or a list of at most %d", fields->path,
-                        MAX_STOP_IDS);
-        model->stop_ids[model->n_stop_ids++] = (int32_t)id;
+/* Without a generation_config.json, transformers takes its fields from config.json. */
+static idem_status read_generation(const char *path, const struct fields *config, idem_model *model) {
+    if (!path_exists(path)) {
+        TRY(sampling_from_json(get(config, "text_config"), config->path, model, config->err));
+        return sampling_from_json(config->object, config->path, model, config->err);
     }
-    return IDEM_OK;
-}
-
-static idem_status read_generation(const struct fields *fields, idem_model *model) {
-    double temperature = model->info.temperature, top_p = model->info.top_p, top_k = model->info.top_k;
-    TRY(get_number(fields, "temperature", &temperature));
-    TRY(get_number(fields, "top_p", &top_p));
-    TRY(get_number(fields, "top_k", &top_k));
-    if (json_is_false(get(fields, "do_sample"))) temperature = 0;
-    TRY(model_set_sampling(model, fields->path, temperature, top_p, top_k, fields->err));
-    return read_stop_ids(fields, model);
+    json_t *generation;
+    TRY(json_file_read(path, &generation, config->err));
+    idem_status status = sampling_from_json(generation, path, model, config->err);
+    json_decref(generation);
+    return status;
 }
 
 static idem_status explain_missing_config(const char *directory, idem_error *err) {
@@ -369,19 +358,16 @@ static idem_status explain_missing_config(const char *directory, idem_error *err
 idem_status load_directory(const char *directory, double yarn_factor, idem_model *model, idem_error *err) {
     char *config_path = path_join(directory, "config.json");
     char *generation_path = path_join(directory, "generation_config.json");
-    json_t *config = NULL, *generation = NULL;
+    json_t *config = NULL;
     idem_status status = config_path && generation_path ? IDEM_OK : FAIL_NO_MEMORY(err, "a path");
     if (status == IDEM_OK)
         status = path_exists(config_path) ? json_file_read(config_path, &config, err)
                                           : explain_missing_config(directory, err);
     if (status == IDEM_OK)
         status = read_model(&(struct fields){config, config_path, err}, directory, yarn_factor, model);
-    if (status == IDEM_OK && path_exists(generation_path))
-        status = json_file_read(generation_path, &generation, err);
     if (status == IDEM_OK)
-        status = read_generation(&(struct fields){generation, generation_path, err}, model);
+        status = read_generation(generation_path, &(struct fields){config, config_path, err}, model);
     json_decref(config);
-    json_decref(generation);
     free(config_path);
     free(generation_path);
     return status;

@@ -2,6 +2,7 @@
 #include "formats/gguf.h"
 #include "formats/diagnose.h"
 #include "model/load/load.h"
+#include "model/load/sampling.h"
 #include "text/tokenizer/tokenizer.h"
 
 #include <inttypes.h>
@@ -337,14 +338,6 @@ static idem_status read_flash_next(const struct keys *keys, idem_model *model) {
     return read_ngrams(keys, model);
 }
 
-static idem_status read_sampling(const struct keys *keys, idem_model *model) {
-    double temperature = model->info.temperature, top_p = model->info.top_p, top_k = model->info.top_k;
-    TRY(gguf_get_float(keys->gguf, "general.sampling.temp", &temperature, keys->err));
-    TRY(gguf_get_float(keys->gguf, "general.sampling.top_p", &top_p, keys->err));
-    TRY(gguf_get_float(keys->gguf, "general.sampling.top_k", &top_k, keys->err));
-    return model_set_sampling(model, keys->path, temperature, top_p, top_k, keys->err);
-}
-
 static idem_status read_model(const struct gguf *gguf, double yarn_factor, idem_model *model,
                               idem_error *err) {
     struct keys keys = {.gguf = gguf, .path = gguf_path(gguf), .err = err};
@@ -363,7 +356,7 @@ static idem_status read_model(const struct gguf *gguf, double yarn_factor, idem_
     struct tokenizer *tokenizer;
     TRY(tokenizer_open_gguf(gguf, model->config.n_vocab, &tokenizer, err));
     model_set_tokenizer(model, tokenizer);
-    return read_sampling(&keys, model);
+    return sampling_from_gguf(gguf, model, err);
 }
 
 idem_status load_gguf(const char *path, double yarn_factor, idem_model *model, idem_error *err) {

@@ -31,9 +31,6 @@ idem_status model_settle_config(idem_model *model, const char *source, double ya
 idem_status refuse_architecture(const char *source, const char *name, idem_error *err);
 /* Takes over the tokenizer, which may be NULL, and sets the sampling that goes with its chat template. */
 void model_set_tokenizer(idem_model *model, struct tokenizer *tokenizer);
-/* Replaces that by what the files recommend, or fails if a value is out of range. */
-idem_status model_set_sampling(idem_model *model, const char *source, double temperature, double top_p,
-                               double top_k, idem_error *err);
 
 enum role {
     ROLE_EMBEDDING,

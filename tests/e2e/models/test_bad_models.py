@@ -160,6 +160,22 @@ def test_config(refused, directory, fields, phrase):
 
 
 @pytest.mark.parametrize(
+    ("fields", "phrase"),
+    [
+        ({"repetition_penalty": 0}, "'repetition_penalty' is 0"),
+        ({"min_p": "0.1"}, "'min_p' must be a number"),
+        ({"do_sample": "false"}, "'do_sample' must be true or false"),
+        ({"typical_p": 0.9}, "'typical_p' asks for"),
+        ({"suppress_tokens": [5]}, "'suppress_tokens' asks for"),
+        ({"forced_bos_token_id": 0}, "'forced_bos_token_id' asks for"),
+    ],
+)
+def test_generation_config(refused, directory, fields, phrase):
+    edit_json(directory / "generation_config.json", **fields)
+    refused(directory, "generation_config.json", phrase)
+
+
+@pytest.mark.parametrize(
     ("change", "phrase"),
     [
         (lambda header: header.pop("lm_head.weight"), "'lm_head.weight' is missing"),
@@ -202,7 +218,10 @@ def test_shards(refused, directory):
         ("llama", {"{arch}.attention.head_count_kv": [2, 3]}, "same count"),
         ("llama", {"{arch}.block_count": "two"}, "'llama.block_count' is not an integer"),
         ("llama", {"{arch}.block_count": 1}, "cannot use tensor 'blk.1."),
-        ("llama", {"general.sampling.top_p": 7.0}, "top-p 7"),
+        ("llama", {"general.sampling.top_p": 7.0}, "'general.sampling.top_p' is 7"),
+        ("llama", {"general.sampling.mirostat": 2}, "'general.sampling.mirostat' asks for"),
+        ("llama", {"general.sampling.penalty_repeat": 1.1, "general.sampling.penalty_last_n": 64}, "last_n"),
+        ("llama", {"tokenizer.ggml.suppress_tokens": [5]}, "suppress_tokens"),
     ],
 )
 def test_gguf_keys(refused, models, tmp_path, architecture, keys, phrase):

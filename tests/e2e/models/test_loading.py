@@ -136,6 +136,28 @@ def test_recommended_sampling(idem, models, tmp_path):
     assert sampling(file.write(tmp_path / "m.gguf")) == (0.7, 0.8, 40)
 
 
+def test_recommended_penalties_and_min_p(idem, models, tmp_path):
+    def sampling(path):
+        found = describe(idem, path)["model"]
+        return found["min_p"], found["repetition_penalty"], found["presence_penalty"]
+
+    model = models("qwen3")
+    assert sampling(model.directory) == (0, 1, 0)
+    shutil.copytree(model.directory, tmp_path, dirs_exist_ok=True)
+    settings = {"min_p": 0.05, "repetition_penalty": 1.1, "presence_penalty": 1.5}
+    turned_off = {"typical_p": 1.0, "num_beams": 1, "suppress_tokens": [], "bad_words_ids": None}
+    edit_json(tmp_path / "generation_config.json", **settings, **turned_off)
+    assert sampling(tmp_path) == (0.05, 1.1, 1.5)
+    (tmp_path / "generation_config.json").unlink()
+    edit_json(tmp_path / "config.json", repetition_penalty=1.2)
+    assert sampling(tmp_path) == (0, 1.2, 0)
+    file = model.to_gguf()
+    file.keys |= {"general.sampling.min_p": 0.05, "general.sampling.penalty_repeat": 1.1}
+    assert sampling(file.write(tmp_path / "m.gguf")) == (0.05, 1.1, 0)
+    file.keys["general.sampling.penalty_last_n"] = 0
+    assert sampling(file.write(tmp_path / "m.gguf")) == (0.05, 1, 0)
+
+
 def test_generation_config_names_stop_tokens(idem, models, tmp_path):
     def reply():
         options = ["--device", "cpu", "--raw", "--temperature", 0, "--max-tokens", 3, "--json"]
