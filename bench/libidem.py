@@ -75,6 +75,7 @@ class Request(Structure):
         ("presence_penalty", c_float),
         ("frequency_penalty", c_float),
         ("on_mask", c_void_p),
+        ("on_mask_due", c_void_p),
         ("mask_user", c_void_p),
         ("temperature", c_float),
         ("top_k", c_int32),

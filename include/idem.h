@@ -370,6 +370,9 @@ typedef struct {
      * must not call the engine. A failure, or a mask that allows nothing, fails this job alone. */
     idem_status (*on_mask)(void *mask_user, const int32_t *generated, size_t n_generated, idem_mask *mask,
                            idem_error *err);
+    /* Optional. Called for all the jobs of a step before any of them is asked for its mask, so that masks can
+     * be computed side by side on other threads. It may be called more than once for a token. */
+    void (*on_mask_due)(void *mask_user, const int32_t *generated, size_t n_generated);
     void *mask_user;
     float temperature; /* 0 takes the best token */
     int32_t top_k;     /* 0 keeps all */

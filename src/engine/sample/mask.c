@@ -12,6 +12,13 @@ static int count_allowed(const uint32_t *bits, int n_ids, int enough) {
     return count;
 }
 
+void mask_announce(const idem_job *job) {
+    size_t n_prompt = job->result.n_prompt;
+    if (job->request.on_mask_due)
+        job->request.on_mask_due(job->request.mask_user, job->ids + n_prompt,
+                                 job->result.n_tokens - n_prompt);
+}
+
 static idem_status call_hook(const idem_job *job, idem_mask *mask, idem_error *err) {
     size_t n_prompt = job->result.n_prompt;
     idem_error cause = {0};

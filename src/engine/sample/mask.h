@@ -6,6 +6,8 @@
 
 static inline size_t mask_words(int n_vocab) { return CEIL_DIV((size_t)n_vocab, 32); }
 
+/* Calls the job's on_mask_due. */
+void mask_announce(const idem_job *job);
 /* Asks the job's on_mask about its next token. On IDEM_OK, *kind is NONE, NOT_READY or BITS, and with BITS
  * `bits`, which is [mask_words(n_vocab)], allows at least one token that can be drawn. */
 idem_status mask_ask(const idem_job *job, const idem_model *model, uint32_t *bits, idem_mask_kind *kind,

@@ -207,6 +207,7 @@ static idem_status read_logits(struct readout *readout, const struct pass *pass,
             if (!job_reads(job, position)) continue;
             if (readout->n_rows == readout->max_rows) TRY(run_tile(readout, err));
             add_row(readout, job, span->first_row + row, position);
+            if (position == job->result.n_tokens && position < job->max_length) mask_announce(job);
             readout->n_top = MAX(readout->n_top, job->request.n_top);
             if (position == job->result.n_tokens && position < job->max_length)
                 readout->n_top = MAX(readout->n_top, wanted_top(readout, job));
