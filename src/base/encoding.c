@@ -1,48 +1,64 @@
 #include "base/encoding.h"
 
-#include <string.h>
+#include <errno.h>
+#include <iconv.h>
 #include <utf8proc.h>
 
-static bool starts_with(const char *bytes, size_t n_bytes, const char *mark) {
-    return n_bytes >= strlen(mark) && memcmp(bytes, mark, strlen(mark)) == 0;
-}
+enum { MAX_MARK_BYTES = 4 };
 
-/* Without a mark, UTF-16 shows by the zero half of its first two characters. */
-enum encoding encoding_detect(const char *bytes, size_t n_bytes, size_t *n_mark_bytes) {
+/* Sets the charset, and drops its byte order mark. */
+static void take_mark(struct text_source *source) {
+    static const struct {
+        struct view mark;
+        const char *charset;
+    } MARKS[] = {{{UTF8_MARK, 3}, "UTF-8"},
+                 {{"\xFF\xFE\0\0", 4}, "UTF-32LE"},
+                 {{"\0\0\xFE\xFF", 4}, "UTF-32BE"},
+                 {{"\xFF\xFE", 2}, "UTF-16LE"},
+                 {{"\xFE\xFF", 2}, "UTF-16BE"}};
+    struct view bytes = source->bytes;
+    for (size_t i = 0; i < COUNT_OF(MARKS); i++) {
+        if (!view_starts_with(bytes, MARKS[i].mark)) continue;
+        source->bytes = view_slice(bytes, MARKS[i].mark.size, bytes.size);
+        source->charset = MARKS[i].charset;
+        return;
+    }
+    /* UTF-16 without a mark has a zero in each of its first two characters. */
     unsigned zeros = 0;
-    for (size_t i = 0; i < MIN(n_bytes, ENCODING_TELLING_BYTES); i++) zeros |= (unsigned)!bytes[i] << i;
-    bool little = starts_with(bytes, n_bytes, "\xFF\xFE"), big = starts_with(bytes, n_bytes, "\xFE\xFF");
-    *n_mark_bytes = little || big ? 2 : starts_with(bytes, n_bytes, "\xEF\xBB\xBF") ? 3 : 0;
-    return little || zeros == 0xA ? ENCODING_UTF16LE : big || zeros == 0x5 ? ENCODING_UTF16BE : ENCODING_UTF8;
+    for (size_t i = 0; i < MIN(bytes.size, 4); i++) zeros |= (unsigned)!bytes.data[i] << i;
+    source->charset = zeros == 0xA ? "UTF-16LE" : zeros == 0x5 ? "UTF-16BE" : "UTF-8";
 }
 
-static int32_t utf16_unit(enum encoding encoding, const char *at) {
-    const uint8_t *bytes = (const uint8_t *)at;
-    return encoding == ENCODING_UTF16LE ? bytes[0] | bytes[1] << 8 : bytes[0] << 8 | bytes[1];
+static idem_status convert(struct text_source *source, struct buffer *text, idem_error *err) {
+    iconv_t converter = iconv_open("UTF-8", source->charset);
+    if ((intptr_t)converter == -1)
+        return FAIL(err, IDEM_ERR_UNSUPPORTED, "%s: this system's iconv lacks %s; save it as UTF-8",
+                    source->name, source->charset);
+    char *next = (char *)source->bytes.data;
+    int problem;
+    do {
+        char block[1 << 14], *end = block;
+        size_t room = sizeof block;
+        problem = iconv(converter, &next, &source->bytes.size, &end, &room) == (size_t)-1 ? errno : 0;
+        buffer_append(text, block, sizeof block - room);
+    } while (problem == E2BIG);
+    iconv_close(converter);
+    source->bytes.data = next;
+    if (!problem || (problem == EINVAL && source->has_more)) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_FORMAT, "%s: it starts as %s, but is %s; save it as UTF-8", source->name,
+                source->charset, problem == EINVAL ? "cut short inside a character" : "not valid in that");
 }
 
-size_t encoding_decode(enum encoding encoding, const char *bytes, size_t n_bytes, bool ended,
-                       struct buffer *text) {
-    if (encoding == ENCODING_UTF8) {
-        buffer_append(text, bytes, n_bytes);
-        return n_bytes;
+idem_status text_decode(struct text_source *source, struct buffer *text, idem_error *err) {
+    if (!source->charset && source->has_more && source->bytes.size < MAX_MARK_BYTES) return IDEM_OK;
+    if (!source->charset) take_mark(source);
+    if (strcmp(source->charset, "UTF-8") == 0) {
+        buffer_append(text, source->bytes.data, source->bytes.size);
+        source->bytes.size = 0;
+    } else {
+        TRY(convert(source, text, err));
     }
-    size_t at = 0;
-    for (; n_bytes - at >= 2; at += 2) {
-        int32_t code = utf16_unit(encoding, bytes + at);
-        if ((code & 0xFC00) == 0xD800) {
-            if (n_bytes - at < 4) break;
-            int32_t low = utf16_unit(encoding, bytes + at + 2);
-            if ((low & 0xFC00) == 0xDC00) {
-                code = 0x10000 + ((code & 0x3FF) << 10 | (low & 0x3FF));
-                at += 2;
-            }
-        }
-        uint8_t character[4];
-        buffer_append(text, character, (size_t)utf8proc_encode_char(code, character));
-    }
-    if (ended && at < n_bytes) buffer_append_text(text, "\xFF");
-    return ended ? n_bytes : at;
+    return text->failed ? FAIL_NO_MEMORY(err, source->name) : IDEM_OK;
 }
 
 size_t encoding_valid_utf8(const char *bytes, size_t n_bytes) {

@@ -22,6 +22,10 @@ static inline bool view_equal(struct view a, struct view b) {
     return a.size == b.size && memcmp(a.data, b.data, a.size) == 0;
 }
 
+static inline bool view_starts_with(struct view text, struct view start) {
+    return text.size >= start.size && memcmp(text.data, start.data, start.size) == 0;
+}
+
 /* The offset of the first `needle`, or text.size if there is none. */
 static inline size_t view_find(struct view text, const char *needle) {
     const char *found = memmem(text.data, text.size, needle, strlen(needle));

@@ -2,8 +2,10 @@
 
 #include <string.h>
 
-#include "base/json/reader.h"
+#include "base/wrong_file.h"
 #include "cli/cli.h"
+
+enum { MAX_NOTED_FIELDS = 32 };
 
 static idem_status read_plain(struct documents *documents, idem_error *err) {
     struct input *input = documents->input;
@@ -34,48 +36,26 @@ idem_status documents_open(struct documents *documents, struct input *input, con
     return documents->plain ? read_plain(documents, err) : IDEM_OK;
 }
 
-void documents_close(struct documents *documents) { free(documents->ids); }
+void documents_close(struct documents *documents) {
+    idem_free(documents->ids);
+    record_free(&documents->record);
+    json_decref(documents->noted_fields);
+}
 
 /* ---- Records ---- */
 
-static idem_status read_ids(struct documents *documents, const json_t *array, idem_error *err) {
-    if (!json_is_array(array)) return FAIL(err, IDEM_ERR_FORMAT, "\"ids\" must be an array of token ids");
-    size_t n_ids = json_array_size(array);
-    documents->ids = malloc(MAX(n_ids, 1) * sizeof *documents->ids);
-    if (!documents->ids) return FAIL_NO_MEMORY(err, "the token ids");
-    for (size_t i = 0; i < n_ids; i++) {
-        const json_t *item = json_array_get(array, i);
-        if (json_is_object(item))
-            return FAIL(err, IDEM_ERR_FORMAT,
-                        "found an array of objects: put each on a line of its own, as `jq -c '.[]'` does");
-        double id = json_number_value(item);
-        if (!json_is_number(item) || !(id >= INT32_MIN && id <= INT32_MAX) || id != (int32_t)id)
-            return FAIL(err, IDEM_ERR_FORMAT,
-                        "ids[%zu] is not a token id: it must be a whole number below %d", i,
-                        idem_model_describe(documents->model)->n_vocab);
-        documents->ids[i] = (int32_t)id;
+/* Names each field that is left out, where it first appears, since it may be a misnamed completion. */
+static void note_other_fields(struct documents *documents, json_t *json, size_t number) {
+    if (!documents->noted_fields) documents->noted_fields = json_object();
+    json_t *noted = documents->noted_fields;
+    for (void *at = json_object_iter(json); at; at = json_object_iter_next(json, at)) {
+        const char *key = json_object_iter_key(at);
+        if (record_reads_field(key) || json_is_null(json_object_iter_value(at))) continue;
+        if (json_object_get(noted, key) || json_object_size(noted) == MAX_NOTED_FIELDS) continue;
+        json_object_set_new(noted, key, json_true());
+        notice("%s, line %zu: the field \"%s\" is not scored; only \"completion\" follows the prompt",
+               documents->input->name, number, excerpt_text(key).text);
     }
-    documents->n_ids = n_ids;
-    return IDEM_OK;
-}
-
-/* Tables written as JSON put null in the columns that a row lacks. */
-static const json_t *field(const json_t *record, const char *key) {
-    const json_t *value = json_object_get(record, key);
-    return json_is_null(value) ? NULL : value;
-}
-
-static idem_status read_record(struct documents *documents, const json_t *record, idem_error *err) {
-    if (json_is_array(record)) return read_ids(documents, record, err);
-    const json_t *ids = field(record, "ids");
-    const char *key = field(record, "text") || ids ? "text" : "prompt";
-    const json_t *text = field(record, key);
-    if (ids && text) return FAIL(err, IDEM_ERR_FORMAT, "found both \"text\" and \"ids\": give one of them");
-    if (ids) return read_ids(documents, ids, err);
-    if (!text) return FAIL(err, IDEM_ERR_FORMAT, "found no \"text\", \"prompt\" or \"ids\" field");
-    if (!json_is_string(text)) return FAIL(err, IDEM_ERR_FORMAT, "\"%s\" must be a string", key);
-    return idem_tokenize(documents->model, json_string_value(text), json_string_length(text), &documents->ids,
-                         &documents->n_ids, err);
 }
 
 static void refuse_json(const struct documents *documents, const struct json_problem *problem,
@@ -91,27 +71,30 @@ static void refuse_json(const struct documents *documents, const struct json_pro
                   problem->error.message, document->number + (size_t)problem->line - 1, hint);
 }
 
-static void read_document(struct documents *documents, struct line text, size_t number,
+static void read_document(struct documents *documents, struct line line, size_t number,
                           struct document *document) {
-    free(documents->ids);
-    documents->ids = NULL;
-    documents->n_ids = 0;
     document->number = number;
-    if (text.overlong) {
+    if (line.overlong) {
         error_set(&document->error, IDEM_ERR_FORMAT, "it is over the limit of %d MiB", INPUT_MAX_BYTES >> 20);
         return;
     }
     /* pandas writes NaN in the columns that a row lacks. */
     struct json_problem problem;
-    json_t *record =
-        json_read(text.bytes, text.size, JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, "null", &problem);
-    if (record)
-        read_record(documents, record, &document->error);
-    else
+    json_t *json =
+        json_read(line.text.data, line.text.size, JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, "null", &problem);
+    if (!json) {
         refuse_json(documents, &problem, document);
-    json_decref(record);
-    document->ids = documents->ids;
-    document->n_ids = documents->n_ids;
+        return;
+    }
+    struct record *record = &documents->record;
+    record_clear(record);
+    if (record_read(record, documents->model, json, line.text, &document->error) == IDEM_OK)
+        note_other_fields(documents, json, number);
+    json_decref(json);
+    document->ids = (const int32_t *)record->ids.data;
+    document->n_ids = record->ids.size / sizeof *document->ids;
+    document->n_prompt = record->n_prompt;
+    if (record->id.size && !record->id.failed) document->id = record->id.data;
 }
 
 static idem_status take_line(struct documents *documents, bool wait, struct document *document,
@@ -119,8 +102,8 @@ static idem_status take_line(struct documents *documents, bool wait, struct docu
     struct input *input = documents->input;
     for (struct line line; !document->number;) {
         if (input_take_line(input, &line)) {
-            line = line_trim(line);
-            if (line.size || line.overlong) read_document(documents, line, input->line_number, document);
+            line.text = line_trim(line.text);
+            if (line.text.size || line.overlong) read_document(documents, line, input->line_number, document);
             continue;
         }
         documents->ended = input->ended;
@@ -131,42 +114,35 @@ static idem_status take_line(struct documents *documents, bool wait, struct docu
     return IDEM_OK;
 }
 
-/* Where the value at the start of `text` ends, or should have. */
-static size_t value_bytes(struct line text) {
-    size_t depth = 0, at = 0;
-    while (at < text.size) {
-        char c = text.bytes[at];
-        if (at && !depth && c && strchr(",]\r\n", c)) break;
-        at = c == '"' ? json_string_end(text.bytes, text.size, at) : at + 1;
-        depth += c == '{' || c == '[';
-        if (depth && (c == '}' || c == ']') && --depth == 0) break;
-    }
-    return at;
+/* Outside an array, a line that is no record, such as a comment, is one bad document whatever it holds. */
+static size_t document_bytes(const struct documents *documents, struct view rest) {
+    if (documents->in_array || rest.data[0] == '{' || rest.data[0] == '[') return json_value_bytes(rest);
+    return 1 + strcspn(rest.data + 1, "\r\n");
 }
 
 /* Moves on through an input that has been read whole, counting the line ends. */
-static struct line advance(struct input *input, size_t n_bytes) {
+static struct view advance(struct input *input, size_t n_bytes) {
     const char *text = input->text.data;
     for (size_t end = input->start + n_bytes; input->start < end; input->start++)
         input->line_number +=
             text[input->start] == '\n' || (text[input->start] == '\r' && text[input->start + 1] != '\n');
-    return (struct line){.bytes = text + input->start, .size = input->text.size - input->start};
+    return (struct view){text + input->start, input->text.size - input->start};
 }
 
 /* Takes a record that may span lines. Its number is that of the line where it starts. */
 static void take_spanning(struct documents *documents, struct document *document) {
     struct input *input = documents->input;
-    struct line rest = advance(input, 0);
+    struct view rest = advance(input, 0);
     for (;; rest = advance(input, 1)) {
         rest = advance(input, rest.size - line_trim(rest).size);
         bool is_bracket =
-            documents->layout == LAYOUT_ARRAY && rest.bytes[0] == (documents->in_array ? ']' : '[');
-        if (!is_bracket && rest.bytes[0] != ',') break;
+            documents->layout == LAYOUT_ARRAY && rest.data[0] == (documents->in_array ? ']' : '[');
+        if (!is_bracket && rest.data[0] != ',') break;
         documents->in_array ^= is_bracket;
     }
     if (rest.size) {
-        rest.size = value_bytes(rest);
-        read_document(documents, rest, input->line_number + 1, document);
+        rest.size = document_bytes(documents, rest);
+        read_document(documents, (struct line){.text = rest}, input->line_number + 1, document);
         if (!advance(input, rest.size).size && document->error.status != IDEM_OK) documents->in_array = false;
     } else if (documents->in_array) {
         documents->in_array = false;

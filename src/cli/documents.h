@@ -3,6 +3,7 @@
 #define IDEM_CLI_DOCUMENTS_H
 
 #include "cli/format.h"
+#include "cli/record.h"
 
 struct documents {
     const idem_model *model;
@@ -12,14 +13,19 @@ struct documents {
     bool in_array; /* between the brackets of LAYOUT_ARRAY */
     bool ended;
     size_t n_taken;
-    int32_t *ids; /* of the last line, or of the whole plain text */
+    struct record record; /* the last one taken */
+    json_t *noted_fields; /* its keys are the fields that a notice has called unscored */
+    int32_t *ids;         /* of the whole plain text */
     size_t n_ids, window;
 };
 
+/* Its pointers are valid until the next is taken. */
 struct document {
-    size_t number;      /* of its line or piece, from 1; 0 if there was no document */
-    const int32_t *ids; /* valid until the next is taken */
+    size_t number;  /* of its line or piece, from 1; 0 if there was no document */
+    const char *id; /* the record's "id" as JSON, or NULL */
+    const int32_t *ids;
     size_t n_ids;
+    size_t n_prompt;  /* ids before the completion; 0 if there is none */
     idem_error error; /* if it is bad */
 };
 

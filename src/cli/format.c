@@ -4,51 +4,58 @@
 #include <string.h>
 #include <strings.h>
 
-#include "base/file_kind.h"
+#include "base/wrong_file.h"
 #include "cli/cli.h"
 
-struct line line_trim(struct line line) {
+struct view line_trim(struct view line) {
     for (;;) {
-        size_t skip = line.size >= 3 && memcmp(line.bytes, "\xEF\xBB\xBF", 3) == 0 ? 3
-                      : line.size && isspace((unsigned char)line.bytes[0])         ? 1
-                                                                                   : 0;
-        if (!skip) return line;
-        line.bytes += skip;
-        line.size -= skip;
+        if (view_starts_with(line, view_of(UTF8_MARK)))
+            line = view_slice(line, strlen(UTF8_MARK), line.size);
+        else if (line.size && isspace((unsigned char)line.data[0]))
+            line = view_slice(line, 1, line.size);
+        else
+            return line;
     }
 }
 
-static struct line after_first_byte(struct line line) {
-    return line_trim((struct line){.bytes = line.bytes + 1, .size = line.size - 1});
+static struct view after_first_byte(struct view line) { return line_trim(view_slice(line, 1, line.size)); }
+
+/* "[1, 2" and "[{" are JSON, whole or not; "[1] A footnote" and "[Music]" are text. */
+static bool opens_json(struct view line) {
+    if (line.data[0] != '[') return line.data[0] == '{';
+    struct view rest = after_first_byte(line);
+    return strspn(rest.data, "0123456789-,[] \t") >= rest.size || strchr("{\"", rest.data[0]);
 }
 
-static bool names_a_field(struct line line) {
+static bool is_record(struct view line) {
     static const char *const KEYS[] = {"\"text\"", "\"prompt\"", "\"ids\""};
+    if (!opens_json(line)) return false;
     for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
-        const char *key = memmem(line.bytes, line.size, KEYS[i], strlen(KEYS[i]));
-        if (!key) continue;
-        const char *after = key + strlen(KEYS[i]);
-        if (after[strspn(after, " \t")] == ':') return true;
+        size_t end = view_find(line, KEYS[i]) + strlen(KEYS[i]);
+        if (end < line.size && line.data[end + strspn(line.data + end, " \t")] == ':') return true;
     }
     return false;
 }
 
-static bool closes_record(struct line line) {
-    return line.size >= 2 && line.bytes[line.size - 1] == '}' && strchr("\"']", line.bytes[line.size - 2]);
+/* What people put above JSON, though JSON has no such thing. */
+static bool is_comment_or_fence(struct view line) {
+    static const char *const STARTS[] = {"//", "/*", "#", "```"};
+    for (size_t i = 0; i < COUNT_OF(STARTS); i++)
+        if (view_starts_with(line, view_of(STARTS[i]))) return true;
+    return false;
 }
 
-/* "[1] A footnote" and "[Music]" are text; "[1, 2" and "[{" are JSON, whole or not. */
-static bool opens_json(struct line line) {
-    if (line.bytes[0] != '[') return line.bytes[0] == '{' || names_a_field(line) || closes_record(line);
-    struct line rest = after_first_byte(line);
-    return strspn(rest.bytes, "0123456789-,[] \t") >= rest.size || strchr("{\"", rest.bytes[0]);
+static bool has_extension(const struct input *input, const char *extension) {
+    const char *dot = strrchr(input->name, '.');
+    return dot && strcasecmp(dot, extension) == 0;
 }
 
 /* The next line that is not blank, trimmed. It is empty at the end of the input. */
-static idem_status next_line(struct input *input, struct line *line, idem_error *err) {
-    for (*line = (struct line){0}; !line->size;) {
-        if (input_take_line(input, line))
-            *line = line_trim(*line);
+static idem_status next_line(struct input *input, struct view *text, idem_error *err) {
+    for (*text = view_of(""); !text->size;) {
+        struct line line;
+        if (input_take_line(input, &line))
+            *text = line_trim(line.text);
         else if (input->ended)
             break;
         else
@@ -57,39 +64,38 @@ static idem_status next_line(struct input *input, struct line *line, idem_error 
     return IDEM_OK;
 }
 
-static bool has_extension(const struct input *input, const char *one, const char *other) {
-    const char *dot = strrchr(input->name, '.');
-    return dot && (strcasecmp(dot, one) == 0 || strcasecmp(dot, other) == 0);
-}
-
-/* A bracket alone on the first line, or an array that starts with a record, is not JSON Lines. */
-static idem_status find_json_layout(struct input *input, struct line first, enum layout *layout,
+/* A bracket alone on its line, or an array that starts with a record, is not JSON Lines. */
+static idem_status find_json_layout(struct input *input, struct view first, enum layout *layout,
                                     idem_error *err) {
     *layout = LAYOUT_LINES;
-    if (!first.size || (first.bytes[0] != '[' && first.bytes[0] != '{')) return IDEM_OK;
-    bool is_array = first.bytes[0] == '[';
-    struct line rest = after_first_byte(first);
+    bool is_array = first.data[0] == '[';
+    struct view rest = after_first_byte(first);
     if (rest.size && !is_array) return IDEM_OK;
     if (!rest.size) {
         TRY(next_line(input, &rest, err));
-        if (rest.size && (is_array || rest.bytes[0] == '"')) *layout = LAYOUT_OBJECTS;
+        if (rest.size && (is_array || rest.data[0] == '"')) *layout = LAYOUT_OBJECTS;
     }
-    if (is_array && rest.size && (rest.bytes[0] == '{' || rest.bytes[0] == '[')) *layout = LAYOUT_ARRAY;
+    if (is_array && rest.size && (rest.data[0] == '{' || rest.data[0] == '[')) *layout = LAYOUT_ARRAY;
     return IDEM_OK;
 }
 
-/* The first line decides for JSON, and so does any later one that is a record: the lines before it are bad.
- */
-static idem_status find_layout(struct input *input, bool is_json, enum layout *layout, idem_error *err) {
-    struct line line;
+/* Looks for the line where JSON starts. If there is one, the lines before it are bad records. */
+static idem_status find_layout(struct input *input, enum layout *layout, idem_error *err) {
+    bool is_json =
+        has_extension(input, ".json") || has_extension(input, ".jsonl") || has_extension(input, ".ndjson");
+    *layout = is_json ? LAYOUT_LINES : LAYOUT_TEXT;
+    struct view line;
     TRY(next_line(input, &line, err));
-    const struct file_kind *kind = file_kind_of(line.bytes, line.size);
-    if (kind && (kind->class == FILE_POINTER || (kind->class == FILE_RESPONSE && is_json)))
-        return FAIL(err, IDEM_ERR_FORMAT, "%s: %s", input->name, kind->description);
-    if (is_json || (line.size && opens_json(line))) return find_json_layout(input, line, layout, err);
-    while (line.size && !(line.bytes[0] == '{' && names_a_field(line))) TRY(next_line(input, &line, err));
-    if (line.size) *layout = LAYOUT_LINES;
-    if (!line.size && has_extension(input, ".csv", ".tsv"))
+    const struct view start = {input->text.data, input->text.size};
+    TRY(refuse_lfs_pointer(input->name, start, err));
+    TRY(refuse_binary(input->name, line, err));
+    if (is_json) TRY(refuse_web_page(input->name, start, err));
+    for (bool in_prose = false; line.size;) {
+        if (in_prose ? is_record(line) : opens_json(line)) return find_json_layout(input, line, layout, err);
+        in_prose |= !is_json && !is_comment_or_fence(line);
+        TRY(next_line(input, &line, err));
+    }
+    if (has_extension(input, ".csv") || has_extension(input, ".tsv"))
         notice("%s is scored as one text; to score its rows, export them as JSON Lines", input->name);
     return IDEM_OK;
 }
@@ -98,7 +104,7 @@ idem_status format_detect(struct input *input, enum input_format asked, enum lay
                           idem_error *err) {
     *layout = asked == FORMAT_JSONL ? LAYOUT_LINES : LAYOUT_TEXT;
     if (asked != FORMAT_AUTO) return IDEM_OK;
-    TRY(find_layout(input, has_extension(input, ".jsonl", ".ndjson"), layout, err));
+    TRY(find_layout(input, layout, err));
     input_rewind(input);
     return IDEM_OK;
 }

@@ -16,6 +16,6 @@ enum layout {
 idem_status format_detect(struct input *input, enum input_format asked, enum layout *layout, idem_error *err);
 
 /* Without the white space at its start, or a byte order mark, which joining files leaves there. */
-struct line line_trim(struct line line);
+struct view line_trim(struct view line);
 
 #endif

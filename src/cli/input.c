@@ -6,7 +6,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/file_kind.h"
 #include "cli/cli.h"
 
 idem_status input_open(struct input *input, const char *path, idem_error *err) {
@@ -40,16 +39,11 @@ static void drop_front(struct buffer *buffer, size_t n_bytes) {
 
 static idem_status decode(struct input *input, idem_error *err) {
     struct buffer *raw = &input->raw;
-    if (input->encoding == ENCODING_UNKNOWN) {
-        if (raw->size < ENCODING_TELLING_BYTES && !input->ended) return IDEM_OK;
-        const struct file_kind *kind = file_kind_of(raw->data, raw->size);
-        if (kind && kind->class == FILE_BINARY)
-            return FAIL(err, IDEM_ERR_FORMAT, "%s: not text, but %s", input->name, kind->description);
-        size_t n_mark_bytes;
-        input->encoding = encoding_detect(raw->data, raw->size, &n_mark_bytes);
-        drop_front(raw, n_mark_bytes);
-    }
-    drop_front(raw, encoding_decode(input->encoding, raw->data, raw->size, input->ended, &input->text));
+    if (raw->failed) return FAIL_NO_MEMORY(err, "the input");
+    struct text_source source = {input->name, {raw->data, raw->size}, !input->ended, input->charset};
+    TRY(text_decode(&source, &input->text, err));
+    input->charset = source.charset;
+    drop_front(raw, raw->size - source.bytes.size);
     return IDEM_OK;
 }
 
@@ -62,8 +56,7 @@ idem_status input_read(struct input *input, idem_error *err) {
     if (n_bytes < 0) return FAIL(err, IDEM_ERR_IO, "%s: %s", input->name, strerror(errno));
     input->ended = n_bytes == 0;
     buffer_append(&input->raw, bytes, (size_t)n_bytes);
-    if (!input->raw.failed) TRY(decode(input, err));
-    return input->raw.failed || input->text.failed ? FAIL_NO_MEMORY(err, "the input") : IDEM_OK;
+    return decode(input, err);
 }
 
 idem_status input_read_more(struct input *input, idem_error *err) {
@@ -108,7 +101,7 @@ bool input_take_line(struct input *input, struct line *line) {
         return false;
     }
     if (end == text->size && !input->overlong && (!input->ended || end == input->start)) return false;
-    *line = (struct line){text->data + input->start, end - input->start, input->overlong};
+    *line = (struct line){{text->data + input->start, end - input->start}, input->overlong};
     input->overlong = false;
     input->after_cr = text->data[end] == '\r';
     input->start = MIN(end + 1, text->size);

@@ -1,5 +1,4 @@
-/* Text from a file or standard input, as UTF-8 without a byte order mark, whether it came as that or as
- * UTF-16. Bad UTF-8 is passed on, and bad UTF-16 becomes bad UTF-8, for whoever uses the text to refuse. */
+/* Text from a file or standard input, as text_decode gives it: whoever uses it refuses bad UTF-8. */
 #ifndef IDEM_CLI_INPUT_H
 #define IDEM_CLI_INPUT_H
 
@@ -12,20 +11,19 @@ struct input {
     const char *name;
     int fd;
     bool ended;
-    enum encoding encoding;
-    struct buffer raw;  /* read, not yet decoded */
-    struct buffer text; /* decoded */
-    size_t start;       /* of the next line in `text` */
-    size_t n_searched;  /* bytes from there that hold no line end */
+    const char *charset; /* as in struct text_source */
+    struct buffer raw;   /* read, not yet decoded */
+    struct buffer text;  /* decoded */
+    size_t start;        /* of the next line in `text` */
+    size_t n_searched;   /* bytes from there that hold no line end */
     bool after_cr;
     bool overlong;      /* the next line is over the limit, and its start has been dropped */
     size_t line_number; /* of the last line taken, from 1 */
 };
 
 struct line {
-    const char *bytes;
-    size_t size;
-    bool overlong; /* it is over the limit, and these bytes may be only its end */
+    struct view text;
+    bool overlong; /* it is over the limit, and `text` may be only its end */
 };
 
 /* A path that is NULL or "-" is standard input. Close it after a failure too. */

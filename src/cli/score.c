@@ -8,7 +8,8 @@
 enum { IN_FLIGHT_PER_SEQUENCE = 4 };
 
 struct entry {
-    size_t number;
+    size_t number, n_prompt; /* as in struct document */
+    char *id;
     idem_job *job; /* NULL if the document was bad */
     idem_error error;
 };
@@ -25,6 +26,11 @@ struct scorer {
     size_t n_scored;
 };
 
+static void entry_close(struct entry *entry) {
+    idem_job_close(entry->job);
+    free(entry->id);
+}
+
 /* Waits for input only when no answer is owed, since whoever writes it may be waiting for one. */
 static idem_status submit(struct scorer *scorer, idem_error *err) {
     while (scorer->n_submitted - scorer->n_answered < scorer->capacity) {
@@ -32,7 +38,10 @@ static idem_status submit(struct scorer *scorer, idem_error *err) {
         TRY(documents_take(scorer->documents, scorer->n_submitted == scorer->n_answered, &document, err));
         if (!document.number) break;
         struct entry *entry = &scorer->ring[scorer->n_submitted++ % scorer->capacity];
-        *entry = (struct entry){.number = document.number, .error = document.error};
+        *entry =
+            (struct entry){.number = document.number, .n_prompt = document.n_prompt, .error = document.error};
+        if (document.id) entry->id = strdup(document.id);
+        if (document.id && !entry->id) return FAIL_NO_MEMORY(err, "a record's id");
         const idem_request request = {.prompt = document.ids,
                                       .n_prompt = document.n_ids,
                                       .prompt_logprobs = true,
@@ -59,7 +68,20 @@ static void put_top(struct buffer *out, const idem_result *result, size_t n_top)
     json_end(out, ']');
 }
 
-static idem_status answer(struct scorer *scorer, const idem_result *result, idem_error *err) {
+static void put_completion(struct buffer *out, const idem_result *result, size_t n_prompt) {
+    double sum = 0;
+    for (size_t i = n_prompt; i < result->n_tokens; i++) sum += result->logprobs[i];
+    json_put_int(out, "completion_tokens", (int64_t)(result->n_tokens - n_prompt));
+    json_put_float(out, "completion_logprob", (float)sum);
+}
+
+static void begin_answer(struct buffer *out, const struct entry *entry) {
+    json_begin(out, NULL, '{');
+    if (entry->id) json_put_json(out, "id", entry->id);
+}
+
+static idem_status answer(struct scorer *scorer, const struct entry *entry, idem_error *err) {
+    const idem_result *result = idem_job_result(entry->job);
     scorer->n_saturated += result->n_saturated;
     if (scorer->documents->plain) {
         for (size_t i = 1; i < result->n_tokens; i++) scorer->logprob_sum += result->logprobs[i];
@@ -67,9 +89,10 @@ static idem_status answer(struct scorer *scorer, const idem_result *result, idem
         return IDEM_OK;
     }
     struct buffer *out = &scorer->out;
-    json_begin(out, NULL, '{');
+    begin_answer(out, entry);
     json_put_ints(out, "ids", result->ids, result->n_tokens);
     json_put_floats(out, "logprobs", result->logprobs, result->n_tokens);
+    if (entry->n_prompt) put_completion(out, result, entry->n_prompt);
     json_put_int(out, "cached_tokens", (int64_t)result->n_cached);
     if (result->n_saturated) json_put_int(out, "saturated_tokens", (int64_t)result->n_saturated);
     if (scorer->n_top) put_top(out, result, (size_t)scorer->n_top);
@@ -77,14 +100,14 @@ static idem_status answer(struct scorer *scorer, const idem_result *result, idem
     return print_line(out, err);
 }
 
-static idem_status answer_error(struct scorer *scorer, size_t number, const idem_error *error,
+static idem_status answer_error(struct scorer *scorer, const struct entry *entry, const idem_error *error,
                                 idem_error *err) {
     scorer->n_failed++;
-    documents_report(scorer->documents, number, error);
+    documents_report(scorer->documents, entry->number, error);
     if (scorer->documents->plain) return IDEM_OK;
-    json_begin(&scorer->out, NULL, '{');
+    begin_answer(&scorer->out, entry);
     json_put_text(&scorer->out, "error", error->message);
-    json_put_int(&scorer->out, "line", (int64_t)number);
+    json_put_int(&scorer->out, "line", (int64_t)entry->number);
     json_end(&scorer->out, '}');
     return print_line(&scorer->out, err);
 }
@@ -98,10 +121,10 @@ static idem_status advance(struct scorer *scorer, idem_error *err) {
         return idem_engine_step(scorer->engine, err);
     }
     if (result && result->finish != IDEM_FINISH_ERROR)
-        TRY(answer(scorer, result, err));
+        TRY(answer(scorer, entry, err));
     else
-        TRY(answer_error(scorer, entry->number, result ? &result->error : &entry->error, err));
-    idem_job_close(entry->job);
+        TRY(answer_error(scorer, entry, result ? &result->error : &entry->error, err));
+    entry_close(entry);
     scorer->n_answered++;
     return IDEM_OK;
 }
@@ -139,7 +162,7 @@ static int score(const struct options *options, struct documents *documents) {
     int code = open_engine(documents->model, &options->engine, &scorer.engine);
     if (code == EXIT_SUCCESS) code = exit_status(score_all(&scorer, &err), &err);
     for (size_t i = scorer.n_answered; i < scorer.n_submitted; i++)
-        idem_job_close(scorer.ring[i % scorer.capacity].job);
+        entry_close(&scorer.ring[i % scorer.capacity]);
     free(scorer.ring);
     buffer_free(&scorer.out);
     idem_engine_close(scorer.engine);

@@ -195,12 +195,8 @@ static idem_status read_tensors(struct cursor *cursor, uint64_t n_tensors, const
 
 static idem_status read_header(struct cursor *cursor, struct gguf *gguf, struct tensor_set *set) {
     const struct file_map *map = &cursor->file->map;
-    if (memcmp(map->data, "GGUF", MIN(map->size, 4)) != 0) {
-        TRY(diagnose_kind(gguf->path, map, "a GGUF file", cursor->err));
-        return FAIL(cursor->err, IDEM_ERR_FORMAT,
-                    "%s: not a GGUF file (it starts with '%s'); give a GGUF file or a model's directory",
-                    gguf->path, excerpt((const char *)map->data, MIN(map->size, 24)).text);
-    }
+    if (memcmp(map->data, "GGUF", MIN(map->size, 4)) != 0)
+        return diagnose_kind(gguf->path, map, "a GGUF file", cursor->err);
     uint64_t version, n_tensors, n_keys;
     TRY(skip(cursor, 4, 1));
     TRY(read_unsigned(cursor, 4, &version));

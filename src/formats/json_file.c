@@ -7,7 +7,11 @@
 /* Not null, which would pass for "take the default" in a field that is read. */
 #define NOT_FINITE "[]"
 
-static idem_status refuse(const char *path, const struct json_problem *problem, idem_error *err) {
+static idem_status refuse(const char *path, struct view text, const struct json_problem *problem,
+                          idem_error *err) {
+    if (!memchr(text.data, '{', text.size))
+        return FAIL(err, IDEM_ERR_FORMAT, "%s: not a JSON object (it starts with '%s'); download it again",
+                    path, excerpt_start(text).text);
     if (problem->cut_short)
         return FAIL(err, IDEM_ERR_FORMAT, "%s: the file is cut short at line %d; download it again", path,
                     problem->line);
@@ -31,7 +35,8 @@ static idem_status read_object(const char *path, struct buffer *text, json_t **r
     TRY(diagnose_empty(path, text->size, err));
     struct json_problem problem;
     *root = json_read(text->data, text->size, JSON_ALLOW_NUL, NOT_FINITE, &problem);
-    return *root ? check_root(path, *root, err) : refuse(path, &problem, err);
+    return *root ? check_root(path, *root, err)
+                 : refuse(path, (struct view){text->data, text->size}, &problem, err);
 }
 
 idem_status json_file_read(const char *path, json_t **out, idem_error *err) {

@@ -70,15 +70,12 @@ static idem_status parse_header(const struct stored_file *file, json_t **header,
     uint64_t n_bytes = 0;
     if (file->map.size >= LENGTH_BYTES) memcpy(&n_bytes, file->map.data, LENGTH_BYTES);
     bool opens_well = file->map.size > LENGTH_BYTES && file->map.data[LENGTH_BYTES] == '{';
-    if (!opens_well) TRY(diagnose_kind(file->path, &file->map, "a safetensors file", err));
-    if (n_bytes > MAX_METADATA_BYTES && opens_well)
+    if (!opens_well && n_bytes > MAX_METADATA_BYTES)
+        return diagnose_kind(file->path, &file->map, "a safetensors file", err);
+    if (n_bytes > MAX_METADATA_BYTES)
         return FAIL(err, IDEM_ERR_FORMAT,
                     "%s: the header is over the limit of %d bytes; if it is damaged, download it again",
                     file->path, MAX_METADATA_BYTES);
-    if (n_bytes > MAX_METADATA_BYTES)
-        return FAIL(err, IDEM_ERR_FORMAT,
-                    "%s: not a safetensors file (it starts with '%s'); download it again", file->path,
-                    excerpt((const char *)file->map.data, MIN(file->map.size, 24)).text);
     *data_start = LENGTH_BYTES + n_bytes;
     if (*data_start > file->map.size)
         return FAIL(err, IDEM_ERR_FORMAT,

@@ -8,15 +8,12 @@ static idem_status decode(const char *path, const struct file_map *map, struct b
     if (map->size > MAX_METADATA_BYTES)
         return FAIL(err, IDEM_ERR_FORMAT, "%s: it has %zu bytes, and the limit is %d", path, map->size,
                     MAX_METADATA_BYTES);
-    buffer_append_text(text, "");
-    if (map->size) {
-        TRY(diagnose_kind(path, map, "text", err));
-        const char *bytes = (const char *)map->data;
-        size_t n_mark_bytes;
-        enum encoding encoding = encoding_detect(bytes, map->size, &n_mark_bytes);
-        encoding_decode(encoding, bytes + n_mark_bytes, map->size - n_mark_bytes, true, text);
-    }
-    return text->failed ? FAIL_NO_MEMORY(err, path) : IDEM_OK;
+    struct text_source source = {.name = path, .bytes = {(const char *)map->data, map->size}};
+    TRY(text_decode(&source, text, err));
+    const struct view content = {text->data, text->size};
+    TRY(refuse_lfs_pointer(path, content, err));
+    TRY(refuse_web_page(path, content, err));
+    return refuse_binary(path, content, err);
 }
 
 idem_status text_file_read(const char *path, struct buffer *text, idem_error *err) {

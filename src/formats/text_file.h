@@ -8,8 +8,7 @@
 /* Of a text file, and of the header of a file of tensors. It is safetensors' own limit. */
 enum { MAX_METADATA_BYTES = 100 * 1000 * 1000 };
 
-/* Appends the file as UTF-8 without a byte order mark, whether it was that or UTF-16. Fails for what is known
- * to be something else, such as a Git LFS pointer. */
+/* Fills an empty buffer as text_decode does. Fails for a Git LFS pointer, a web page or a binary file. */
 idem_status text_file_read(const char *path, struct buffer *text, idem_error *err);
 
 #endif

@@ -55,13 +55,11 @@ static idem_status read_token(struct hub_settings *settings, idem_error *err) {
     if (locate(path, variable("HF_TOKEN_PATH", NULL), "token", NULL) != IDEM_OK) return IDEM_OK;
     /* A file that is absent, or another user's, is no token. */
     char bytes[4 * sizeof settings->token];
-    size_t n_bytes, n_mark_bytes;
-    if (!disk_read_start(path, bytes, sizeof bytes, &n_bytes)) return IDEM_OK;
-    enum encoding encoding = encoding_detect(bytes, n_bytes, &n_mark_bytes);
+    struct text_source source = {.name = path, .bytes = {.data = bytes}};
+    if (!disk_read_start(path, bytes, sizeof bytes, &source.bytes.size)) return IDEM_OK;
     struct buffer text = {0};
-    encoding_decode(encoding, bytes + n_mark_bytes, n_bytes - n_mark_bytes, true, &text);
-    buffer_append_text(&text, "");
-    idem_status status = text.failed ? FAIL_NO_MEMORY(err, path) : set_token(settings, text.data, path, err);
+    idem_status status = text_decode(&source, &text, err);
+    if (status == IDEM_OK) status = set_token(settings, text.data, path, err);
     buffer_free(&text);
     return status;
 }

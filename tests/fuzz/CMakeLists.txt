@@ -8,7 +8,7 @@ if(IDEM_FUZZ)
   set_property(SOURCE ${guiding_sources} DIRECTORY ${PROJECT_SOURCE_DIR} APPEND
                PROPERTY COMPILE_OPTIONS -fsanitize=fuzzer-no-link)
   # No target calls the self-test, and optimizing it is a good part of the build.
-  file(GLOB unused_sources ${PROJECT_SOURCE_DIR}/src/check/*.c)
+  file(GLOB_RECURSE unused_sources ${PROJECT_SOURCE_DIR}/src/check/*.c)
   set_property(SOURCE ${unused_sources} DIRECTORY ${PROJECT_SOURCE_DIR} APPEND
                PROPERTY COMPILE_OPTIONS -O0 -fno-sanitize=all)
 else()

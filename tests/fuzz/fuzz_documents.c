@@ -4,6 +4,13 @@
 
 static idem_model *model;
 
+static void require_json(const char *text) {
+    struct json_problem problem;
+    json_t *value = json_read(text, strlen(text), JSON_DECODE_ANY | JSON_ALLOW_NUL, "null", &problem);
+    REQUIRE(value && !strchr(text, '\n'));
+    json_decref(value);
+}
+
 /* Returns whether every document was sound. */
 static bool take_all(struct documents *documents, size_t n_bytes) {
     bool sound = true;
@@ -17,6 +24,8 @@ static bool take_all(struct documents *documents, size_t n_bytes) {
         REQUIRE(document.number >= last_number + (documents->layout == LAYOUT_LINES));
         last_number = document.number;
         if (!fuzz_succeeded(document.error.status, &document.error)) sound = false;
+        REQUIRE(document.n_prompt <= document.n_ids);
+        if (document.id) require_json(document.id);
         for (size_t i = 0; documents->plain && i < document.n_ids; i++) REQUIRE(document.ids[i] >= 0);
     }
     return sound;
@@ -40,9 +49,11 @@ bool fuzz_one(struct view bytes) {
 
 void fuzz_seeds(void) {
     static const char *const TEXTS[] = {
-        "[1] Plain text,\nin two lines.\n", "{\"text\": \"h\\u00e9llo\", \"score\": 1e3}",
+        "[1] Plain text,\nin two lines.\n",
+        "{\"text\": \"h\\u00e9llo\", \"score\": 1e3}",
         "\xEF\xBB\xBF{\"prompt\": \"a\", \"ids\": NaN}\r\n\r\n{\"ids\": [5, 6.0], \"x\": -Infinity}\r\n[1,2]",
         "[\n {\n  \"text\": \"a]\\\"\"\n },\n [5, 6]\n]\n",
+        "{\"n\": [1, \"}\"], \"id\": {\"a\": 12}, \"prompt\": \"a\", \"completion\": \"b\"}",
         "{\n  \"text\": \"a\"\n}\n{\n  \"ids\": [1]\n}\n"};
     static const char UTF16[] = "\xFF\xFE"
                                 "a\0\x3D\xD8\x00\xDE\n\0";

@@ -32,6 +32,14 @@ static void strings_are_escaped_and_made_valid(void **state) {
     buffer_free(&out);
 }
 
+static void pythons_spelling_escapes_only_what_json_must(void **state) {
+    (void)state;
+    struct buffer out = {0};
+    json_append_escaped(&out, view_of("\"\b\x1B\x7F\xE2\x80\xA8\xE4\xBD"), JSON_PYTHON);
+    assert_string_equal(out.data, "\\\"\\b\\u001b\x7F\xE2\x80\xA8\xE4\xBD");
+    buffer_free(&out);
+}
+
 static void floats_read_back_to_the_same_bits(void **state) {
     (void)state;
     struct buffer out = {0};
@@ -51,6 +59,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(commas_go_between_values),
         cmocka_unit_test(strings_are_escaped_and_made_valid),
+        cmocka_unit_test(pythons_spelling_escapes_only_what_json_must),
         cmocka_unit_test(floats_read_back_to_the_same_bits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -6,30 +6,13 @@
 #include "base/json/writer.h"
 
 void python_json_escape(struct buffer *out, const char *bytes, size_t n_bytes) {
-    static const char SPECIAL[] = "\"\\\b\f\n\r\t", ESCAPES[] = "\"\\bfnrt";
-    for (size_t i = 0; i < n_bytes; i++) {
-        const char *special = memchr(SPECIAL, bytes[i], sizeof SPECIAL - 1);
-        if (special)
-            buffer_printf(out, "\\%c", ESCAPES[special - SPECIAL]);
-        else if ((uint8_t)bytes[i] < 0x20)
-            buffer_printf(out, "\\u%04x", bytes[i]);
-        else
-            buffer_append(out, bytes + i, 1);
-    }
+    json_append_escaped(out, (struct view){bytes, n_bytes}, JSON_PYTHON);
 }
 
 static void append_string(struct buffer *out, const char *bytes, size_t n_bytes) {
     buffer_append_text(out, "\"");
     python_json_escape(out, bytes, n_bytes);
     buffer_append_text(out, "\"");
-}
-
-static void append_real(struct buffer *out, double value) {
-    struct buffer number = {0};
-    json_put_double(&number, NULL, value);
-    buffer_append(out, number.data, number.size);
-    out->failed |= number.failed;
-    buffer_free(&number);
 }
 
 /* UTF-8 sorts by bytes as its characters do by code. */
@@ -73,7 +56,7 @@ void python_json_append(struct buffer *out, json_t *value, enum key_order order)
     case JSON_ARRAY: append_array(out, value, order); break;
     case JSON_STRING: append_string(out, json_string_value(value), json_string_length(value)); break;
     case JSON_INTEGER: buffer_printf(out, "%" JSON_INTEGER_FORMAT, json_integer_value(value)); break;
-    case JSON_REAL: append_real(out, json_real_value(value)); break;
+    case JSON_REAL: json_append_double(out, json_real_value(value)); break;
     case JSON_TRUE: buffer_append_text(out, "true"); break;
     case JSON_FALSE: buffer_append_text(out, "false"); break;
     case JSON_NULL: buffer_append_text(out, "null"); break;

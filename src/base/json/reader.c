@@ -3,12 +3,46 @@
 #include <errno.h>
 #include <string.h>
 
-#include "base/buffer.h"
-
-size_t json_string_end(const char *text, size_t n_bytes, size_t at) {
+/* One past the closing quote of the string that opens at `at`, or past its line if it has none. */
+static size_t string_end(const char *text, size_t n_bytes, size_t at) {
     for (at++; at < n_bytes; at += 1 + (text[at] == '\\'))
         if (text[at] == '"' || text[at] == '\n') return at + 1;
     return n_bytes;
+}
+
+size_t json_value_bytes(struct view text) {
+    size_t depth = 0, at = 0;
+    while (at < text.size) {
+        char c = text.data[at];
+        if (at && !depth && c && strchr(",:]}\r\n", c)) break;
+        at = c == '"' ? string_end(text.data, text.size, at) : at + 1;
+        depth += c == '{' || c == '[';
+        if (depth && (c == '}' || c == ']') && --depth == 0) break;
+    }
+    return at;
+}
+
+/* From `at`, steps over blanks and the marks that part keys and values. */
+static size_t next_value(struct view text, size_t at) {
+    while (at < text.size && (is_blank(text.data[at]) || text.data[at] == ',' || text.data[at] == ':')) at++;
+    return at;
+}
+
+void json_copy_member(struct buffer *out, struct view text, json_t *object, const char *key) {
+    /* Jansson keeps the members in the order of the text. */
+    size_t n_before = 1;
+    void *wanted = json_object_iter_at(object, key);
+    for (void *at = json_object_iter(object); at != wanted; at = json_object_iter_next(object, at))
+        n_before += 2;
+    size_t start = next_value(text, view_find(text, "{") + 1);
+    for (; n_before; n_before--)
+        start = next_value(text, start + json_value_bytes(view_slice(text, start, text.size)));
+    size_t end = start + json_value_bytes(view_slice(text, start, text.size));
+    while (start < end) {
+        size_t next = text.data[start] == '"' ? string_end(text.data, end, start) : start + 1;
+        if (!is_blank(text.data[start])) buffer_append(out, text.data + start, next - start);
+        start = next;
+    }
 }
 
 static size_t not_finite_length(const char *text, size_t n_bytes) {
@@ -31,7 +65,7 @@ static size_t scan(const char *text, size_t n_bytes, const char *not_finite, str
             n_copied = at + length;
         }
         n_values += c == '[' || c == '{' || length ? 4 : c == ',' || c == ':';
-        at = c == '"' ? json_string_end(text, n_bytes, at) : at + MAX(length, 1);
+        at = c == '"' ? string_end(text, n_bytes, at) : at + MAX(length, 1);
     }
     if (n_copied) buffer_append(mended, text + n_copied, n_bytes - n_copied);
     return n_values;

@@ -4,7 +4,9 @@
 
 #include <jansson.h>
 
+#include "base/buffer.h"
 #include "base/error.h"
+#include "base/view.h"
 
 /* Keys count too, and an object or an array counts as four more, since memory follows that sum. */
 enum { JSON_READ_MAX_VALUES = 20 * 1000 * 1000 };
@@ -20,7 +22,10 @@ struct json_problem {
 json_t *json_read(const char *text, size_t n_bytes, size_t flags, const char *not_finite,
                   struct json_problem *problem);
 
-/* One past the closing quote of the string that opens at `at`, or past its line if it has none. */
-size_t json_string_end(const char *text, size_t n_bytes, size_t at);
+/* Where the value at the start of `text` ends, or should have ended if it is broken. */
+size_t json_value_bytes(struct view text);
+/* Appends the value of a key that `object` has, as `text` spells it but without blanks, so that a number
+ * keeps all its digits. `object` was read from `text` with JSON_REJECT_DUPLICATES. */
+void json_copy_member(struct buffer *out, struct view text, json_t *object, const char *key);
 
 #endif

@@ -8,25 +8,34 @@
 #include <string.h>
 #include <utf8proc.h>
 
-static void put_string(struct buffer *out, const char *bytes, size_t n_bytes) {
-    static const char SPECIAL[] = "\"\\\n\r\t", ESCAPES[] = "\"\\nrt";
-    buffer_append_text(out, "\"");
-    for (size_t at = 0; at < n_bytes;) {
-        utf8proc_int32_t code;
-        utf8proc_ssize_t length =
-            utf8proc_iterate((const uint8_t *)bytes + at, (utf8proc_ssize_t)(n_bytes - at), &code);
-        const char *special = memchr(SPECIAL, bytes[at], sizeof SPECIAL - 1);
+/* Terminals obey these, or readers end lines at them. */
+static bool is_unsafe(int32_t code) {
+    return (code >= 0x7F && code <= 0x9F) || code == 0x2028 || code == 0x2029;
+}
+
+void json_append_escaped(struct buffer *out, struct view text, enum json_spelling spelling) {
+    static const char SPECIAL[] = "\"\\\b\f\n\r\t", ESCAPES[] = "\"\\bfnrt";
+    for (size_t at = 0; at < text.size;) {
+        const uint8_t *next = (const uint8_t *)text.data + at;
+        utf8proc_int32_t code = *next;
+        utf8proc_ssize_t length = 1;
+        if (spelling == JSON_SAFE) length = utf8proc_iterate(next, (utf8proc_ssize_t)(text.size - at), &code);
+        const char *special = memchr(SPECIAL, *next, sizeof SPECIAL - 1);
         if (length < 1)
             buffer_append_text(out, "\xEF\xBF\xBD");
         else if (special)
             buffer_printf(out, "\\%c", ESCAPES[special - SPECIAL]);
-        else if (code < 0x20 || (code >= 0x7F && code <= 0x9F) || code == 0x2028 ||
-                 code == 0x2029) /* terminals obey these, or readers end lines there */
+        else if (code < 0x20 || (spelling == JSON_SAFE && is_unsafe(code)))
             buffer_printf(out, "\\u%04x", (unsigned)code);
         else
-            buffer_append(out, bytes + at, (size_t)length);
+            buffer_append(out, next, (size_t)length);
         at += (size_t)MAX(length, 1);
     }
+}
+
+static void put_string(struct buffer *out, const char *bytes, size_t n_bytes) {
+    buffer_append_text(out, "\"");
+    json_append_escaped(out, (struct view){bytes, n_bytes}, JSON_SAFE);
     buffer_append_text(out, "\"");
 }
 
@@ -104,13 +113,8 @@ static struct decimal shortest_decimal(double value) {
     }
 }
 
-void json_put_double(struct buffer *out, const char *key, double value) {
+void json_append_double(struct buffer *out, double value) {
     static const char ZEROS[] = "0000000000000000";
-    if (!isfinite(value)) {
-        json_put_null(out, key);
-        return;
-    }
-    start_value(out, key);
     if (signbit(value)) buffer_append_text(out, "-");
     struct decimal decimal = shortest_decimal(fabs(value));
     for (; decimal.digits && decimal.digits % 10 == 0; decimal.exponent++) decimal.digits /= 10;
@@ -125,6 +129,19 @@ void json_put_double(struct buffer *out, const char *key, double value) {
         buffer_printf(out, "%s%.*s.0", digits, n_whole - n_digits, ZEROS);
     else
         buffer_printf(out, "%.*s.%s", n_whole, digits, digits + n_whole);
+}
+
+void json_put_double(struct buffer *out, const char *key, double value) {
+    start_value(out, key);
+    if (isfinite(value))
+        json_append_double(out, value);
+    else
+        buffer_append_text(out, "null");
+}
+
+void json_put_json(struct buffer *out, const char *key, const char *json) {
+    start_value(out, key);
+    buffer_append_text(out, json);
 }
 
 void json_put_bytes(struct buffer *out, const char *key, const char *bytes, size_t n_bytes) {

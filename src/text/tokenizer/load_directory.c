@@ -117,6 +117,14 @@ static struct view template_in_config(const json_t *config) {
     return view_of_json(templates);
 }
 
+/* A failed download leaves a line such as "Entry not found", with neither Jinja nor a tag in it. It would be
+ * the prompt of every chat. */
+static idem_status check_template(const char *path, struct view text, idem_error *err) {
+    if (!text.size || view_find(text, "{") < text.size || view_find(text, "<|") < text.size) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_FORMAT, "%s: not a Jinja template (it starts with '%s'); download it again",
+                path, excerpt_start(text).text);
+}
+
 static idem_status read_notes(struct files *files, struct tokenizer_source *source, idem_error *err) {
     static const char *const keys[] = {
         [NOTE_EOS] = "eos_token", [NOTE_BOS] = "bos_token", [NOTE_PAD] = "pad_token"};
@@ -128,6 +136,7 @@ static idem_status read_notes(struct files *files, struct tokenizer_source *sour
     if (path_exists(files->template_path)) {
         TRY(text_file_read(files->template_path, &files->template_text, err));
         source->notes[NOTE_TEMPLATE] = (struct view){files->template_text.data, files->template_text.size};
+        TRY(check_template(files->template_path, source->notes[NOTE_TEMPLATE], err));
     }
     source->chat_style = chat_style_of(source->notes[NOTE_TEMPLATE]);
     return IDEM_OK;

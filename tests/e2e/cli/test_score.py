@@ -1,9 +1,7 @@
 """idem score: its input formats, streaming, memory and comparisons."""
 
-import bz2
 import gzip
 import json
-import lzma
 import math
 import re
 import select
@@ -49,6 +47,7 @@ FORMS = {
     "no last newline": RECORDS.strip(),
     "utf-16": RECORDS.encode("utf-16"),
     "utf-16 big": ("\ufeff" + RECORDS).encode("utf-16-be"),
+    "utf-32": RECORDS.encode("utf-32"),
     "utf-16 unmarked": RECORDS.encode("utf-16-le"),
     "utf-16 pair across reads": (" " * (32766 - RECORDS.index("😀")) + RECORDS).encode("utf-16"),
     "extra fields": RECORDS.replace("}", ', "n": 99999999999999999999999, "meta": {"text": 1}}'),
@@ -81,6 +80,12 @@ def test_bad_lines_keep_their_place(idem, expected):
         b'{"text": 5}': "must be a string",
         b'{"text": ""}': "empty",
         b'{"text": "a", "ids": [1]}': "both",
+        b'{"text": "a", "prompt": "b"}': "both",
+        b'{"prompt": "a", "ids": [1]}': "both",
+        b'{"completion": "a"}': 'no "text"',
+        b'{"prompt": "", "completion": "a"}': "prompt is empty",
+        b'{"prompt": "a", "completion": 5}': '"completion" must be a string',
+        b'{"prompt": "a", "completion": [{"role": "assistant"}]}': "completion[0]",
         b'{"ids": "1 2"}': "must be an array",
         b'{"ids": [1, 2.5]}': "ids[1]",
         b'{"ids": [1, "2"]}': "ids[1]",
@@ -97,6 +102,70 @@ def test_bad_lines_keep_their_place(idem, expected):
         assert f"line {3 * i + 1}: {reply['error']}" in stderr
 
 
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"prompt": "A cat", "completion": " sat"},
+        {"completion": " sat", "text": "A cat"},
+        {"ids": list(b"A cat"), "completion": list(b" sat")},
+    ],
+)
+def test_a_completion_is_scored_after_its_prompt(idem, parts):
+    (whole,), _ = score(idem, '{"text": "A cat sat"}')
+    (reply,), stderr = score(idem, json.dumps({"id": "q1"} | parts))
+    total = np.float32(np.float32(whole["logprobs"][5:]).sum(dtype=np.float64))
+    assert np.float32(reply.pop("completion_logprob")) == total
+    assert reply == {"id": "q1", "completion_tokens": 4} | whole and "not scored" not in stderr
+
+
+def test_a_completion_keeps_the_tokens_of_its_prompt(idem, models):
+    def replies(*records):
+        stdin = "\n".join(map(json.dumps, records))
+        done = idem("score", "-m", models("llama").directory, "--device", "cpu", stdin=stdin)
+        return [json.loads(line) for line in done.stdout.splitlines()]
+
+    pair = {"prompt": "in t", "completion": "he"}
+    prompt, rest, joined, both = replies({"text": "in t"}, {"text": "he"}, {"text": "in the"}, pair)
+    assert both["ids"] == prompt["ids"] + rest["ids"] != joined["ids"]
+    (empty,) = replies(pair | {"completion": ""})
+    assert (empty["completion_tokens"], empty["completion_logprob"]) == (0, 0)
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_an_id_comes_back_as_it_was_given(idem, indent):
+    ids = ["q1", 'é" ,:}\u2028', 0, 2**64 - 1, -1.5, False, {"$oid": "a b", "n": [1, 10**30]}]
+    records = [{"meta": {"id": "}"}, "n": 1, "id": id, "ids": [5, 6]} for id in ids]
+    records += [{"text": 5, "id": 7}, {"id": None, "ids": [5, 6]}]
+    replies, _ = score(idem, "\n".join(json.dumps(record, indent=indent) for record in records), status=1)
+    assert repr([reply.get("id") for reply in replies]) == repr([*ids, 7, None])
+    assert "error" in replies[-2] and "id" not in replies[-1]
+
+
+def test_a_field_that_is_left_out_is_named_once(idem):
+    _, stderr = score(idem, '{"prompt": "a"}\n' + '{"prompt": "a", "response": "b", "none": null}\n' * 2)
+    assert re.findall(r'line (\d): the field "(.*?)" is not scored', stderr) == [("2", "response")]
+
+
+@pytest.mark.parametrize("name", ["in.json", "input"])
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(("before", "after"), [("// one, two: [3]\n", ""), ("```json\n", "\n```\n")])
+def test_a_comment_or_fence_is_a_bad_line(idem, expected, tmp_path, name, indent, before, after):
+    text = before + json.dumps(VALUES, indent=indent) + after
+    (tmp_path / name).write_text(text)
+    replies, stderr = score(idem, "", tmp_path / name, status=1)
+    assert replies[1:3] == expected and f"{name}, line 1: not a JSON object" in stderr
+    assert [reply["line"] for reply in replies if "error" in reply] == [1, text.count("\n")][
+        : 1 + bool(after)
+    ]
+
+
+@pytest.mark.parametrize(
+    "text", ["// A comment\nint x;\n{\n", "```sh\nls\n```\n", "[Music]\n", "# A\n[b](c)\n"]
+)
+def test_code_and_prose_are_plain_text(idem, text):
+    assert score(idem, text)[0][0]["scored_tokens"] == len(text) - 1
+
+
 def test_nan_in_a_text_is_text(idem):
     assert score(idem, '{"text": "\\" NaN", "x": NaN}')[0][0]["ids"] == list(b'" NaN')
 
@@ -109,7 +178,7 @@ def test_bad_records_in_an_array_keep_their_place(idem, expected):
     assert score(idem, json.dumps([5, 6, 7], indent=1))[0] == expected[1:]
 
 
-@pytest.mark.parametrize("first", ['{"text": "a"', "{'text': 'a'}", '"text": "a"', 'xt": "a"}', "[1, 2", "["])
+@pytest.mark.parametrize("first", ['{"text": "a"', "{'text': 'a'}", "[1, 2", "["])
 def test_a_broken_first_line_is_not_plain_text(idem, first):
     (reply,), _ = score(idem, first, status=1)
     assert "--format text" in reply["error"]
@@ -126,14 +195,11 @@ def test_a_title_does_not_make_records_plain_text(idem, expected):
     [
         ("", [], "nothing to score"),
         ("\n", ["--format", "jsonl"], "nothing to score"),
-        (RECORDS.encode("utf-32"), [], "UTF-32"),
-        ("plain text".encode("utf-16")[:-1], [], "UTF-8"),
-        (gzip.compress(b"text", mtime=0), [], "compressed with gzip"),
-        (bz2.compress(b"text"), [], "compressed with bzip2"),
-        (lzma.compress(b"text"), [], "compressed with xz"),
-        (b"PAR1\x15\x04", [], "Parquet"),
-        (b"PK\x03\x04", [], "Office"),
-        (b"GGUF\x03\0\0\0", [], "not text, but a GGUF model"),
+        ("plain text".encode("utf-16")[:-1], [], "UTF-16LE, but is cut short"),
+        (b"\xff\xfe\x00\xdca\x00", [], "UTF-16LE, but is not valid"),
+        (gzip.compress(b"text", mtime=0), [], "a binary file, not text (it starts with '\\x1f\\x8b"),
+        (b"%PDF-1.4\n%\xe2\xe3\n", [], "UTF-8"),
+        (b"GGUF\x03\0\0\0", [], "starts with 'GGUF"),
         ("version https://git-lfs.github.com/spec/v1\n", [], "Git LFS pointer"),
         ("plain text", ["--top", 1], "--top is for JSON Lines"),
         (RECORDS, ["--window", 4], "--window is for plain text"),

@@ -48,13 +48,13 @@ def test_a_path_wins_over_a_hub_name(idem, directory, tmp_path, monkeypatch):
 STAND_INS = [
     (LFS_POINTER, "Git LFS pointer"),
     (HTML_PAGE, "HTML page"),
-    (b"\xef\xbb\xbf<!-- proxy -->" + HTML_PAGE, "HTML page"),
-    (b"Invalid username or password.", "a server's error message"),
-    (b'<?xml version="1.0"?><Error><Code>AccessDenied</Code></Error>', "a server's error message"),
-    (b"Found. Redirecting to /storage/model", "with -L"),
-    (bytes(4096), "unfinished download"),
-    (gzip.compress(b"{}", mtime=0), "compressed with gzip"),
-    (b"PK\x03\x04" + bytes(26), "PyTorch"),
+    (b"<!-- proxy -->" + HTML_PAGE, "HTML page"),
+    (b"Invalid username or password.", "starts with 'Invalid username"),
+    (b'<?xml version="1.0"?><Error><Code>AccessDenied</Code></Error>', "starts with '<?xml"),
+    (b"Found. Redirecting to /storage/model", "starts with 'Found. Redirecting"),
+    (bytes(4096), "download it again"),
+    (gzip.compress(b"{}", mtime=1), "starts with '\\x1f\\x8b"),
+    (b"PK\x03\x04\x14" + bytes(25), "starts with 'PK"),
 ]
 
 
@@ -72,10 +72,17 @@ def test_an_error_in_json(refused, directory):
     refused(directory, "config.json: a server's error message ('Repository not found')")
 
 
+@pytest.mark.parametrize(("before", "after"), [("// edited\n", ""), ("```json\n", "\n```\n")])
+def test_a_comment_or_fence_in_json(refused, directory, before, after):
+    path = directory / "config.json"
+    path.write_text("\n" + before + path.read_text() + after)
+    refused(directory, "config.json: not valid JSON at line 2")
+
+
 def test_one_format_under_the_name_of_the_other(refused, models, directory):
-    refused(shutil.copy(directory / "model.safetensors", directory / "m.gguf"), "but a safetensors file")
+    refused(shutil.copy(directory / "model.safetensors", directory / "m.gguf"), "not a GGUF file")
     models("llama").to_gguf().write(directory / "model.safetensors")
-    refused(directory, "not a safetensors file, but a GGUF model")
+    refused(directory, "not a safetensors file (it starts with 'GGUF")
 
 
 def test_a_header_length_may_look_like_another_format(idem, directory):
