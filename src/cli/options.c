@@ -56,12 +56,17 @@ static const struct option_spec OPTIONS[] = {
      "longest wait for a client to send or read (default: 120)", 1, 86400},
 
     {"prompt", "N,N...", IN(BENCH), INTEGERS, AT(prompts), "prompt lengths (default: 512)", 1, MAX_TOKENS},
+    {"sequences", "N,N...", IN(BENCH), INTEGERS, AT(sequences), "sequences that generate together (default: 1)", 1, 1024},
     {"generate", "N", IN(BENCH), INTEGER, AT(generate), "decode steps to time (default: 32)", 0, MAX_TOKENS},
     {"repeat", "N", IN(BENCH), INTEGER, AT(repeat), "timed runs after the warm-up (default: 3)", 1, 1000},
     {"profile", NULL, IN(BENCH), FLAG, AT(profile), .help = "add the time of each stage"},
+    {"temperature", "T", IN(BENCH), REAL, AT(temperature), "default: 0, or 1 with --top-p or --top-k", 0, 1000},
+    {"top-p", "P", IN(BENCH), REAL, AT(top_p), "keep this much probability (default: all)", 0, 1},
+    {"top-k", "K", IN(BENCH), INTEGER, AT(top_k), "keep this many tokens (default: all)", 0, INT32_MAX},
+    {"seed", "N", IN(BENCH), SEED, AT(seed), .help = "for sampling (default: 0)"},
 
     {"size", "auto|small|full", IN(CHECK), CHOICE, AT(size), .help = "auto is full on a GPU, else small"},
-    {"only", "TEXT", IN(CHECK), TEXT, AT(only), .help = "run the checks whose name contains TEXT; commas part several"},
+    {"only", "TEXT", IN(CHECK), TEXT, AT(only), .help = "run the checks whose name contains TEXT, or one of a comma-separated list"},
     {"report", NULL, IN(CHECK), FLAG, AT(report), .help = "end with the report even after --only"},
 
     {"json", NULL, IN(RUN) | IN(BENCH) | IN(INFO), FLAG, AT(json), .help = "print the result as JSON"},
@@ -70,7 +75,7 @@ static const struct option_spec OPTIONS[] = {
     {"shape", "NAME[:TYPE]", ALL, TEXT, AT(shape), .help = "random weights in place of a model, as 9b:bf16"},
     {"lora", "DIR", ALL, TEXT, AT(lora), .help = "a PEFT adapter to merge into the model's weights"},
     {"yarn", "FACTOR", ALL, REAL, AT(yarn), "stretch the model's context with YaRN", 1, 1024},
-    {"device", "auto|cpu|cuda[:N]|hip[:N]", ALL, TEXT, AT(engine.device), .help = "where to run; commas part several"},
+    {"device", "auto|cpu|cuda[:N]|hip[:N]", ALL, TEXT, AT(engine.device), .help = "where to run, or a comma-separated list of GPUs"},
     {"split", "N,N...", ALL, INTEGERS, AT(split), "layers on each device (default: by free memory)", 1, 1024},
     {"kernels", "auto|portable", ALL, CHOICE, AT(engine.kernels), .help = "the kernel set"},
     {"math", MATH_MODES, ALL, CHOICE, AT(engine.math), .help = "the arithmetic of matrix products"},
@@ -188,13 +193,22 @@ static idem_status refuse_value(const struct option_spec *spec, const char *text
 
 /* ---- Arguments ---- */
 
-/* `arg` is "--name" or "-n", in its first `length` bytes. */
-static const struct option_spec *find_option(const char *arg, size_t length) {
+/* A name may have several rows. The first one for this command counts, or else one for another command. */
+static const struct option_spec *find_name(enum command_id id, const char *name, size_t length) {
+    const struct option_spec *found = NULL;
     for (const struct option_spec *spec = OPTIONS; spec < OPTIONS + COUNT_OF(OPTIONS); spec++) {
-        if (length == 2 && has_letter(spec) && arg[1] == spec->name[0]) return spec;
-        if (arg[1] == '-' && length == 2 + strlen(spec->name) && memcmp(arg + 2, spec->name, length - 2) == 0)
-            return spec;
+        if (strlen(spec->name) != length || memcmp(name, spec->name, length) != 0) continue;
+        if (spec->commands & IN(id)) return spec;
+        found = spec;
     }
+    return found;
+}
+
+/* `arg` is "--name" or "-n", in its first `length` bytes. */
+static const struct option_spec *find_option(enum command_id id, const char *arg, size_t length) {
+    if (arg[1] == '-') return find_name(id, arg + 2, length - 2);
+    for (const struct option_spec *spec = OPTIONS; spec < OPTIONS + COUNT_OF(OPTIONS); spec++)
+        if (length == 2 && has_letter(spec) && arg[1] == spec->name[0]) return spec;
     return NULL;
 }
 
@@ -203,7 +217,7 @@ static idem_status take_option(enum command_id id, char **args, int n_args, int 
                                idem_error *err) {
     const char *arg = args[*at];
     size_t length = strcspn(arg, "=");
-    const struct option_spec *spec = find_option(arg, length);
+    const struct option_spec *spec = find_option(id, arg, length);
     if (!spec) return FAIL(err, IDEM_ERR_ARGUMENT, "unknown option '%.*s'", (int)length, arg);
     if (!(spec->commands & IN(id)))
         return FAIL(err, IDEM_ERR_ARGUMENT, "--%s belongs to another command", spec->name);
@@ -262,6 +276,7 @@ idem_status options_parse(enum command_id id, const struct command *command, cha
                                 .port = 8080,
                                 .timeout = 120,
                                 .prompts = {{512}, 1},
+                                .sequences = {{1}, 1},
                                 .generate = 32,
                                 .repeat = 3};
     bool only_operands = false;
@@ -282,6 +297,7 @@ idem_status options_parse(enum command_id id, const struct command *command, cha
 static void print_options(const char *title, enum command_id id, bool common) {
     for (const struct option_spec *spec = OPTIONS; spec < OPTIONS + COUNT_OF(OPTIONS); spec++) {
         if (!(spec->commands & IN(id)) || (spec->commands == ALL) != common) continue;
+        if (find_name(id, spec->name, strlen(spec->name)) != spec) continue;
         if (title) printf("\n%s:\n", title);
         title = NULL;
         char letter[8] = "", usage[64];

@@ -43,7 +43,7 @@ struct options {
     const char *host, *api_key;
     int32_t port, timeout;
     /* bench */
-    struct int_list prompts;
+    struct int_list prompts, sequences;
     int32_t generate, repeat;
     bool profile;
     /* check */

@@ -9,6 +9,8 @@ from xml.etree import ElementTree
 import pytest
 from conftest import BUILD, ROOT
 
+PLAIN = ("--shape", "tiny-plain:f32", "--device", "cpu")
+
 
 def script(name, *args, status=0):
     command = [sys.executable, "-S", ROOT / "bench" / name, *map(str, args)]  # -S: without any package
@@ -163,3 +165,18 @@ def test_needle(models, tmp_path):
     assert results["skipped"] == [8193]
     assert all(300 < trial["prompt_tokens"] <= 500 - 48 for trial in results["trials"])
     assert len({trial["code"] for trial in results["trials"]}) == 5
+
+
+def test_sequences_generate_together(idem):
+    options = ["bench", *PLAIN, "--prompt", 70, "--generate", 3, "--repeat", 1, "--json"]
+    rows = json.loads(idem(*options, "--sequences", "1,5", "--chunk", 64, "--top-p", 0.9, "--profile").stdout)
+    assert [row["sequences"] for row in rows] == [1, 5]
+    for row in rows:
+        assert row["decode_tokens_per_s"] * row["step_ms"] == pytest.approx(1000 * row["sequences"])
+        calls = {stage["stage"]: stage["calls"] for stage in row["profile"]["decode"]}
+        assert calls["head"] == 3  # so each pass had all the sequences
+    assert (
+        "did not all generate together" in idem(*options, "--sequences", 4, "--context", 256, status=1).stderr
+    )
+    assert "raise --chunk" in idem(*options, "--sequences", 9, "--chunk", 8, status=1).stderr
+    assert "a whole number" in idem("info", *PLAIN, "--sequences", "1,5", status=2).stderr

@@ -223,7 +223,8 @@ def test_chat(idem, model):
 def test_bench(idem):
     options = ["bench", *TINY, "--prompt", "8,70", "--repeat", 2]
     rows = json.loads(idem(*options, "--generate", 3, "--json").stdout)
-    assert [list(row) for row in rows] == [["prompt_tokens", "prefill_ms", "decode_tokens_per_s"]] * 2
+    fields = ["prompt_tokens", "sequences", "prefill_ms", "decode_tokens_per_s", "step_ms", "total_ms"]
+    assert [list(row) for row in rows] == [fields] * 2
     assert [row["prompt_tokens"] for row in rows] == [8, 70]
     assert all(row["prefill_ms"] > 0 and row["decode_tokens_per_s"] > 0 for row in rows)
     row = json.loads(idem(*options, "--generate", 3, "--json", "--profile", "--chunk", 64).stdout)[1]
