@@ -1,11 +1,14 @@
-"""Measures how far idem's distributions are from those of transformers in f32, on real text.
+"""Measures how far idem's distributions are from f32's, on real text, through the executable alone.
 
-The yardstick is transformers' own bf16. The exit status is 1 if idem's mean KL is worse than that, or if
-`idem score` or `idem run` disagrees with the reference.
+Against transformers in f32, each position counts as its 64 best tokens and one outcome for all the others, so
+this KL is a lower bound. It is close for trained weights. The yardstick is transformers' own bf16, measured
+in the same way. The exit status is 1 if idem is worse than that, or chooses another greedy token.
+
+Against idem's own f32 on the CPU, the KL is over the whole vocabulary. --quantize adds GGUF files of the same
+model, each compared with f32 math on that same file.
 """
 
 import argparse
-import ctypes
 import json
 import subprocess
 import sys
@@ -15,17 +18,34 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from libidem import KERNELS, MATHS, IdemError, Setup, read_logits
-from networks import ROOT, Shape, default_device, describe_host, hide_fla, print_table, random_network
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
-
-QWEN35_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+from report.networks import (
+    ROOT,
+    Shape,
+    default_device,
+    describe_host,
+    hide_fla,
+    random_network,
+    train_tokenizer,
 )
-N_VOCAB = 4096
-PROMPT_TOKENS = 100
-REPLY_TOKENS = 32
+from tokenizers import Tokenizer
+
+KERNELS, MATHS = ["auto", "portable"], ["auto", "f32", "f16", "bf16", "int8"]
+N_VOCAB, N_TOP = 4096, 64
+PROMPT_TOKENS, REPLY_TOKENS = 100, 32
+F32_EPSILON = 2**-23  # the least probability that a sum of f32 logprobs can tell from none
+KL_HEADING = ["Mean KL", "Median KL", "99th percentile", "Same best token"]
+
+
+class Failure(Exception):
+    pass
+
+
+class Setup(NamedTuple):
+    """The options that choose the bits."""
+
+    device: str
+    kernels: str = "auto"
+    math: str = "auto"
 
 
 def parse_setup(text: str) -> Setup:
@@ -36,8 +56,11 @@ def parse_setup(text: str) -> Setup:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add(
         "setups",
         type=parse_setup,
         nargs="*",
@@ -45,40 +68,40 @@ def parse_arguments() -> argparse.Namespace:
         metavar="DEVICE[/KERNELS[/MATH]]",
         help="where idem runs, as cuda/portable/f16",
     )
-    parser.add_argument("--model", type=Path, help="a Hugging Face directory (default: a random Qwen3.5)")
-    parser.add_argument("--layers", type=int, default=8, help="of the random model")
-    parser.add_argument("--hidden", type=int, default=1024, help="of the random model")
-    parser.add_argument("--tokens", type=int, default=3000)
-    parser.add_argument("--torch-device", default=default_device())
-    parser.add_argument("--idem", type=Path, default=ROOT / "build/idem", help="the executable")
-    parser.add_argument("--library", type=Path, default=ROOT / "build/libidem.so", help="of the same build")
-    return parser.parse_args()
+    add("--idem", type=Path, nargs="+", default=[ROOT / "build/idem"], help="executables, to compare builds")
+    add(
+        "--model",
+        type=Path,
+        help="a Hugging Face directory, as of train_small.py (default: a random Qwen3.5)",
+    )
+    add("--layers", type=int, default=8, help="of the random model")
+    add("--hidden", type=int, default=1024, help="of the random model")
+    add("--text", type=Path, help="default: held_out.txt in the model's directory, or this project's source")
+    add("--tokens", type=int, default=3000)
+    add("--window", type=int, default=3000, help="tokens of one sequence; train_small.py trains on 512")
+    add("--quantize", nargs="+", default=[], choices=["Q8_0", "Q6_K", "Q4_K", "Q4_0"], help="needs `gguf`")
+    add("--torch-device", default=default_device())
+    add("--timeout", type=int, default=120, help="seconds for one call of idem")
+    args = parser.parse_args()
+    if min(args.tokens, args.window) < 2:
+        parser.error("--tokens and --window must be at least 2")
+    return args
 
 
-def project_text() -> str:
-    patterns = ["*.md", "docs/*.md", "include/*.h", "src/**/*.[ch]"]
+def read_text(args: argparse.Namespace) -> str:
+    if args.text:
+        return str(args.text.read_text("utf-8-sig"))
+    if args.model and (args.model / "held_out.txt").exists():
+        return str((args.model / "held_out.txt").read_text("utf-8"))
+    patterns = ["*.md", "docs/**/*.md", "include/*.h", "src/**/*.[ch]"]
     return "\n".join(path.read_text("utf-8") for pattern in patterns for path in sorted(ROOT.glob(pattern)))
-
-
-def train_tokenizer(text: str) -> Tokenizer:
-    """As Qwen3.5's is put together."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.normalizer = normalizers.NFC()
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    split = pre_tokenizers.Split(Regex(QWEN35_SPLIT), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=N_VOCAB, initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator([text], trainer)
-    return tokenizer
 
 
 def write_random_model(directory: Path, text: str, args: argparse.Namespace) -> Path:
     n_key_heads = max(2, args.hidden // 256)
     shape = Shape(args.layers, args.hidden, 3 * args.hidden, 8, 2, n_key_heads, 3 * n_key_heads, N_VOCAB)
     random_network(shape, args.torch_device).save_pretrained(directory)
-    train_tokenizer(text).save(str(directory / "tokenizer.json"))
+    train_tokenizer([text], N_VOCAB).save(str(directory / "tokenizer.json"))
     return directory
 
 
@@ -87,9 +110,10 @@ def load_network(directory: Path, dtype: torch.dtype, attention: str, device: st
     return load(directory, dtype=dtype, attn_implementation=attention).to(device).eval()
 
 
-def network_logits(network: Any, ids: list[int]) -> torch.Tensor:
-    """Row i predicts token i + 1."""
-    return network(torch.tensor([ids], device=network.device), use_cache=False).logits[0]
+def network_logprobs(network: Any, ids: list[int]) -> torch.Tensor:
+    """Row i predicts token i + 1. The last token has no row."""
+    logits = network(torch.tensor([ids], device=network.device), use_cache=False).logits[0, :-1]
+    return logits.float().log_softmax(-1).cpu()
 
 
 class Distance(NamedTuple):
@@ -97,23 +121,31 @@ class Distance(NamedTuple):
     median_kl: float
     high_kl: float  # the 99th percentile
     same_best: float  # the share of positions
-    worst_logprob: float  # the largest error in the logprob of the reference's best token
 
     def cells(self) -> list[str]:
-        return [*(f"{kl:.2e}" for kl in self[:3]), f"{self.same_best:.2%}", f"{self.worst_logprob:.2e}"]
+        return [*(f"{kl:.3e}" for kl in self[:3]), f"{self.same_best:.2%}"]
 
 
-def measure(reference: torch.Tensor, logits: torch.Tensor) -> Distance:
-    kls, errors = [], []
-    # In f64, which resolves the KL of f32 against f32; in pieces, as a real vocabulary is large.
-    for ours, theirs in zip(reference.split(128), logits.split(128), strict=True):
-        p, q = ours.double().log_softmax(-1), theirs.double().log_softmax(-1)
-        kls.append((p.exp() * (p - q)).sum(-1))
-        errors.append((p - q).gather(-1, p.argmax(-1, keepdim=True)).abs())
-    kl = torch.cat(kls)
-    same_best = (reference.argmax(-1) == logits.argmax(-1)).double().mean()
-    figures = [kl.mean(), kl.median(), kl.quantile(0.99), same_best, torch.cat(errors).max()]
-    return Distance(*(figure.item() for figure in figures))
+def measure(reference: torch.Tensor, top_ids: torch.Tensor, top_logprobs: torch.Tensor) -> Distance:
+    def with_the_rest(logprobs: torch.Tensor) -> torch.Tensor:
+        listed = logprobs.double().exp()
+        return torch.cat([listed, (1 - listed.sum(-1, keepdim=True)).clamp(F32_EPSILON)], -1)
+
+    p, q = with_the_rest(reference.gather(-1, top_ids)), with_the_rest(top_logprobs)
+    # The terms q - p add up to 0, but cancel the first-order effect of each logprob's rounding.
+    kl = (torch.xlogy(p, p) - torch.xlogy(p, q) + q - p).sum(-1)
+    same_best = (reference.argmax(-1) == top_ids[:, 0]).double().mean()
+    return Distance(*(figure.item() for figure in [kl.mean(), kl.median(), kl.quantile(0.99), same_best]))
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_heading(*cells: str) -> None:
+    print()
+    print_row(*cells)
+    print_row("---", *["--:"] * (len(cells) - 1))
 
 
 class Comparison:
@@ -121,95 +153,133 @@ class Comparison:
         self.directory, self.args = directory, args
         self.tokenizer = Tokenizer.from_file(str(directory / "tokenizer.json"))
         self.text, self.ids = self.excerpt(text, args.tokens)
+        starts = range(0, len(self.ids) - 1, args.window)
+        self.windows = [self.ids[start : start + args.window] for start in starts]
+        self.lines = "".join(f"{window}\n" for window in self.windows)
+        self.targets = torch.tensor([[token] for window in self.windows for token in window[1:]])
         self.network = load_network(directory, torch.float32, "eager", args.torch_device)
-        self.reference = network_logits(self.network, self.ids)[:-1]
-        bf16 = load_network(directory, torch.bfloat16, "sdpa", args.torch_device)
-        self.yardstick = measure(self.reference, network_logits(bf16, self.ids)[:-1])
+        self.reference = self.read_windows(self.network)
+        bf16 = self.read_windows(load_network(directory, torch.bfloat16, "sdpa", args.torch_device))
+        top = bf16.topk(N_TOP)
+        self.yardstick = measure(self.reference, top.indices, top.values)
+        self.bf16_logprobs = bf16.gather(-1, self.targets)[:, 0]
+        # In the logprob of the reference's best token.
+        self.bf16_error = (bf16 - self.reference).gather(-1, self.reference.argmax(-1, True)).abs().max()
         self.failures: list[str] = []
 
     def excerpt(self, text: str, n_tokens: int) -> tuple[str, list[int]]:
         offsets = self.tokenizer.encode(text[: 20 * n_tokens], add_special_tokens=False).offsets
+        if len(offsets) < 2:
+            raise Failure("the text has fewer than two tokens")
         text = text[: offsets[:n_tokens][-1][1]]
         return text, self.tokenizer.encode(text, add_special_tokens=False).ids
 
-    def expect(self, holds: bool, setup: Setup, problem: str) -> None:
-        if not holds:
-            self.failures.append(f"{'/'.join(setup)}: {problem}")
+    def read_windows(self, network: Any) -> torch.Tensor:
+        return torch.cat([network_logprobs(network, window) for window in self.windows])
 
-    def command(self, setup: Setup, arguments: list[str], stdin: str) -> Any:
-        options = [f"--{name}={value}" for name, value in setup._asdict().items()]
-        options += ["--model", str(self.directory), f"--context={len(self.ids) + REPLY_TOKENS}"]
-        done = subprocess.run(
-            [self.args.idem, *arguments, *options], input=stdin.encode(), capture_output=True
-        )
+    def call(self, idem: Path, words: list[object], stdin: str) -> list[Any]:
+        context = max(self.args.window, PROMPT_TOKENS + 2 * REPLY_TOKENS)
+        command = [str(word) for word in [idem.resolve(), *words, "--context", context]]
+        done = subprocess.run(command, input=stdin.encode(), capture_output=True, timeout=self.args.timeout)
         if done.returncode:
-            raise IdemError(done.stderr.decode(errors="replace").strip())
-        return json.loads(done.stdout)
+            raise Failure(done.stderr.decode(errors="replace").strip())
+        return [json.loads(line) for line in done.stdout.splitlines()]
 
-    def distributions(self, library: ctypes.CDLL, setup: Setup) -> tuple[list[str], torch.Tensor]:
-        """Returns a row of the table, and the logprobs of the text's own tokens."""
-        name, values = read_logits(library, self.directory, setup, self.ids, self.reference.shape[1])
-        logits = torch.from_numpy(values).to(self.reference.device)
-        distance = measure(self.reference, logits)
-        self.expect(
-            distance.mean_kl <= self.yardstick.mean_kl, setup, "its KL is worse than transformers' bf16"
+    def options(self, setup: Setup) -> list[str]:
+        return [
+            f"--model={self.directory}",
+            *(f"--{name}={value}" for name, value in setup._asdict().items()),
+        ]
+
+    def name(self, idem: Path, setup: Setup) -> str:
+        return f"{idem if len(self.args.idem) > 1 else 'idem'}, `{'/'.join(setup)}`"
+
+    def logprob_cells(self, logprobs: torch.Tensor) -> list[str]:
+        error = (logprobs - self.reference.gather(-1, self.targets)[:, 0]).abs().max()
+        return [f"{(-logprobs.mean()).exp():.5g}", f"{error:.1e}"]
+
+    def score(self, idem: Path, setup: Setup) -> None:
+        if self.call(idem, ["tokenize", *self.options(setup)], self.text) != [self.ids]:
+            raise Failure("`idem tokenize` and the tokenizers library give different ids")
+        lines = self.call(idem, ["score", *self.options(setup), "--top", N_TOP], self.lines)
+        tops = [top for line in lines for top in line["top"][1:]]
+        ids, values = (
+            torch.tensor([[entry[key] for entry in top] for top in tops]) for key in ("id", "logprob")
         )
-        return [f"idem: {name}", *distance.cells()], self.logprobs(logits)
+        distance = measure(self.reference, ids, values)
+        logprobs = torch.tensor([logprob for line in lines for logprob in line["logprobs"][1:]])
+        print_row(self.name(idem, setup), *distance.cells(), *self.logprob_cells(logprobs))
+        if not distance.mean_kl <= self.yardstick.mean_kl:
+            self.failures.append(f"{self.name(idem, setup)}: its KL is worse than transformers' bf16")
 
-    def logprobs(self, logits: torch.Tensor) -> torch.Tensor:
-        targets = torch.tensor(self.ids[1:], device=logits.device)
-        return (logits.gather(-1, targets[:, None])[:, 0] - logits.logsumexp(-1)).cpu()
-
-    def score(self, setup: Setup, library_logprobs: torch.Tensor) -> str:
-        scored = self.command(setup, ["score"], json.dumps({"text": self.text}) + "\n")
-        if scored["ids"] != self.ids:
-            raise IdemError("`idem score` and the tokenizers library give different ids")
-        logprobs, wanted = torch.tensor(scored["logprobs"][1:]), self.logprobs(self.reference)
-        # Only the rounding of the log-sum-exp is between them.
-        same = bool((logprobs - library_logprobs).abs().max() <= 1e-4)
-        self.expect(same, setup, "`idem score` disagrees with the logits that the library gave")
-        ours, theirs = (-logprobs.mean()).exp(), (-wanted.mean()).exp()
-        return (
-            f"`idem score` gives the same {len(self.ids)} ids and a perplexity of {ours:.6g}, against "
-            f"{theirs:.6g}; logprobs are within {(logprobs - wanted).abs().max():.1e}."
-        )
-
-    def run(self, setup: Setup) -> str:
+    def run(self, idem: Path, setup: Setup) -> None:
         """Given the reply so far, each token must be transformers' choice too, or within bf16's error."""
         prompt, prompt_ids = self.excerpt(self.text, PROMPT_TOKENS)
         options = ["--raw", "--json", "--temperature=0", "--ignore-eos", f"--max-tokens={REPLY_TOKENS}"]
-        reply = self.command(setup, ["run", *options], prompt)
+        [reply] = self.call(idem, ["run", *self.options(setup), *options], prompt)
         if reply["prompt_ids"] != prompt_ids or len(reply["ids"]) != REPLY_TOKENS:
-            raise IdemError("`idem run` read other ids than the tokenizers library, or ended early")
-        logits = network_logits(self.network, prompt_ids + reply["ids"])[len(prompt_ids) - 1 : -1].cpu()
-        logits = logits[:, : self.tokenizer.get_vocab_size()]  # idem never picks the head's padding
-        gaps = logits.max(-1).values - logits[range(REPLY_TOKENS), reply["ids"]]
-        allowed = 2 * self.yardstick.worst_logprob
-        self.expect(
-            bool(gaps.max() <= allowed), setup, "`idem run` chose a token far from transformers' best"
-        )
+            raise Failure("`idem run` read other ids than the tokenizers library, or ended early")
+        logprobs = network_logprobs(self.network, prompt_ids + reply["ids"])[len(prompt_ids) - 1 :]
+        logprobs = logprobs[:, : self.tokenizer.get_vocab_size()]  # idem never picks the head's padding
+        gaps = logprobs.max(-1).values - logprobs[range(REPLY_TOKENS), reply["ids"]]
+        if not gaps.max() <= 2 * self.bf16_error:
+            self.failures.append(f"{self.name(idem, setup)}: it chose a token far from transformers' best")
         others = f" (the others are within {gaps.max():.3f} of it)" if gaps.any() else ""
-        return (
-            f"`idem run` takes transformers' greedy choice at {(gaps == 0).sum()} of {REPLY_TOKENS} steps"
-            f"{others}: {json.dumps(reply['text'])}"
+        print(
+            f"- {self.name(idem, setup)} takes transformers' greedy choice at {(gaps == 0).sum()} of "
+            f"{REPLY_TOKENS} steps{others}: {json.dumps(reply['text'])}",
+            flush=True,
         )
+
+    def compare_with_f32(self, idem: Path, setup: Setup, label: str, model: Path) -> None:
+        """With the device left to `auto`, idem runs f32 on the CPU and the compared mode on the first GPU."""
+        words: list[object] = [
+            "score",
+            "--model",
+            model,
+            "--device",
+            "cpu" if setup.device == "cpu" else "auto",
+        ]
+        words += ["--kernels", setup.kernels, "--math", "f32", "--compare", setup.math]
+        [result] = self.call(idem, words, self.lines)
+        if not result["compared"]["device"].startswith(setup.device):
+            raise Failure(
+                f"asked for {setup.device}, but the comparison ran on {result['compared']['device']}"
+            )
+        distance = Distance(*(result[key] for key in ("kl_mean", "kl_median", "kl_p99", "top1_agreement")))
+        perplexities = [f"{result[side]['perplexity']:.5g}" for side in ("compared", "reference")]
+        print_row(self.name(idem, setup), label, result["compared"]["math"], *distance.cells(), *perplexities)
 
 
 @torch.no_grad()
-def compare(directory: Path, text: str, library: ctypes.CDLL, args: argparse.Namespace) -> list[str]:
+def compare(directory: Path, text: str, scratch: Path, args: argparse.Namespace) -> list[str]:
     comparison = Comparison(directory, text, args)
-    model = args.model or f"a random Qwen3.5 of {args.layers} layers, {args.hidden} wide"
-    print(f"Teacher-forced against transformers in f32: {model}, {len(comparison.ids)} tokens of text.\n")
-    results = [comparison.distributions(library, setup) for setup in args.setups]
-    heading = ["", "Mean KL", "Median KL", "99th percentile", "Same best token", "Its worst logprob error"]
-    print_table(
-        [heading, ["transformers: bf16", *comparison.yardstick.cells()], *(row for row, _ in results)]
-    )
-    for setup, (row, logprobs) in zip(args.setups, results, strict=True):
-        print(f"- {row[0]}\n  - {comparison.score(setup, logprobs)}\n  - {comparison.run(setup)}", flush=True)
-    print(
-        "\n" + "; ".join(f"{key}: {value}" for key, value in describe_host(args.torch_device).items()) + "."
-    )
+    runs = [(idem, setup) for setup in args.setups for idem in args.idem]
+    model = args.model or f"A random Qwen3.5 of {args.layers} layers, {args.hidden} wide"
+    print(f"{model}: {len(comparison.ids)} tokens of text, in windows of {args.window}.")
+    print("; ".join(f"{key}: {value}" for key, value in describe_host(args.torch_device).items()) + ".")
+
+    print_heading("Against transformers in f32", *KL_HEADING, "Perplexity", "Worst logprob error")
+    f32_logprobs = comparison.reference.gather(-1, comparison.targets)[:, 0]
+    print_row("transformers, f32", "", "", "", "", comparison.logprob_cells(f32_logprobs)[0], "")
+    bf16_cells = comparison.logprob_cells(comparison.bf16_logprobs)
+    print_row("transformers, bf16", *comparison.yardstick.cells(), *bf16_cells)
+    for idem, setup in runs:
+        comparison.score(idem, setup)
+    print()
+    for idem, setup in runs:
+        comparison.run(idem, setup)
+
+    print_heading("Against idem in f32", "Weights", "Math", *KL_HEADING, "Perplexity", "The same in f32")
+    for label in ["as stored", *args.quantize]:
+        path = directory
+        if label in args.quantize:
+            from quantize import write_gguf  # the only use of the package gguf
+
+            path = scratch / f"{label}.gguf"
+            write_gguf(comparison.network, path, label)
+        for idem, setup in runs:
+            comparison.compare_with_f32(idem, setup, label, path)
     return comparison.failures
 
 
@@ -221,12 +291,11 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     try:
-        library = ctypes.CDLL(str(args.library.resolve()))
-        text = project_text()
+        text = read_text(args)
         with tempfile.TemporaryDirectory() as scratch:
-            directory = args.model or write_random_model(Path(scratch), text, args)
-            failures = compare(directory, text, library, args)
-    except (IdemError, OSError) as error:
+            directory = args.model or write_random_model(Path(scratch) / "random", text, args)
+            failures = compare(directory, text, Path(scratch), args)
+    except (Failure, OSError, ValueError, subprocess.TimeoutExpired) as error:
         sys.exit(str(error))
     if failures:
         sys.exit("\n".join(failures))

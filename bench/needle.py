@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from markup import Table, markdown_table
+from report.markup import Table, markdown_table
 
 DEPTHS = [0, 25, 50, 75, 100]  # percent of the text before the needle
 RESERVED_TOKENS = 96  # of a length, for the chat template and the answer

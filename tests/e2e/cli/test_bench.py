@@ -1,143 +1,115 @@
-"""The parts of bench/ that need neither a GPU nor torch. The records here are made up."""
+"""`idem bench`, and the scripts of bench/ on tiny shapes. Nothing here judges a speed."""
 
+import importlib
 import json
 import re
 import subprocess
 import sys
-from xml.etree import ElementTree
 
+import gguf
+import numpy as np
 import pytest
 from conftest import BUILD, ROOT
 
 PLAIN = ("--shape", "tiny-plain:f32", "--device", "cpu")
+IDEM = ("--idem", BUILD / "idem")
 
 
-def script(name, *args, status=0):
-    command = [sys.executable, "-S", ROOT / "bench" / name, *map(str, args)]  # -S: without any package
-    done = subprocess.run(command, capture_output=True, text=True)
+def script(name, *args, status=0, packages=False):
+    command = [sys.executable, *([] if packages else ["-S"]), ROOT / "bench" / name, *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == status, done.stderr
     return done
 
 
-def measured(**results):
-    return {"run": "then", "host": {"device": "a <card>"}, "status": "measured", "results": results}
+def test_report_renders_the_latest_results(tmp_path):
+    def prefill(idem_ms):
+        results = {"shape": "9b", "tokens": [128], "ms": {"idem": [idem_ms], "floor": [4]}}
+        return {"run": "then", "host": {"device": "a card"}, "status": "measured", "results": results}
 
-
-def prefill(*idem_ms):
-    tokens = [128, 512, 1024, 4096, 16384]
-    return measured(shape="9b", tokens=tokens, ms={"idem": idem_ms, "floor": [4, 10, 20, 80, 320]})
-
-
-@pytest.fixture
-def render(tmp_path):
-    page = tmp_path / "performance.md"
-    text = (ROOT / "docs/performance.md").read_text()
-    page.write_text(re.sub(r"(<!-- table: \S+ -->\n).*?(<!-- end)", r"\1\2", text, flags=re.DOTALL))
-
-    def run(*files, status=0):
-        paths = [tmp_path / f"{i}.json" for i in range(len(files))]
-        for path, sections in zip(paths, files, strict=True):
-            path.write_text(json.dumps({"sections": sections}))
-        done = script("report.py", "--docs", tmp_path, "--render", *paths, status=status)
-        return done.stderr if status else page.read_text()
-
-    return run
-
-
-def verdict(page, what):
-    [cells] = re.findall(rf"^\| {what}[^|]*\| at [^|]*\| (.*) \| (.*) \|$", page, re.MULTILINE)
-    return cells
-
-
-def test_targets(render):
-    decode = {"tokens": [128, 131072], "tokens_per_s": [150, 80], "bytes": [1e10, 1e10]}
-    page = render(
-        {
-            "prefill-9b": prefill(6, 12, 25.05, 88, 400),
-            "decode": measured(**decode, copy_bytes_per_s=2e12),
-            "load": measured(shape="9b", bytes=1e9, seconds=[9, 3, 2]),
-            "products": measured(table=[["Product", "1"], ["Geometric mean: 0.981; lowest: 0.71", "0.98"]]),
-            "attention": measured(table=[["Tokens", "4096", "32768"], ["Speed", "0.95", "0.85"]]),
-            "flashqla": {"status": "not installed"},
-        }
-    )
-    for what, figure, result in [
-        ("Prefill, 9B, 128 ", "1.50x", "met"),
-        ("Prefill, 9B, 1024 ", "1.25x", "**missed**"),
-        ("Prefill, 27B, 128 ", "", "not measured"),
-        ("Decode, 9B, context of 128", "75.0%", "met"),
-        ("Decode, 9B, context of 131072", "40.0%", "**missed**"),
-        ("Loading", "3.00 s", "met"),
-        ("Products.*mean", "0.98x", "met"),
-        ("Products.*lowest", "0.71x", "**missed**"),
-        ("Attention, 4096", "0.95x", "met"),
-        ("Attention, 32768", "0.85x", "**missed**"),
-    ]:
-        assert verdict(page, what) == (figure, result)
+    paths = [tmp_path / f"{i}.json" for i in range(3)]
+    for path, record in zip(paths, [prefill(9), prefill(5), {"status": "failed"}], strict=True):
+        path.write_text(
+            json.dumps({"sections": {"prefill-9b": record, "flashqla": {"status": "not installed"}}})
+        )
+    page = script("report/run.py", "--render", *paths).stdout
+    assert "| idem, tokens/s | 25,600 |" in page and "| 1.25x |" in page and "device: a card" in page
     assert "Not measured: not installed." in page
 
 
-def test_later_files_win_and_prose_stays(render, tmp_path):
-    page = tmp_path / "performance.md"
-    page.write_text(page.read_text() + "Last words.\n")
-    first, second = {"prefill-9b": prefill(9, 9, 9, 9, 9)}, {"prefill-9b": prefill(5, 12, 22, 88, 400)}
-    text = render(first, second, {"prefill-9b": {"status": "failed"}})
-    assert verdict(text, "Prefill, 9B, 128 ") == ("1.25x", "met")
-    assert text.endswith("Last words.\n") and render(second) == text
-    labels = [element.text for element in ElementTree.parse(tmp_path / "prefill.svg").iter()]
-    assert "25,600" in labels and "32,000" in labels
-
-
-def test_sections_without_results_keep_their_tables(render):
-    def load(seconds, run):
-        return {"load": measured(shape="9b", bytes=1e9, seconds=[seconds]) | {"run": run}}
-
-    first, second = {"prefill-9b": prefill(5, 12, 22, 88, 400)}, load(3, "later")
-    render(first, load(9, "then"))
-    text = render(second, {"prefill-9b": {"status": "failed"}})
-    assert verdict(text, "Prefill, 9B, 128 ") == ("1.25x", "met")
-    assert verdict(text, "Loading") == ("3.00 s", "met")
-    assert "| `prefill-9b` | then |" in text and "| `load` | later |" in text
-    assert render({}) == text == render(first, second)
-
-
-def test_long_prompt_targets(render):
-    def step(context, tokens, ms):
-        figures = {"ms": ms, "stages": {"moe": ms / 2}, "decode_tokens_per_s": 50}
-        return {"context": context, "tokens": tokens, "cached_tokens": context, **figures}
-
-    steps = [
-        step(0, 32768, 2048),
-        step(0, 240000, 24000),
-        *(step(131072, 2085, ms) for ms in (300, 900, 200)),
+def test_comparison_goes_on_without_the_peer(tmp_path):
+    script("peers/random_gguf.py", "tiny-moe", "--directory", tmp_path, packages=True)
+    work = [
+        "--prefill",
+        9,
+        "--one",
+        "4+2",
+        "--many",
+        "4+2",
+        "--sequences",
+        3,
+        "--requests",
+        "5+3",
+        "--repeat",
+        1,
     ]
-    times = {"idem": [100, 300], "scores": [300, 700], "topk": [150, 200]}
-    page = render(
-        {
-            "prefill-next": measured(steps=steps),
-            "selection": measured(queries=256, tokens=[131072, 240000], us=times),
-        }
-    )
-    assert verdict(page, "Prefill, Flash-Next") == ("16,000", "met")
-    assert verdict(page, "The same, 240000") == ("62.5%", "**missed**")
-    assert verdict(page, "QSA.*131072") == ("4.50x", "met")
-    assert verdict(page, "QSA.*240000") == ("3.00x", "**missed**")
-    assert "| Stage `moe`, ms | 1,024.0 | 12,000.0 | 150.0 |" in page
+    options = [*IDEM, "--device", "cpu", "--llama", tmp_path, "--json", tmp_path / "results.json"]
+    done = script("peers/llama.py", tmp_path / "tiny-moe.gguf", *work, *options, status=1)
+    assert done.stderr.count("llama.cpp failed") == 4
+    records = json.loads((tmp_path / "results.json").read_text())
+    assert [record["details"]["sequences"] for record in records] == [1, 1, 3, 1]
+    assert records[-1]["tokens_per_s"] == pytest.approx(8000 / records[-1]["details"]["total_ms"])
+
+    half = [
+        record | {"engine": "llama.cpp", "tokens_per_s": record["tokens_per_s"] / 2} for record in records
+    ]
+    (tmp_path / "peer.json").write_text(json.dumps(half))
+    table = script("peers/llama.py", "--earlier", tmp_path / "results.json", tmp_path / "peer.json").stdout
+    assert table.count("| 2.00x |") == 4 and "| tiny-moe | Whole request, 5 + 3 |" in table
 
 
-def test_streaming_targets(render):
-    def run(ms, n_bytes, digest):
-        phase = {"tokens": 32768, "ms": ms, "bytes": n_bytes, "uses": n_bytes and 8, "hits": 1}
-        sizes = {"peak_bytes": 17 << 30, "streamed_bytes": n_bytes, "cached_experts": 64, "chunk": 16384}
-        jobs = {"timed": {"prefill": phase, "decode": phase}, "short": {"prefill": phase}}
-        return {**sizes, **jobs, "load_seconds": 9, "digest": digest}
+@pytest.mark.parametrize(("type_name", "error"), [("Q4_K", 0.085), ("Q6_K", 0.02)])
+def test_k_quants_read_back(monkeypatch, type_name, error):
+    """Steps of 1/15 of a group's range, or 1/31 of its largest value, leave these errors in normal values."""
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    matrix = np.random.default_rng(0).standard_normal((16, 512), np.float32)
+    matrix[3, :256] = 0
+    blocks = importlib.import_module("quantize").quantize(matrix, type_name)
+    values = gguf.quants.dequantize(blocks, gguf.GGMLQuantizationType[type_name])
+    assert (values - matrix).std() <= error and not values[3, :256].any()
 
-    runs = [run(4096, 80e9, "a"), run(2048, 0, "b")]
-    page = render({"streaming": measured(budget_bytes=16 << 30, bus_bytes_per_s=40e9, runs=runs)})
-    assert verdict(page, "Streaming") == ("8,000", "met")
-    assert verdict(page, "The same: peak") == ("17.00 GiB", "**missed**")
-    assert verdict(page, "The same: digests") == ("2", "**missed**")
-    assert "| The bus's limit for it, tokens/s | 16,384 |  |\n| Its hit rate | 12.5% |  |" in page
+
+@pytest.mark.long
+def test_load():
+    work = [
+        "--clients",
+        1,
+        5,
+        "--input",
+        70,
+        "--output",
+        4,
+        "--beside",
+        300,
+        "--verify",
+        2,
+        "--temperature",
+        1,
+    ]
+    done = script("load.py", *IDEM, f"--serve={' '.join(PLAIN)}", *work, packages=True)
+    alone, many, beside = map(json.loads, done.stdout.splitlines())
+    assert (alone["requests"], many["requests"], many["verified"], many["different"]) == (2, 10, 2, 0)
+    assert many["tokens_per_s"] / many["output_tokens_per_s"] == pytest.approx(74 / 4, rel=0.01)
+    assert (beside["verified"], beside["different"]) == (1, 0) and beside["reply_tokens_per_s"] > 0
+
+
+@pytest.mark.long
+def test_accuracy_of_a_trained_model(tmp_path):
+    script("train_small.py", tmp_path, "--seconds", 10, "--device", "cpu", packages=True)
+    options = [*IDEM, "--model", tmp_path, "--tokens", 128, "--window", 64, "--torch-device", "cpu"]
+    page = script("accuracy.py", "cpu/auto/f16", *options, "--quantize", "Q6_K", packages=True).stdout
+    stored, quantized = map(float, re.findall(r"\| f16 \|.* \| (\S+) \|$", page, re.M))
+    assert quantized == pytest.approx(stored, rel=0.02)  # perplexities: the GGUF file is the same model
 
 
 def test_follow_ups_come_from_the_cache():
@@ -146,14 +118,6 @@ def test_follow_ups_come_from_the_cache():
     assert [(s["cached_tokens"], s["tokens"]) for s in steps] == [(0, 40), (0, 150), (70, 9), (150, 9)]
     refused = subprocess.run([*command, "70+"], capture_output=True, text=True)
     assert refused.returncode == 1 and "a step is N or C+N" in refused.stderr
-
-
-def test_lost_marker(render, tmp_path):
-    page = tmp_path / "performance.md"
-    broken = page.read_text().replace("<!-- end -->", "", 1)
-    page.write_text(broken)
-    assert "has no `<!-- end -->`" in render({}, status=1)
-    assert page.read_text() == broken
 
 
 def test_needle(models, tmp_path):

@@ -1,8 +1,7 @@
-"""Runs idem and its peers on one card, and writes JSON, the tables of docs/performance.md and its chart.
+"""Runs idem and its peers in PyTorch on one card: prefill, decode, loading and each kernel.
 
-Each section is printed and saved as it ends, and one that fails does not stop the rest. A run of all sections
-then rewrites the docs. After runs with --only, --render does that from their files; it needs no package.
-A section that the files have no results for keeps its table.
+Each section is printed as Markdown and saved as JSON when it ends, and one that fails does not stop the rest.
+--render prints the tables of saved results, and needs no package.
 """
 
 import argparse
@@ -11,15 +10,12 @@ import json
 import sys
 import time
 import traceback
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from chart import prefill_chart
-from markup import fill_tables, markdown_table, marked_texts
-from report_tables import SECTIONS, Records, bars_table, prefill_series, runs_table, section_text
+from tables import SECTIONS, Records, section_text
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 
 
 def positive(text: str) -> int:
@@ -36,15 +32,13 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--render", type=Path, nargs="+", metavar="FILE", help="measure nothing; later files override earlier"
     )
-    add("--docs", type=Path, default=ROOT / "docs", help="the folder of performance.md")
     add("--rounds", type=positive, default=2, help="turns that idem and its peer each take at prefill")
     add("--repeat", type=positive, default=3, help="timed runs in a turn")
-    add("--gguf", type=Path, help="the model for llama-bench and idem to read")
     add("--scratch", type=Path, help="for an 18 GB model; by default /dev/shm if it fits, or else TMPDIR")
     add("--idem", type=Path, default=ROOT / "build/idem", help="the executable")
     add("--timer", type=Path, default=ROOT / "build/kernel_times")
     add("--long-prompts", type=Path, default=ROOT / "build/bench_long")
-    add("--streaming", type=Path, default=ROOT / "build/bench_offload")
+    add("--offload", type=Path, default=ROOT / "build/bench_offload")
     add(
         "--trial", action="store_true", help="try this script on the CPU, with a tiny shape and short prompts"
     )
@@ -64,7 +58,7 @@ def save(records: Records, path: Path) -> None:
 
 
 def measure(args: argparse.Namespace) -> Records:
-    import report_sections as sections  # imports torch
+    import sections  # imports torch
 
     gc.freeze()  # or each collection between measurements walks all of torch
     host, records = sections.describe(args), {}
@@ -81,7 +75,7 @@ def measure(args: argparse.Namespace) -> Records:
             print(record["error"], file=sys.stderr)
         records[name] = record | {"seconds": round(time.perf_counter() - start, 1)}
         save(records, args.json)
-        print(f"## {name} ({records[name]['seconds']} s)\n\n{section_text(name, records)}", flush=True)
+        print(section_text(name, records), flush=True)
     return records
 
 
@@ -100,37 +94,15 @@ def read_records(paths: list[Path]) -> Records:
     return records
 
 
-def render(records: Records, docs: Path) -> None:
-    page, chart = docs / "performance.md", docs / "prefill.svg"
-    try:
-        text = page.read_text(encoding="utf-8")
-        old = defaultdict(str, marked_texts(text))
-        texts = {name: section_text(name, records, old[name]) for name in SECTIONS}
-        texts["bars"] = markdown_table(bars_table(records, old["bars"]))
-        texts["runs"] = markdown_table(runs_table(records, old["runs"]))
-        page.write_text(fill_tables(text, texts), encoding="utf-8")
-    except (OSError, ValueError) as error:
-        sys.exit(f"{page}: {error}")
-    print(f"wrote {page}", file=sys.stderr)
-    record = records.get("prefill-9b", {})
-    if results := record.get("results"):
-        title = f"Prefill, tokens/s: {results['shape'].upper()} shape, bf16, {record['host']['device']}"
-        svg = prefill_chart(title, results["tokens"], prefill_series("prefill-9b", records))
-        chart.write_text(svg, encoding="utf-8")
-        print(f"wrote {chart}", file=sys.stderr)
-
-
 def main() -> None:
     args = parse_arguments()
     if args.render:
-        render(read_records(args.render), args.docs)
+        records = read_records(args.render)
+        print("\n".join(section_text(name, records) for name in SECTIONS if name in records), end="")
         return
     records = measure(args)
-    print(markdown_table(bars_table(records)))
     if failed := [name for name, record in records.items() if record["status"] == "failed"]:
         sys.exit(f"failed: {', '.join(failed)}; the other sections are in {args.json}")
-    if not args.only and not args.trial:
-        render(records, args.docs)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The sections of report.py for the MoE models and Flash-Next. With --trial they run on the CPU, tiny."""
+"""The sections of run.py for the MoE models and Flash-Next. With --trial they run on the CPU, tiny."""
 
 import argparse
 import json

@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from networks import ROOT, Shape, default_device, describe_host, hide_fla, print_table, random_network
+from markup import print_table
+from networks import ROOT, Shape, default_device, describe_host, hide_fla, random_network
 
 # As `idem --shape` has them.
 SHAPES = {

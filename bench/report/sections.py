@@ -1,4 +1,4 @@
-"""The measurements of report.py. Each section returns what JSON can hold."""
+"""The measurements of run.py. Each section returns what JSON can hold."""
 
 import argparse
 import functools
@@ -17,10 +17,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import moe
+import offload
 import operations
 import prefill
-import report_moe
-import report_streaming
 import torch
 from networks import Shape, describe_host, hide_fla, random_network
 
@@ -180,10 +180,10 @@ def kernel_suite(suite: Callable[[argparse.Namespace], Any], args: argparse.Name
     return {"table": suite(argparse.Namespace(timer=args.timer, device=args.device, kernels="auto"))}
 
 
-def streaming(args: argparse.Namespace) -> Results:
+def offloaded(args: argparse.Namespace) -> Results:
     if args.trial:
         raise Unavailable("needs a GPU")
-    return report_streaming.measure(args)
+    return offload.measure(args)
 
 
 def flashqla(args: argparse.Namespace) -> Results:
@@ -191,28 +191,6 @@ def flashqla(args: argparse.Namespace) -> Results:
         raise Unavailable("not installed")
     rule = importlib.import_module("flash_qla").chunk_gated_delta_rule
     return kernel_suite(functools.partial(operations.gdn_against, "FlashQLA", rule), args)
-
-
-def llama_cpp(args: argparse.Namespace) -> Results:
-    if not shutil.which("llama-bench"):
-        raise Unavailable("not installed")
-    if not args.gguf:
-        raise Unavailable("needs a model, given with `--gguf`")
-    args = setting(args, "", TOKENS)
-    command = ["llama-bench", "-m", args.gguf, "-p", ",".join(map(str, args.tokens)), "-n", 0, "-o", "json"]
-    command += ["-r", args.repeat, "-fa", 1, "-ub", 2048, "-t", len(os.sched_getaffinity(0))]
-    command += ["-ngl", 0 if args.trial else 999]
-    setup = {"model": args.gguf.name}
-
-    def time_llama() -> list[float]:
-        lines = json.loads(subprocess.check_output([str(word) for word in command]))
-        setup["llama.cpp"] = f"{lines[0]['build_commit']} on {lines[0]['backends']}, `-fa 1 -ub 2048`"
-        if not args.trial and "CUDA" not in lines[0]["backends"]:
-            raise Unavailable("installed without CUDA")
-        return [statistics.median(line["samples_ns"]) / 1e6 for line in lines]
-
-    sides = {"idem": lambda: prefill.time_idem(args, "-m", args.gguf), "llama.cpp": time_llama}
-    return {**alternate(args, sides), "setup": setup}
 
 
 MEASURES: dict[str, Callable[[argparse.Namespace], Results]] = {
@@ -224,12 +202,11 @@ MEASURES: dict[str, Callable[[argparse.Namespace], Results]] = {
     "decode": decode,
     "load": load,
     **{name: functools.partial(kernel_suite, suite) for name, suite in operations.SUITES.items()},
-    "selection": report_moe.selection,
-    "experts": report_moe.experts,
-    "prefill-moe": report_moe.moe_prefill,
-    "prefill-next": report_moe.flash_next_prefill,
-    "streaming": streaming,
-    "llama.cpp": llama_cpp,
+    "selection": moe.selection,
+    "experts": moe.experts,
+    "prefill-moe": moe.moe_prefill,
+    "prefill-next": moe.flash_next_prefill,
+    "offload": offloaded,
     "flashqla": flashqla,
 }
 

@@ -1,12 +1,10 @@
-"""Turns the records of report.py into tables, and judges them against the targets."""
+"""Turns the records of run.py into tables."""
 
-import re
 import statistics
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from markup import Table, markdown_table, table_rows
+from markup import Table, markdown_table
 
 Results = dict[str, Any]
 Records = dict[str, dict[str, Any]]  # by section: run, host, status, seconds and, if measured, results
@@ -131,7 +129,6 @@ def median_steps(results: Results) -> dict[tuple[int, int], Results]:
 
 def long_prompts_table(results: Results) -> Table:
     steps = list(median_steps(results).values())
-    stages = dict.fromkeys(name for step in steps for name in step["stages"])
     return [
         [
             "Tokens",
@@ -144,10 +141,6 @@ def long_prompts_table(results: Results) -> Table:
             "Then decode, tokens/s",
             *("" if s["context"] else f"{s['decode_tokens_per_s']:.1f}" for s in steps),
         ],
-        *(
-            row(f"Stage `{name}`, ms", [s["stages"].get(name, 0) for s in steps], "{:,.1f}")
-            for name in stages
-        ),
     ]
 
 
@@ -155,7 +148,7 @@ def phase_speed(phase: Results) -> float:
     return float(1e3 * phase["tokens"] / phase["ms"])
 
 
-def streaming_table(results: Results) -> Table:
+def offload_table(results: Results) -> Table:
     runs = results["runs"]
 
     def streamed(label: str, phase: str, figure: Callable[[Results], float], form: str) -> list[str]:
@@ -205,179 +198,16 @@ SECTIONS: dict[str, Callable[[Results], Table] | None] = {
     "experts": experts_table,
     "prefill-moe": long_prompts_table,
     "prefill-next": long_prompts_table,
-    "streaming": streaming_table,
-    "llama.cpp": None,
+    "offload": offload_table,
     "flashqla": kernel_table,
 }
 
 
-def section_text(name: str, records: Records, old_text: str = "") -> str:
-    """Only results replace a table that the page has."""
-    record, make_table = records.get(name), SECTIONS[name]
-    if not record:
-        return old_text
+def section_text(name: str, records: Records) -> str:
+    record, make_table = records[name], SECTIONS[name]
     if "results" not in record:
-        return old_text if table_rows(old_text) else f"Not measured: {record['status']}.\n"
+        return f"## {name}\n\nNot measured: {record['status']}.\n"
     results = record["results"]
-    text = markdown_table(make_table(results) if make_table else prefill_table(name, records))
-    if "setup" in results:
-        text += "\n" + "; ".join(f"{key}: {value}" for key, value in results["setup"].items()) + ".\n"
-    return text
-
-
-def runs_table(records: Records, old_text: str) -> Table:
-    runs: dict[tuple[str, str], list[str]] = {}
-    for names, run, host in table_rows(old_text):
-        if kept := [name for name in names.split(", ") if "results" not in records.get(name.strip("`"), {})]:
-            runs[run, host] = kept
-    for name, record in records.items():
-        if "results" in record:
-            host = "; ".join(f"{key}: {value}" for key, value in record["host"].items())
-            runs.setdefault((record["run"], host), []).append(f"`{name}`")
-    return [["Sections", "Started, UTC", "Host"], *([", ".join(names), *run] for run, names in runs.items())]
-
-
-class Bar(NamedTuple):
-    what: str
-    section: str
-    figure: Callable[[Results], float]
-    at_most: bool
-    target: float
-    form: str = "{:.2f}x"
-
-
-def time_over_floor(n_tokens: int, results: Results) -> float:
-    return ratios(results["ms"]["idem"], results["ms"]["floor"])[results["tokens"].index(n_tokens)]
-
-
-def bandwidth_share(context: int, results: Results) -> float:
-    return bandwidth_shares(results)[results["tokens"].index(context)]
-
-
-def product_summary(label: str, results: Results) -> float:
-    return float(re.findall(rf"{label}: ([\d.]+)", results["table"][-1][0])[0])
-
-
-def kernel_speed(n_tokens: int, results: Results) -> float:
-    return float(results["table"][-1][results["table"][0].index(str(n_tokens))])
-
-
-def floor_bar(what: str, section: str, n_tokens: int, target: float) -> Bar:
-    what = f"{what}, {n_tokens} tokens: time over the cuBLAS products'"
-    return Bar(what, section, partial(time_over_floor, n_tokens), True, target)
-
-
-def kernel_bar(what: str, section: str, peer: str, n_tokens: int, target: float) -> Bar:
-    what = f"{what}, {n_tokens} tokens: speed against {peer}"
-    return Bar(what, section, partial(kernel_speed, n_tokens), False, target)
-
-
-def decode_bar(context: int, target: float) -> Bar:
-    what = f"Decode, 9B, context of {context}: share of the copy bandwidth"
-    return Bar(what, "decode", partial(bandwidth_share, context), False, target, "{:.1%}")
-
-
-def product_bar(label: str, target: float) -> Bar:
-    what = f"Products, speed against cuBLAS: {label.lower()}"
-    return Bar(what, "products", partial(product_summary, label), False, target)
-
-
-def selection_bar(context: int) -> Bar:
-    what = f"QSA scores and selection, context of {context}: speed against PyTorch"
-    return Bar(what, "selection", lambda r: selection_speeds(r)[r["tokens"].index(context)], False, 4)
-
-
-def prompt_speed(n_tokens: int, results: Results) -> float:
-    return float(1e3 * n_tokens / median_steps(results)[0, n_tokens]["ms"])
-
-
-def long_prompt_bar(model: str, section: str, target: float) -> Bar:
-    what = f"Prefill, {model}, 32768 tokens: tokens/s"
-    return Bar(what, section, partial(prompt_speed, 32768), False, target, "{:,.0f}")
-
-
-BARS = [
-    *(
-        floor_bar(f"Prefill, {shape.upper()}", f"prefill-{shape}", n_tokens, target)
-        for shape in ("9b", "27b")
-        for n_tokens, target in {128: 1.5, 1024: 1.25, 4096: 1.25, 16384: 1.25}.items()
-    ),
-    floor_bar("Portable kernels, 9B", "portable", 4096, 2.2),
-    Bar(
-        "Prefill, 27B in Q4_K_M, 4096 tokens: tokens/s",
-        "prefill-q4",
-        lambda results: 1e3 * results["tokens"] / results["ms"],
-        False,
-        9000,
-        "{:,.0f}",
-    ),
-    Bar(
-        "The same: memory beyond weights and KV",
-        "prefill-q4",
-        lambda results: (results["plan"]["scratch_bytes"] + results["plan"]["state_bytes"]) / GIB,
-        True,
-        4,
-        "{:.2f} GiB",
-    ),
-    product_bar("Geometric mean", 0.97),
-    product_bar("lowest", 0.8),
-    *(
-        kernel_bar("Gated DeltaNet", "gdn", "FLA", n_tokens, target)
-        for n_tokens, target in {64: 1, 256: 1, 2048: 2, 16384: 2, 32768: 2}.items()
-    ),
-    *(kernel_bar("Attention", "attention", "cuDNN", n_tokens, 0.9) for n_tokens in (4096, 32768)),
-    decode_bar(128, 0.7),
-    decode_bar(131072, 0.6),
-    Bar("Loading 9B", "load", lambda results: statistics.median(results["seconds"]), True, 4, "{:.2f} s"),
-    *map(selection_bar, (131072, 240000)),
-    long_prompt_bar("35B-A3B in Q4_K_M", "prefill-moe", 40000),
-    long_prompt_bar("Flash-Next in IQ3_S", "prefill-next", 10000),
-    Bar(
-        "The same, 240000 tokens: share of that speed",
-        "prefill-next",
-        lambda results: prompt_speed(240000, results) / prompt_speed(32768, results),
-        False,
-        0.7,
-        "{:.1%}",
-    ),
-    Bar(
-        "Streaming Flash-Next in 16 GiB, 32768 tokens: tokens/s",
-        "streaming",
-        lambda results: phase_speed(results["runs"][0]["timed"]["prefill"]),
-        False,
-        6000,
-        "{:,.0f}",
-    ),
-    Bar(
-        "The same: peak by the driver's count",
-        "streaming",
-        lambda results: results["runs"][0]["peak_bytes"] / GIB,
-        True,
-        16,
-        "{:.2f} GiB",
-    ),
-    Bar(
-        "The same: digests of the logits, with and without the budget",
-        "streaming",
-        lambda results: len({run["digest"] for run in results["runs"]}),
-        True,
-        1,
-        "{}",
-    ),
-]
-
-
-def bars_table(records: Records, old_text: str = "") -> Table:
-    """A section without results keeps its old rows, unless their targets have changed."""
-    old = {(what, target): rest for what, target, *rest in table_rows(old_text)}
-    table = [["What", "Target", "Measured", "Result"]]
-    for bar in BARS:
-        table.append([bar.what, f"{'at most' if bar.at_most else 'at least'} {bar.form.format(bar.target)}"])
-        results = records.get(bar.section, {}).get("results")
-        if not results or results.get("shape") == "tiny":
-            table[-1] += ({} if results else old).get((bar.what, table[-1][1]), ["", "not measured"])
-            continue
-        figure = bar.figure(results)
-        met = figure <= bar.target if bar.at_most else figure >= bar.target
-        table[-1] += [bar.form.format(figure), "met" if met else "**missed**"]
-    return table
+    table = markdown_table(make_table(results) if make_table else prefill_table(name, records))
+    notes = results.get("setup", {}) | record["host"] | {"started, UTC": record["run"]}
+    return f"## {name}\n\n{table}\n" + "; ".join(f"{key}: {value}" for key, value in notes.items()) + ".\n"

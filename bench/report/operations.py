@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from networks import ROOT, describe_host, print_table
+from markup import Table, print_table
+from networks import ROOT, describe_host
 
 PROJECTIONS = {
     "4B GDN input": (12352, 2560),
@@ -38,8 +39,6 @@ ROW_COUNTS = [1, 32, 107, 300, 1063, 3109]
 QUANTIZED_TYPES = ["Q8_0", "Q6_K", "Q4_K", "IQ4_XS", "IQ3_S"]
 QUANTIZED_ROW_COUNTS = [1, 32, 300, 3109]
 ROTATED_BYTES = 256 << 20
-
-Table = list[list[str]]
 
 
 class Timer:

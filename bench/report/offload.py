@@ -1,4 +1,4 @@
-"""The section of report.py for a model that is larger than its memory budget."""
+"""The section of run.py for a model that is larger than its memory budget."""
 
 import argparse
 import json
@@ -31,7 +31,7 @@ def used_bytes() -> int:
 
 def run(args: argparse.Namespace, *budget: int) -> Results:
     """The peak is over what was in use before the process began, so its context counts."""
-    command = [str(word) for word in (args.streaming, args.device, SHAPE, TOKENS, STEPS, *budget)]
+    command = [str(word) for word in (args.offload, args.device, SHAPE, TOKENS, STEPS, *budget)]
     before = peak = used_bytes()
     with ThreadPoolExecutor(1) as threads:
         output = threads.submit(subprocess.check_output, command)

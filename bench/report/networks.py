@@ -1,4 +1,4 @@
-"""Qwen3.5 networks of random weights in transformers, and what the benchmarks say of their host."""
+"""Random Qwen3.5 networks in transformers, their tokenizers, and what the benchmarks say of their host."""
 
 import platform
 import sys
@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from markup import markdown_table
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
+QWEN35_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 class Shape(NamedTuple):
@@ -79,5 +83,15 @@ def describe_host(device: str) -> dict[str, str]:
     }
 
 
-def print_table(rows: list[list[str]]) -> None:
-    print(markdown_table(rows), flush=True)
+def train_tokenizer(texts: list[str], n_vocab: int) -> Tokenizer:
+    """Put together as Qwen3.5's is."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.normalizer = normalizers.NFC()
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    split = pre_tokenizers.Split(Regex(QWEN35_SPLIT), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=n_vocab, initial_alphabet=alphabet, show_progress=False)
+    tokenizer.train_from_iterator(texts, trainer)
+    return tokenizer
