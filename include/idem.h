@@ -63,6 +63,8 @@ typedef struct {
 
     /* Called while a hub file downloads; n_total is 0 if unknown. */
     void (*on_download)(void *user, const char *file, uint64_t n_done, uint64_t n_total);
+    /* Called with one line when a download waits for a rate limit, or a cached copy stands in for the hub. */
+    void (*on_notice)(void *user, const char *message);
     void *user;
 } idem_model_options;
 

@@ -34,6 +34,7 @@ int open_model(const struct options *options, idem_model **model) {
     const idem_model_options model_options = {.yarn_factor = options->yarn,
                                               .lora = options->lora,
                                               .on_download = progress_update,
+                                              .on_notice = progress_notice,
                                               .user = &progress};
     idem_error err;
     if (options->shape) {

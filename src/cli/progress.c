@@ -5,12 +5,18 @@
 
 #include "base/clock.h"
 #include "base/size.h"
+#include "cli/cli.h"
 
 enum { BAR_WIDTH = 16 };
 
 void progress_end(struct progress *progress) {
     if (progress->line_open) fputc('\n', stderr);
     progress->line_open = false;
+}
+
+void progress_notice(void *user, const char *message) {
+    progress_end(user);
+    notice("%s", message);
 }
 
 /* Fits 80 columns: a line that wraps cannot be redrawn. */

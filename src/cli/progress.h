@@ -15,6 +15,7 @@ struct progress {
 
 /* An idem_model_options.on_download whose `user` is a struct progress. */
 void progress_update(void *user, const char *file, uint64_t n_done, uint64_t n_total);
+void progress_notice(void *user, const char *message); /* an on_notice with the same `user` */
 void progress_end(struct progress *progress);
 
 #endif

@@ -38,12 +38,16 @@ static idem_status get_page(const struct repo *repo, struct buffer *url, size_t 
     if (url->failed) return FAIL_NO_MEMORY(err, "an address");
     struct reply reply = {.repo = repo};
     struct buffer next = {0};
-    struct http_request request = {
-        .url = url->data, .what = repo->id, .on_body = on_body, .user = &reply, .next_page = &next};
+    struct http_request request = {.url = url->data,
+                                   .what = repo->id,
+                                   .is_hurried = repo->has_fallback,
+                                   .on_body = on_body,
+                                   .user = &reply,
+                                   .next_page = &next};
     idem_status status = http_get(repo->http, &request, err);
     if (status == IDEM_OK && next.failed) status = FAIL_NO_MEMORY(err, "an address");
     if (status == IDEM_OK) page->json = json_loadb(reply.text.data, reply.text.size, flags, NULL);
-    page->not_found = request.not_found;
+    page->not_found = request.code == 404;
     buffer_free(&reply.text);
     buffer_free(url);
     *url = next;
@@ -72,8 +76,12 @@ static bool get_served_commit(const struct repo *repo, struct listing *listing) 
     struct buffer url = {0}, commit = {0};
     buffer_printf(&url, "%s/%s/resolve/main/config.json", repo->settings.endpoint, repo->id);
     struct reply reply = {.repo = repo};
-    struct http_request request = {
-        .url = url.data, .what = repo->id, .on_body = on_body, .user = &reply, .commit = &commit};
+    struct http_request request = {.url = url.data,
+                                   .what = repo->id,
+                                   .is_hurried = repo->has_fallback,
+                                   .on_body = on_body,
+                                   .user = &reply,
+                                   .commit = &commit};
     idem_error ignored;
     if (!url.failed) (void)http_get(repo->http, &request, &ignored);
     bool found = !commit.failed && listing_set_commit(listing, commit.data);

@@ -27,6 +27,12 @@ idem_status cache_path(const struct repo *repo, const struct listing *listing, c
                      file ? "/" : "", file ? file->path : "");
 }
 
+bool cache_is_read_only(const struct repo *repo) {
+    char path[PATH_MAX];
+    return repo_path(repo, "snapshots", "", "", path, NULL) == IDEM_OK && access(path, W_OK) != 0 &&
+           errno != ENOENT;
+}
+
 /* ---- Refs and listings ---- */
 
 bool cache_read_ref(const struct repo *repo, struct listing *listing) {

@@ -23,6 +23,8 @@ bool cache_scan_snapshot(const struct repo *repo, struct listing *listing); /* l
 /* Sets the commit to that of the first snapshot whose name sorts after it. False if there is none. */
 bool cache_next_snapshot(const struct repo *repo, struct listing *listing);
 
+bool cache_is_read_only(const struct repo *repo); /* it is another user's, or mounted so */
+
 idem_status cache_write_ref(const struct repo *repo, const struct listing *listing, idem_error *err);
 idem_status cache_write_tree(const struct repo *repo, const struct listing *listing, idem_error *err);
 

@@ -1,17 +1,16 @@
 #include "hub/choose.h"
 
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "base/buffer.h"
 #include "formats/safetensors.h"
+#include "hub/gguf_name.h"
 
 #define DEFAULT_TAG "Q8_0"
-#define DIGITS "0123456789"
-#define WORD_BREAKS "-."
+
+enum { MAX_LISTED_BYTES = 400 /* of the tags in a message, which has room for two names besides */ };
 
 static idem_status add(const struct listing *listing, const char *repo_id, const char *path,
                        struct choice *choice, idem_error *err) {
@@ -26,159 +25,140 @@ static idem_status add(const struct listing *listing, const char *repo_id, const
     return IDEM_OK;
 }
 
-/* ---- GGUF: FOLDER/STEM.gguf, or FOLDER/STEM-00001-of-00003.gguf and its other parts ---- */
+/* ---- GGUF ---- */
 
-struct gguf_name {
-    const struct hub_file *file;
-    char stem[NAME_MAX + 1];
-    const char *part_suffix; /* in the file's path; NULL unless it is split */
-    int n_parts;
-    const char *type; /* in `stem`, as "Q4_K_M" or "UD-Q4_K_XL"; the whole stem if it shows none */
-    size_t n_type_bytes;
+/* The GGUF models of a repository. */
+struct catalog {
+    const char *repo_id;
+    struct gguf_name *models;
+    size_t n_models;
+    /* If every name has a word such as "draft", that is only what the model is called. */
+    bool has_drafters;
 };
 
-static bool is_type(const char *word) {
-    static const char *const families[] = {"Q", "IQ", "TQ", "F", "BF", "FP", "MXFP", "NVFP"};
-    for (size_t i = 0; i < COUNT_OF(families); i++) {
-        size_t n_bytes = strlen(families[i]);
-        if (!strncasecmp(word, families[i], n_bytes) && strspn(word + n_bytes, DIGITS)) return true;
+/* The caller frees catalog->models, after a failure too. */
+static idem_status make_catalog(const struct listing *listing, struct catalog *catalog, idem_error *err) {
+    catalog->models = malloc((listing->n_files + 1) * sizeof *catalog->models);
+    if (!catalog->models) return FAIL_NO_MEMORY(err, "a list of files");
+    for (size_t i = 0; i < listing->n_files; i++) {
+        struct gguf_name *name = &catalog->models[catalog->n_models];
+        if (!gguf_name_parse(&listing->files[i], name)) continue;
+        catalog->has_drafters |= !name->names_drafter;
+        catalog->n_models++;
     }
-    return false;
+    return IDEM_OK;
 }
 
-static void find_type(struct gguf_name *name) {
-    name->type = name->stem;
-    name->n_type_bytes = strlen(name->stem);
-    for (const char *word = name->stem; *word; word += strspn(word, WORD_BREAKS)) {
-        const char *type = strncasecmp(word, "UD-", 3) ? word : word + 3;
-        size_t n_bytes = (size_t)(type - word) + strcspn(type, WORD_BREAKS);
-        if (is_type(type)) {
-            name->type = word;
-            name->n_type_bytes = n_bytes;
-        }
-        word += n_bytes;
-    }
+static bool is_drafter(const struct catalog *catalog, const struct gguf_name *name) {
+    return catalog->has_drafters && name->names_drafter;
 }
 
-/* Vision towers, draft heads and importance matrices are GGUF files too. */
-static bool is_side_file(const char *base) {
-    return strcasestr(base, "mmproj") || !strncasecmp(base, "mtp-", 4) || !strncasecmp(base, "imatrix", 7) ||
-           strcasestr(base, ".imatrix.");
-}
-
-/* False unless the file is a GGUF model, or the first part of one. */
-static bool parse_gguf_name(const struct hub_file *file, struct gguf_name *name) {
-    const size_t n_extension_bytes = strlen(".gguf"), n_part_bytes = strlen("-00001-of-00003");
-    const char *slash = strrchr(file->path, '/'), *base = slash ? slash + 1 : file->path;
-    size_t n_bytes = strlen(base);
-    if (n_bytes <= n_extension_bytes || n_bytes > NAME_MAX || is_side_file(base)) return false;
-    n_bytes -= n_extension_bytes;
-    if (strcmp(base + n_bytes, ".gguf") != 0) return false;
-    *name = (struct gguf_name){.file = file, .n_parts = 1};
-    const char *part = n_bytes > n_part_bytes ? base + n_bytes - n_part_bytes : "";
-    if (*part == '-' && strspn(part + 1, DIGITS) == 5 && !strncmp(part + 6, "-of-", 4) &&
-        strspn(part + 10, DIGITS) == 5) {
-        if (strtol(part + 1, NULL, 10) != 1) return false;
-        name->part_suffix = part;
-        name->n_parts = (int)strtol(part + 10, NULL, 10);
-        n_bytes -= n_part_bytes;
-    }
-    memcpy(name->stem, base, n_bytes);
-    find_type(name);
-    return true;
-}
-
-static bool has_words(const char *stem, const char *words) {
-    for (const char *at = strcasestr(stem, words); at; at = strcasestr(at + 1, words)) {
-        char after = at[strlen(words)];
-        if ((at == stem || strchr(WORD_BREAKS, at[-1])) && (!after || strchr(WORD_BREAKS, after)))
-            return true;
-    }
-    return false;
-}
-
-/* How well a model answers to a tag; 0 is not at all. All answer to NULL. */
-static int match_rank(const struct gguf_name *name, const char *tag) {
-    enum { WORDS = 1, TYPE, STEM, PATH };
-    int rank = 0;
-    if (!tag || has_words(name->stem, tag)) rank = WORDS;
-    if (tag && strlen(tag) == name->n_type_bytes && !strncasecmp(name->type, tag, name->n_type_bytes))
-        rank = TYPE;
-    if (tag && !strcasecmp(name->stem, tag)) rank = STEM;
-    if (tag && !strcmp(name->file->path, tag)) rank = PATH;
-    return rank;
+/* The best answer to a tag is chosen; 0 is none. All models answer to NULL, and a drafter only to its path.
+ */
+static int rank_of(const struct catalog *catalog, const struct gguf_name *name, const char *tag) {
+    enum tag_match match = tag ? gguf_name_match(name, tag) : MATCHES_WORDS;
+    if (match == MATCHES_NOT || (match != MATCHES_PATH && is_drafter(catalog, name))) return 0;
+    return 2 * (int)match + !name->in_mtp_folder;
 }
 
 struct matches {
     int rank; /* the best */
     size_t count;
-    const struct hub_file *file; /* one of them */
+    const struct gguf_name *name; /* one of them */
 };
 
-static struct matches find_matches(const struct listing *listing, const char *tag) {
+static struct matches find_matches(const struct catalog *catalog, const char *tag) {
     struct matches best = {0};
-    for (size_t i = 0; i < listing->n_files; i++) {
-        struct gguf_name name;
-        int rank = parse_gguf_name(&listing->files[i], &name) ? match_rank(&name, tag) : 0;
-        if (rank > best.rank) best = (struct matches){.rank = rank, .file = name.file};
+    for (size_t i = 0; i < catalog->n_models; i++) {
+        int rank = rank_of(catalog, &catalog->models[i], tag);
+        if (rank > best.rank) best = (struct matches){.rank = rank, .name = &catalog->models[i]};
         if (rank && rank == best.rank) best.count++;
     }
     return best;
 }
 
-/* Says what to write instead: the paths of the models that tie for a tag, or else the tags of all. */
-static idem_status fail_with_options(const struct listing *listing, const char *repo_id, const char *tag,
-                                     idem_error *err) {
-    int tied_rank = tag ? find_matches(listing, tag).rank : 0;
-    struct buffer options = {0};
-    for (size_t i = 0; i < listing->n_files && options.size < sizeof err->message; i++) {
-        struct gguf_name name;
-        if (!parse_gguf_name(&listing->files[i], &name)) continue;
-        if (!tied_rank)
-            buffer_printf(&options, " %.*s", (int)name.n_type_bytes, name.type);
-        else if (match_rank(&name, tag) == tied_rank)
-            buffer_printf(&options, " %s", name.file->path);
+/* Appends the shortest tag that chooses this model: its type, with as many words before it as that takes, or
+ * else its path. */
+static void append_tag(const struct catalog *catalog, const struct gguf_name *name, struct buffer *out) {
+    for (size_t n_before = 0; n_before <= name->type_start; n_before++) {
+        size_t start = name->type_start - n_before;
+        if (start && !strchr(WORD_BREAKS, name->stem[start - 1])) continue;
+        char tag[sizeof name->stem];
+        snprintf(tag, sizeof tag, "%.*s", (int)(name->type_end - start), name->stem + start);
+        struct matches found = find_matches(catalog, tag);
+        if (found.count != 1 || found.name != name) continue;
+        buffer_printf(out, " %s", tag);
+        return;
     }
-    const char *list = options.data ? options.data : "";
+    buffer_printf(out, " %s", name->file->path);
+}
+
+/* Says what to write instead: the tags of the models that tie for `tag`, or else those of all. */
+static idem_status fail_with_tags(const struct catalog *catalog, const char *tag, idem_error *err) {
+    const char *tied_tag = tag && find_matches(catalog, tag).count ? tag : NULL;
+    struct matches tied = find_matches(catalog, tied_tag);
+    struct buffer tags = {0};
+    size_t n_listed = 0;
+    for (size_t i = 0; i < catalog->n_models && tags.size < MAX_LISTED_BYTES && !tags.failed; i++) {
+        if (rank_of(catalog, &catalog->models[i], tied_tag) != tied.rank) continue;
+        append_tag(catalog, &catalog->models[i], &tags);
+        n_listed++;
+    }
+    if (n_listed < tied.count) buffer_printf(&tags, " (and %zu more)", tied.count - n_listed);
+    const char *list = tags.data ? tags.data : "", *repo_id = catalog->repo_id;
     if (tag)
         error_set(err, IDEM_ERR_ARGUMENT, "%s: %s the tag '%s'; write %s:TAG with one of:%s", repo_id,
-                  tied_rank ? "several models have" : "no model has", tag, repo_id, list);
+                  tied_tag ? "several models have" : "no model has", tag, repo_id, list);
     else
         error_set(err, IDEM_ERR_ARGUMENT, "%s: it has several models; write %s:TAG with one of:%s", repo_id,
                   repo_id, list);
-    buffer_free(&options);
+    buffer_free(&tags);
     return IDEM_ERR_ARGUMENT;
 }
 
-static idem_status add_gguf(const struct listing *listing, const char *repo_id, const struct hub_file *first,
+static idem_status add_gguf(const struct listing *listing, const char *repo_id, const struct gguf_name *name,
                             struct choice *choice, idem_error *err) {
+    const char *first = name->file->path;
     choice->is_gguf = true;
-    TRY(add(listing, repo_id, first->path, choice, err));
-    struct gguf_name name;
-    if (!parse_gguf_name(first, &name)) return IDEM_OK;
-    for (int part = 2; part <= name.n_parts; part++) {
+    TRY(add(listing, repo_id, first, choice, err));
+    for (int part = 2; part <= name->n_parts; part++) {
         char path[PATH_MAX];
-        snprintf(path, sizeof path, "%.*s-%05d-of-%05d.gguf", (int)(name.part_suffix - first->path),
-                 first->path, part, name.n_parts);
+        snprintf(path, sizeof path, "%.*s-%05d-of-%05d.gguf", (int)(name->part_suffix - first), first, part,
+                 name->n_parts);
         TRY(add(listing, repo_id, path, choice, err));
     }
     return IDEM_OK;
 }
 
-static idem_status choose_gguf(const struct listing *listing, const char *repo_id, const char *tag,
-                               struct choice *choice, idem_error *err) {
-    struct matches all = find_matches(listing, NULL);
+static idem_status pick_gguf(const struct catalog *catalog, const char *tag, const struct gguf_name **name,
+                             idem_error *err) {
+    struct matches all = find_matches(catalog, NULL);
     if (!all.count && tag)
         return FAIL(err, IDEM_ERR_ARGUMENT,
-                    "%s: it has no GGUF model for the tag '%s' to choose; leave the tag out", repo_id, tag);
+                    "%s: it has no GGUF model for the tag '%s' to choose; leave the tag out",
+                    catalog->repo_id, tag);
     if (!all.count)
         return FAIL(
             err, IDEM_ERR_UNSUPPORTED,
             "%s: it has neither config.json with model.safetensors (whole or sharded) nor a GGUF model",
-            repo_id);
-    struct matches found = !tag && all.count == 1 ? all : find_matches(listing, tag ? tag : DEFAULT_TAG);
-    if (found.count != 1) return fail_with_options(listing, repo_id, tag, err);
-    return add_gguf(listing, repo_id, found.file, choice, err);
+            catalog->repo_id);
+    struct matches found = find_matches(catalog, tag ? tag : DEFAULT_TAG);
+    bool is_doubtful = found.count != 1 || (found.name->in_mtp_folder && !all.name->in_mtp_folder);
+    if (!tag && is_doubtful) found = all;
+    if (found.count != 1) return fail_with_tags(catalog, tag, err);
+    *name = found.name;
+    return IDEM_OK;
+}
+
+static idem_status choose_gguf(const struct listing *listing, const char *repo_id, const char *tag,
+                               struct choice *choice, idem_error *err) {
+    struct catalog catalog = {.repo_id = repo_id};
+    const struct gguf_name *name = NULL;
+    idem_status status = make_catalog(listing, &catalog, err);
+    if (status == IDEM_OK) status = pick_gguf(&catalog, tag, &name, err);
+    if (status == IDEM_OK) status = add_gguf(listing, repo_id, name, choice, err);
+    free(catalog.models);
+    return status;
 }
 
 /* ---- Safetensors ---- */

@@ -33,6 +33,11 @@ bool disk_has(const char *path, uint64_t size) {
     return stat(path, &info) == 0 && S_ISREG(info.st_mode) && (uint64_t)info.st_size == size;
 }
 
+double disk_change_time(const char *path) {
+    struct stat info;
+    return lstat(path, &info) == 0 ? (double)info.st_mtim.tv_sec + (double)info.st_mtim.tv_nsec / 1e9 : 0;
+}
+
 bool disk_read_start(const char *path, char *text, size_t size, size_t *n_bytes) {
     FILE *file = fopen(path, "re");
     if (!file) return false;

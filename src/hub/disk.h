@@ -12,6 +12,7 @@ idem_status disk_path(char path[PATH_MAX], idem_error *err, const char *format, 
 idem_status disk_fail(const char *path, idem_error *err);
 
 bool disk_has(const char *path, uint64_t size); /* a regular file of this size, or a link to one */
+double disk_change_time(const char *path);      /* in seconds, of a link itself; 0 if it is not known */
 /* Reads up to size - 1 bytes and ends them with a NUL. False if the file cannot be opened. */
 bool disk_read_start(const char *path, char *text, size_t size, size_t *n_bytes);
 

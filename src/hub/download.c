@@ -14,6 +14,9 @@
 #include "hub/http.h"
 
 enum { MAX_FRUITLESS_TRIES = 3, RETRY_PAUSE_MICROSECONDS = 500000, READ_BYTES = 64 << 10 };
+/* The hub's store refuses a request for all of a huge file, so large files come in bounded ranges. Each is a
+ * request against the rate limit, so they are long unless the store refuses that too. */
+enum { MAX_RANGE_BYTES = 1 << 30, MIN_RANGE_BYTES = 1 << 20, RANGE_DIVISOR = 4 };
 
 struct transfer {
     const struct repo *repo;
@@ -109,15 +112,27 @@ static idem_status on_body(void *user, const char *bytes, size_t n_bytes, idem_e
     return IDEM_OK;
 }
 
-/* Asks for the rest again and again, for as long as that brings more. */
+static bool may_be_too_long(const struct http_request *request) {
+    bool is_refused = request->code == 400 || request->code == 413 || request->code == 416;
+    return is_refused && request->end > request->offset + MIN_RANGE_BYTES;
+}
+
+/* Asks for the next range again and again, for as long as that brings more. */
 static idem_status receive(struct transfer *transfer, idem_error *err) {
+    const struct hub_file *file = transfer->file;
     struct http_request request = {
         .url = transfer->url.data, .what = transfer->what.data, .on_body = on_body, .user = transfer};
+    uint64_t range_bytes = MAX_RANGE_BYTES;
     int n_fruitless = 0;
-    while (transfer->n_done < transfer->file->size) {
+    while (transfer->n_done < file->size) {
         usleep((useconds_t)n_fruitless * RETRY_PAUSE_MICROSECONDS);
         request.offset = transfer->n_done;
+        if (file->sha256[0] || request.offset) request.end = MIN(request.offset + range_bytes, file->size);
         idem_status status = http_get(transfer->repo->http, &request, err);
+        if (may_be_too_long(&request)) {
+            range_bytes = MAX((request.end - request.offset) / RANGE_DIVISOR, MIN_RANGE_BYTES);
+            continue;
+        }
         if (status != IDEM_OK && !request.may_retry) return status;
         n_fruitless = transfer->n_done > request.offset ? 0 : n_fruitless + 1;
         if (n_fruitless < MAX_FRUITLESS_TRIES) continue;

@@ -6,13 +6,20 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <time.h>
+#include <unistd.h>
 
 #include "base/clock.h"
+#include "hub/notify.h"
 
 enum { MAX_REDIRECTS = 10, RECEIVE_BYTES = 512 << 10, MAX_IGNORED_BYTES = 1 << 20 };
+/* The hub counts requests in windows of five minutes. */
+enum { MAX_WAITS = 5, MAX_WAIT_SECONDS = 600, UNSTATED = -1 };
+enum { TOO_MANY_REQUESTS = 429, UNAVAILABLE = 503 };
 
 struct http {
     const struct hub_settings *settings;
+    const idem_model_options *options;
     void *library;
     CURL *(*init)(void);
     void (*cleanup)(CURL *);
@@ -20,8 +27,10 @@ struct http {
     CURLcode (*get)(CURL *, CURLINFO, ...);
     CURLcode (*perform)(CURL *);
     const char *(*describe)(CURLcode);
+    time_t (*parse_date)(const char *, const time_t *);
     CURL *curl; /* one handle, so that requests share a connection */
     char detail[CURL_ERROR_SIZE];
+    long asked_seconds; /* the wait that the last response asked for, or UNSTATED */
 };
 
 /* One request and its response. */
@@ -73,11 +82,45 @@ static void take_next_page(const char *links, size_t length, struct buffer *next
     buffer_append(next_page, start + 1, (size_t)(end - start - 1));
 }
 
+/* Retry-After holds seconds or a date. */
+static long read_retry_after(const struct http *http, const char *text) {
+    if (*text && !text[strspn(text, "0123456789")]) return strtol(text, NULL, 10);
+    time_t date = http->parse_date(text, NULL), now = time(NULL);
+    return date < 0 ? UNSTATED : MAX(date - now, 0);
+}
+
+/* RateLimit lists quotas, as `"api";r=0;t=55`: no request remains, for 55 s. Every response may have it, so
+ * only a quota that is used up tells how long to wait. */
+static long read_rate_limit(char *text) {
+    long seconds = UNSTATED;
+    for (char *quota; (quota = strsep(&text, ","));) {
+        long remaining = UNSTATED, reset = UNSTATED;
+        for (char *parameter; (parameter = strsep(&quota, "; "));) {
+            if (starts_with(parameter, "r=")) remaining = strtol(parameter + 2, NULL, 10);
+            if (starts_with(parameter, "t=")) reset = strtol(parameter + 2, NULL, 10);
+        }
+        if (remaining == 0) seconds = MAX(seconds, reset);
+    }
+    return seconds;
+}
+
+static void take_wait(struct http *http, const char *line, size_t n_bytes) {
+    size_t length;
+    const char *retry_after = header_value(line, n_bytes, "retry-after:", &length);
+    const char *value = retry_after ? retry_after : header_value(line, n_bytes, "ratelimit:", &length);
+    if (!value) return;
+    char text[256];
+    snprintf(text, sizeof text, "%.*s", (int)MIN(length, sizeof text - 1), value);
+    long seconds = retry_after ? read_retry_after(http, text) : read_rate_limit(text);
+    http->asked_seconds = MAX(http->asked_seconds, seconds);
+}
+
 static size_t on_header(const char *line, size_t size, size_t n_bytes, void *user) {
     (void)size;
     struct exchange *exchange = user;
     const struct http_request *request = exchange->request;
     exchange->last_heard = clock_seconds();
+    take_wait(exchange->http, line, n_bytes);
     size_t length;
     const char *links = header_value(line, n_bytes, "link:", &length);
     if (links && request->next_page) take_next_page(links, length, request->next_page);
@@ -128,6 +171,7 @@ static bool load_curl(struct http *http) {
            load_symbol(http->library, "curl_easy_setopt", &http->set) &&
            load_symbol(http->library, "curl_easy_getinfo", &http->get) &&
            load_symbol(http->library, "curl_easy_perform", &http->perform) &&
+           load_symbol(http->library, "curl_getdate", &http->parse_date) &&
            load_symbol(http->library, "curl_easy_strerror", &http->describe);
 }
 
@@ -144,11 +188,13 @@ static void configure(struct http *http) {
     if (certificates && *certificates) http->set(curl, CURLOPT_CAINFO, certificates);
 }
 
-idem_status http_open(const struct hub_settings *settings, struct http **out, idem_error *err) {
+idem_status http_open(const struct hub_settings *settings, const idem_model_options *options,
+                      struct http **out, idem_error *err) {
     *out = NULL;
     struct http *http = calloc(1, sizeof *http);
     if (!http) return FAIL_NO_MEMORY(err, "a download");
     http->settings = settings;
+    http->options = options;
     if (load_curl(http)) http->curl = http->init();
     if (!http->curl) {
         http_close(http);
@@ -189,8 +235,11 @@ static idem_status fail_with_code(const struct http *http, struct http_request *
         advice = "access is refused; if the model is gated, accept its terms on its page and set HF_TOKEN";
     else if (code == 404)
         advice = "not found; check the name";
-    request->not_found = code == 404;
-    request->may_retry = code == 408 || code == 429 || code >= 500;
+    else if (code == TOO_MANY_REQUESTS && !http->settings->token[0])
+        advice = "too many requests; try again later, or set HF_TOKEN for a higher limit";
+    request->code = code;
+    /* Too many requests is left out: http_get has waited for that already. */
+    request->may_retry = code == 408 || (code >= 500 && http->asked_seconds == UNSTATED);
     return FAIL(err, IDEM_ERR_NETWORK, "%s: HTTP %ld: %s", request->what, code, advice);
 }
 
@@ -211,19 +260,21 @@ static idem_status fail_with_result(const struct http *http, struct http_request
 static CURLcode send_request(struct exchange *exchange, const char *url) {
     struct http *http = exchange->http;
     const struct hub_settings *settings = http->settings;
-    char range[32], authorization[sizeof settings->token + 32];
-    snprintf(range, sizeof range, "%" PRIu64 "-", exchange->request->offset);
+    char range[48], authorization[sizeof settings->token + 32];
+    snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, exchange->request->offset,
+             exchange->request->end - 1);
     snprintf(authorization, sizeof authorization, "Authorization: Bearer %s", settings->token);
     struct curl_slist headers = {.data = authorization};
     bool send_token = settings->token[0] && same_origin(url, settings->endpoint);
     http->set(http->curl, CURLOPT_URL, url);
-    http->set(http->curl, CURLOPT_RANGE, exchange->request->offset ? range : NULL);
+    http->set(http->curl, CURLOPT_RANGE, exchange->request->end ? range : NULL);
     http->set(http->curl, CURLOPT_HTTPHEADER, send_token ? &headers : NULL);
     http->set(http->curl, CURLOPT_HEADERDATA, exchange);
     http->set(http->curl, CURLOPT_WRITEDATA, exchange);
     http->set(http->curl, CURLOPT_XFERINFODATA, exchange);
     http->set(http->curl, CURLOPT_NOPROGRESS, 0L);
     http->detail[0] = '\0';
+    http->asked_seconds = UNSTATED;
     CURLcode result = http->perform(http->curl);
     /* The handle outlives this frame, and may tick while it closes its connections. */
     http->set(http->curl, CURLOPT_NOPROGRESS, 1L);
@@ -251,8 +302,9 @@ static idem_status get_once(struct http *http, struct http_request *request, con
 }
 
 /* Redirects are followed here because libcurl before 7.83 sends the token on to another port or scheme. */
-idem_status http_get(struct http *http, struct http_request *request, idem_error *err) {
-    request->not_found = request->may_retry = false;
+static idem_status follow(struct http *http, struct http_request *request, idem_error *err) {
+    request->code = 0;
+    request->may_retry = false;
     struct buffer url = {0};
     idem_status status = IDEM_OK;
     const char *next = request->url;
@@ -268,4 +320,26 @@ idem_status http_get(struct http *http, struct http_request *request, idem_error
     }
     buffer_free(&url);
     return status;
+}
+
+idem_status http_get(struct http *http, struct http_request *request, idem_error *err) {
+    long n_seconds_left = MAX_WAIT_SECONDS;
+    for (int n_waits = 0;; n_waits++) {
+        idem_status status = follow(http, request, err);
+        long asked = http->asked_seconds;
+        bool is_busy =
+            request->code == TOO_MANY_REQUESTS || (request->code == UNAVAILABLE && asked != UNSTATED);
+        if (!is_busy || request->is_hurried || n_waits == MAX_WAITS) return status;
+        if (asked >= n_seconds_left)
+            return FAIL(err, IDEM_ERR_NETWORK,
+                        "%s: HTTP %ld: the server asks for a wait of %ld s, and idem waits %d s at most; try "
+                        "again then",
+                        request->what, request->code, asked, MAX_WAIT_SECONDS);
+        /* A second more than was asked, as servers round the time down. */
+        long seconds = asked == UNSTATED ? 1L << n_waits : asked + 1;
+        n_seconds_left -= seconds;
+        hub_notify(http->options, "%s: the server is limiting requests (HTTP %ld); trying again in %ld s",
+                   request->what, request->code, seconds);
+        for (unsigned left = (unsigned)seconds; left;) left = sleep(left);
+    }
 }

@@ -1,5 +1,6 @@
 #include "hub/hub.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,7 +8,9 @@
 #include "hub/api.h"
 #include "hub/cache.h"
 #include "hub/choose.h"
+#include "hub/disk.h"
 #include "hub/http.h"
+#include "hub/notify.h"
 
 /* ---- Names ---- */
 
@@ -64,44 +67,67 @@ static bool find_in_snapshot(const struct repo *repo, struct listing *listing, b
     return found;
 }
 
-static bool find_in_cache(const struct repo *repo, bool last_resort, char path[PATH_MAX]) {
-    struct listing current = {0}, other = {0};
-    if (cache_read_ref(repo, &current) && find_in_snapshot(repo, &current, last_resort, path)) return true;
-    /* Fetching another tag may have moved the ref on. */
-    while (last_resort && cache_next_snapshot(repo, &other))
-        if (find_in_snapshot(repo, &other, true, path)) return true;
-    return false;
+/* Fetching another tag may have moved the ref on. Of the snapshots that hold the model, this takes the one
+ * that got it last. */
+static bool find_in_any_snapshot(const struct repo *repo, char path[PATH_MAX]) {
+    struct listing listing = {0};
+    double newest = -INFINITY;
+    while (cache_next_snapshot(repo, &listing)) {
+        char candidate[PATH_MAX];
+        if (!find_in_snapshot(repo, &listing, true, candidate)) continue;
+        double changed = disk_change_time(candidate);
+        if (changed > newest) memcpy(path, candidate, PATH_MAX);
+        newest = MAX(newest, changed);
+    }
+    return newest > -INFINITY;
 }
 
-static idem_status list_online(struct repo *repo, struct listing *listing, idem_error *err) {
-    if (repo->settings.offline)
-        return FAIL(err, IDEM_ERR_NETWORK,
-                    "%s%s%s: not all of it is in %s, and HF_HUB_OFFLINE forbids downloading it", repo->id,
-                    repo->tag ? ":" : "", repo->tag ? repo->tag : "", repo->settings.cache);
-    TRY(http_open(&repo->settings, &repo->http, err));
-    return api_list(repo, listing, err);
-}
-
-static idem_status fetch_listed(const struct repo *repo, const struct listing *listing, char path[PATH_MAX],
-                                idem_error *err) {
+/* Fetches the head of the main branch. Sets *answered if the hub listed its files. */
+static idem_status update(struct repo *repo, bool *answered, char path[PATH_MAX], idem_error *err) {
+    struct listing listing = {0};
+    idem_status status = http_open(&repo->settings, &repo->options, &repo->http, err);
+    if (status == IDEM_OK) status = api_list(repo, &listing, err);
+    *answered = status != IDEM_ERR_NETWORK;
+    bool listed = status == IDEM_OK;
     /* The listing goes first, to show what a cut download lacks, and the ref last, when there is a model. */
-    TRY(cache_write_tree(repo, listing, err));
-    TRY(gather(repo, listing, path, err));
-    return cache_write_ref(repo, listing, err);
+    if (status == IDEM_OK) status = cache_write_tree(repo, &listing, err);
+    if (status == IDEM_OK) status = gather(repo, &listing, path, err);
+    if (status == IDEM_OK) status = cache_write_ref(repo, &listing, err);
+    http_close(repo->http);
+    repo->http = NULL;
+    /* If only the listing or the ref could not be written, the model is still the right one. */
+    if (listed && status == IDEM_ERR_IO && gather(repo, &listing, path, NULL) == IDEM_OK) status = IDEM_OK;
+    listing_free(&listing);
+    return status;
 }
 
 static idem_status fetch(struct repo *repo, char path[PATH_MAX], idem_error *err) {
-    if (find_in_cache(repo, false, path)) return IDEM_OK;
-    struct listing listing = {0};
-    idem_status status = list_online(repo, &listing, err);
-    bool unreachable = status == IDEM_ERR_NETWORK;
-    if (status == IDEM_OK) status = fetch_listed(repo, &listing, path, err);
-    listing_free(&listing);
-    http_close(repo->http);
-    repo->http = NULL;
-    /* IDEM_ERR_IO: the cache may be another user's, or mounted read-only. */
-    if ((unreachable || status == IDEM_ERR_IO) && find_in_cache(repo, true, path)) return IDEM_OK;
-    return status;
+    struct listing current = {0};
+    bool has_ref = cache_read_ref(repo, &current);
+    if (has_ref && find_in_snapshot(repo, &current, false, path)) return IDEM_OK;
+
+    char cached[PATH_MAX];
+    bool is_cached =
+        (has_ref && find_in_snapshot(repo, &current, true, cached)) || find_in_any_snapshot(repo, cached);
+    if (repo->settings.offline && !is_cached)
+        return FAIL(err, IDEM_ERR_NETWORK,
+                    "%s%s%s: not all of it is in %s, and HF_HUB_OFFLINE forbids downloading it", repo->id,
+                    repo->tag ? ":" : "", repo->tag ? repo->tag : "", repo->settings.cache);
+    if (!repo->settings.offline) {
+        /* Deleting the ref asks for an update, and then no snapshot may stand in for one that fails. */
+        repo->has_fallback = is_cached && has_ref;
+        bool answered;
+        idem_error cause;
+        idem_status status = update(repo, &answered, path, &cause);
+        if (status == IDEM_OK) return IDEM_OK;
+        bool cannot_update = !answered || (status == IDEM_ERR_IO && cache_is_read_only(repo));
+        if (!repo->has_fallback || !cannot_update)
+            return FAIL(err, status, "%s%s", cause.message,
+                        is_cached ? " (HF_HUB_OFFLINE=1 uses the earlier copy in the cache)" : "");
+        hub_notify(&repo->options, "using the copy in the cache, as it cannot be checked: %s", cause.message);
+    }
+    memcpy(path, cached, PATH_MAX);
+    return IDEM_OK;
 }
 
 idem_status hub_fetch(const char *name, const idem_model_options *options, char **path, idem_error *err) {

@@ -12,6 +12,7 @@ struct repo {
     const char *tag;                     /* NULL if none was given */
     struct hub_settings settings;
     idem_model_options options;
+    bool has_fallback; /* the cache has the model, to be used if the hub gives no answer */
     struct http *http; /* NULL while only the cache may be used */
 };
 

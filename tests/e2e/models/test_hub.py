@@ -1,6 +1,8 @@
 """Downloads by hub name, against a mock hub and against huggingface_hub's own use of the cache."""
 
 import contextlib
+import ctypes
+import email.utils
 import fcntl
 import hashlib
 import json
@@ -9,6 +11,7 @@ import random
 import resource
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import huggingface_hub
@@ -157,8 +160,57 @@ def test_an_unknown_tag_lists_the_tags(hub, client, tag):
 def test_a_choice_is_never_guessed(hub, client):
     serve_ggufs(hub, ["a-Q4_0.gguf", "b-Q4_0.gguf", "a-F16.gguf"])
     assert "several models" in client.error()
-    assert client.error(f"{REPO}:Q4_0").endswith(": a-Q4_0.gguf b-Q4_0.gguf\n")
+    assert client.error(f"{REPO}:Q4_0").endswith(": a-Q4_0 b-Q4_0\n")
     assert client.fetch(f"{REPO}:b-Q4_0.gguf").name == "b-Q4_0.gguf"
+
+
+@pytest.mark.parametrize(
+    "side_file",
+    [
+        *(f"{kind}-M-TYPE.gguf" for kind in ["dflash", "eagle3", "dspark", "mtp", "mmproj"]),
+        "M-draft-TYPE.gguf",
+        "M-mmproj-TYPE.gguf",
+        "dflash2/M-DFlash2-TYPE.gguf",
+        "eagle3/M-TYPE.gguf",
+        "MTP/mtp-M-shared-TYPE.gguf",
+    ],
+)
+def test_drafters_and_vision_towers_are_no_models(hub, client, side_file):
+    side_files = [side_file.replace("TYPE", kind) for kind in ["Q4_0", "Q8_0"]]
+    serve_ggufs(hub, [*side_files, "M-Q4_K_M.gguf", "M-Q8_0.gguf"])
+    assert client.error(f"{REPO}:Q4_0").endswith("with one of: Q4_K_M Q8_0\n")
+    assert client.fetch().name == client.fetch(f"{REPO}:Q8_0").name == "M-Q8_0.gguf"
+    assert list(client.snapshot_files()) == ["M-Q8_0.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("names", "tag", "expected"),
+    [
+        (["Letter-Draft-Q4_0.gguf", "Letter-Draft-Q8_0.gguf"], "", 1),
+        (["M-Q8_0.gguf", "M-Draftsman-Q4_0.gguf"], ":Q4_0", 1),
+        (["M-Q8_0.gguf", "M-draft-Q4_0.gguf"], ":M-draft-Q4_0.gguf", 1),
+        (["M-Q8_0.gguf", "MTP/M-MTP-Q8_0.gguf"], ":Q8_0", 0),
+        (["M-Q4_0.gguf", "MTP/M-MTP-Q8_0.gguf"], "", 0),
+        (["M-Q4_0.gguf", "MTP/M-MTP-Q8_0.gguf"], ":Q8_0", 1),
+    ],
+)
+def test_a_model_whose_name_looks_like_a_drafters(hub, client, names, tag, expected):
+    serve_ggufs(hub, names)
+    assert client.fetch(REPO + tag).read_text() == names[expected]
+
+
+def test_each_listed_tag_chooses_its_own_model(hub, client):
+    stems = ["M-MAX-Q8_0", "M-MAX-MTP-Q8_0", "M-plus-MAX-MTP-Q8_0", "M-noMTP-Q8_0", "a/M-Q2_K", "b/M-Q2_K"]
+    names = [f"{stem}.gguf" for stem in [*stems, "M-Q4_0-long", "M-UD-Q4_0", "M-mix"]]
+    serve_ggufs(hub, names)
+    tags = client.error().partition("one of:")[2].split()
+    assert [client.fetch(f"{REPO}:{tag}").read_text() for tag in tags] == names
+
+
+def test_a_list_of_tags_that_is_cut_says_so(hub, client):
+    serve_ggufs(hub, [f"variant{i}-Q8_0.gguf" for i in range(100)])
+    tags, _, rest = client.error().partition("one of:")[2].partition(" (and ")
+    assert rest == f"{100 - len(tags.split())} more)\n"
 
 
 def test_a_name_with_a_control_character_is_passed_over(hub, client):
@@ -229,6 +281,86 @@ def test_a_tag_of_an_earlier_commit_is_found_offline(hub, client):
     assert client.fetch(f"{REPO}:BF16", HF_HUB_OFFLINE="1") == path
 
 
+def fetch_commit(hub, client, digit):
+    """Updates the model as the manual says, to a commit with other weights."""
+    (client.repo / "refs/main").unlink(missing_ok=True)
+    hub.commit, hub.files[WEIGHTS] = digit * 40, DATA + digit.encode()
+    return client.fetch()
+
+
+def limit_file_size():
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
+@pytest.mark.parametrize("digits", ["12", "21"])
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("no room", "free some space"), ("write", "File too large"), ("revision", "503"), (WEIGHTS, "403")],
+)
+def test_an_update_that_fails_is_an_error(hub, client, digits, fault, cause):
+    older, newer = (fetch_commit(hub, client, digit) for digit in digits)
+    os.utime(older, (1, 1))
+    (client.repo / "refs/main").unlink()
+    hub.commit, hub.files[WEIGHTS] = "3" * 40, DATA
+    if fault == "no room":
+        hub.edits[WEIGHTS] = {"size": 1 << 60}
+    if cause.isdigit():
+        hub.faults[fault] = refuse(int(cause))
+    message = client.error(preexec_fn=limit_file_size if fault == "write" else None)
+    assert cause in message and "HF_HUB_OFFLINE=1" in message
+    assert client.fetch(HF_HUB_OFFLINE="1") == newer
+
+
+def test_a_ref_that_has_moved_on_does_not_hide_a_full_disk(hub, client):
+    fetch_commit(hub, client, "1")
+    hub.commit, hub.files[WEIGHTS] = "2" * 40, DATA
+    (client.repo / "refs/main").write_text(hub.commit)
+    assert "File too large" in client.error(preexec_fn=limit_file_size)
+
+
+def obey_permissions():
+    """Even as root: takes CAP_DAC_OVERRIDE from the program that runs next."""
+    ctypes.CDLL(None).prctl(24, 1, 0, 0, 0)  # PR_CAPBSET_DROP
+
+
+@pytest.mark.parametrize("hub_has_moved_on", [False, True])
+def test_a_cache_that_is_read_only_is_used(hub, client, hub_has_moved_on):
+    path = client.fetch()
+    (client.repo / f"trees/{hub.commit}.json").unlink()
+    folders = [folder for folder in client.cache.rglob("*") if folder.is_dir()]
+    for folder in folders:
+        folder.chmod(0o555)
+    if hub_has_moved_on:
+        hub.commit = "b" * 40
+    assert client.fetch(preexec_fn=obey_permissions) == path
+    assert any("using the copy in the cache" in line for line in client.lines) == hub_has_moved_on
+    for folder in folders:
+        folder.chmod(0o755)
+
+
+@pytest.mark.parametrize("tag", ["", ":Q4_0"])
+def test_a_cache_as_0_1_0_wrote_it_opens_offline(hub, client, tag):
+    kept = ["M-Q4_0-00001-of-00002.gguf", "M-Q4_0-00002-of-00002.gguf"] if tag else list(MODEL)
+    hub.files |= {name: name.encode() for name in kept if tag} | {"mmproj-F16.gguf": b"v"}
+    snapshot, files = client.repo / "snapshots" / hub.commit, {}
+    for folder in ["blobs", "refs", "trees", snapshot]:
+        (client.repo / folder).mkdir(parents=True)
+    for name, data in hub.files.items():
+        entry = hub.entry(name)
+        blob = entry.get("lfs", entry)["oid"]
+        files[name] = {"size": len(data), "blob_id": entry["oid"]}
+        files[name] |= {"lfs_sha256": blob, "lfs_size": len(data)} if "lfs" in entry else {}
+        if name in kept:
+            (client.repo / "blobs" / blob).write_bytes(data)
+            (snapshot / name).symlink_to(f"../../blobs/{blob}")
+    (client.repo / f"trees/{hub.commit}.json").write_text(json.dumps({"format_version": 1, "files": files}))
+    (client.repo / "refs/main").write_text(hub.commit)
+    for env in [{}, {"HF_HUB_OFFLINE": "1"}]:
+        assert client.fetch(REPO + tag, **env) == (snapshot / kept[0] if tag else snapshot)
+    assert not hub.requests
+
+
 def test_huggingface_hub_uses_what_idem_fetched(hub, client):
     path = client.fetch()
     options = {"cache_dir": client.cache, "endpoint": hub.main.url, "token": False}
@@ -285,8 +417,8 @@ def test_a_cut_connection_is_resumed(hub, client):
     hub.faults[WEIGHTS] = lambda handler, data: handler.send_file(data, n_sent=70_000)
     client.fetch()
     assert client.snapshot_files() == MODEL
-    ranges = [f"bytes={start}-" for start in range(70_000, len(DATA), 70_000)]
-    assert [request.range for request in hub.downloads(WEIGHTS)] == [None, *ranges]
+    ranges = [f"bytes={start}-299999" for start in range(0, len(DATA), 70_000)]
+    assert [request.range for request in hub.downloads(WEIGHTS)] == ranges
 
 
 @pytest.mark.parametrize("server_ignores_range", [False, True])
@@ -299,7 +431,7 @@ def test_a_killed_download_is_resumed(hub, client, server_ignores_range):
     hub.faults = {WEIGHTS: lambda handler, data: handler.reply(200, data)} if server_ignores_range else {}
     client.fetch()
     assert client.snapshot_files() == MODEL
-    assert [request.range for request in hub.downloads(WEIGHTS)] == [None, "bytes=1000-"]
+    assert [request.range for request in hub.downloads(WEIGHTS)] == ["bytes=0-299999", "bytes=1000-299999"]
 
 
 @pytest.mark.parametrize("n_left", [1000, len(DATA), len(DATA) + 1])
@@ -315,10 +447,11 @@ def test_a_wrong_partial_file_is_replaced(client, n_left):
     [
         (WEIGHTS, lambda handler, data: handler.send_file(data[::-1]), "does not have the hash"),
         ("config.json", lambda handler, data: handler.send_file(data[::-1]), "does not have the hash"),
-        (WEIGHTS, lambda handler, data: handler.send_file(data + b"!"), "sent more"),
+        (WEIGHTS, lambda handler, data: handler.reply(200, data + b"!"), "sent more"),
         (WEIGHTS, lambda handler, data: handler.reply(200, data[:10]), "stops after 10 of"),
         (WEIGHTS, lambda handler, data: handler.reply(302, headers={"Location": handler.path}), "redirects"),
         (WEIGHTS, lambda handler, data: handler.reply(302, headers={"Location": "file:///none"}), "not http"),
+        (WEIGHTS, refuse(400), "HTTP 400"),
         (WEIGHTS, refuse(403), f"{WEIGHTS}: HTTP 403: access is refused"),
         (WEIGHTS, refuse(503), "HTTP 503: try again later"),
         ("revision", refuse(401), "HTTP 401: there is no such model, or it is private or gated"),
@@ -366,6 +499,69 @@ def test_a_served_commit_that_is_no_hash_is_not_used(hub, client, commit):
     assert sum("/tree/" in request.path for request in hub.requests) == 1
 
 
+@pytest.mark.parametrize("longest", [1 << 30, 1 << 20])
+def test_a_store_that_wants_bounded_ranges(hub, client, longest):
+    def store(handler, data):
+        start, end = handler.wanted(len(data))
+        if handler.headers.get("Range", "-").endswith("-") or end - start > longest:
+            return handler.reply(400)
+        handler.send_file(data)
+
+    hub.files[WEIGHTS], hub.faults[WEIGHTS] = DATA * 10, store
+    assert (client.fetch() / WEIGHTS).read_bytes() == DATA * 10
+    assert len(hub.downloads(WEIGHTS)) == (1 if longest > len(DATA) * 10 else 4)
+
+
+def limit_rate(hub, name, code, headers, seconds):
+    """Refuses requests until that long after the first."""
+    times = []
+
+    def fault(handler, data):
+        times.append(time.monotonic())
+        if times[-1] < times[0] + seconds:
+            return handler.reply(code, b"busy", headers)
+        del hub.faults[name]
+        handler.send_file(data)
+
+    hub.faults[name] = fault
+    return times
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "headers"),
+    [
+        ("revision", 429, {"RateLimit": '"pages";r=7;t=900, "api";r=0;t=1'}),
+        (WEIGHTS, 429, {"Retry-After": "1", "RateLimit": '"resolvers";r=10;t=900'}),
+        ("config.json", 503, {"Retry-After": "1"}),
+        ("revision", 429, {}),
+    ],
+)
+def test_a_rate_limit_is_waited_out(hub, client, name, code, headers):
+    times = limit_rate(hub, name, code, headers, 1.5 if headers else 0.5)
+    client.fetch()
+    assert client.snapshot_files() == MODEL and len(times) == 2
+    (notice,) = (line for line in client.lines if line.startswith("notice"))
+    assert notice.endswith(f"(HTTP {code}); trying again in {2 if headers else 1} s")
+
+
+@pytest.mark.parametrize("when", ["3600", "9" * 30, email.utils.formatdate(2**32, usegmt=True)])
+def test_a_wait_over_the_limit_is_an_error(hub, client, when):
+    times = limit_rate(hub, WEIGHTS, 429, {"Retry-After": when}, 3600)
+    assert "waits 600 s at most" in client.error() and len(times) == 1
+
+
+def test_a_rate_limit_that_never_ends_is_an_error(hub, client):
+    times = limit_rate(hub, WEIGHTS, 429, {"Retry-After": "0"}, 3600)
+    assert "HTTP 429: too many requests" in client.error() and len(times) == 6
+
+
+def test_a_model_in_the_cache_does_not_wait_for_a_rate_limit(hub, client):
+    path = client.fetch()
+    (client.repo / f"trees/{hub.commit}.json").unlink()
+    times = limit_rate(hub, "revision", 429, {"Retry-After": "300"}, 3600)
+    assert client.fetch() == path and len(times) == 1 and "HTTP 429" in client.lines[0]
+
+
 def test_a_stall_times_out(hub, client):
     hub.faults["tree"] = stall_after(hub, 1)
     assert "sent nothing for 1 s" in client.error(HF_HUB_DOWNLOAD_TIMEOUT="1")
@@ -378,10 +574,6 @@ def test_a_file_that_cannot_fit_is_not_started(hub, client):
 
 
 def test_a_failed_write_is_reported(client):
-    def limit_file_size():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
     assert "cannot write to the cache (File too large)" in client.error(preexec_fn=limit_file_size)
     assert_no_weights(client)
 

@@ -43,12 +43,17 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body[:n_sent])
         self.close_connection = n_sent is not None
 
+    def wanted(self, n_bytes):
+        """The start and end of the range that was asked for."""
+        first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+        return int(first), min(int(last) + 1, n_bytes) if last else n_bytes
+
     def send_file(self, data, n_sent=None, headers=()):
-        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
-        if not start:
+        if "Range" not in self.headers:
             return self.reply(200, data, headers, n_sent)
-        content_range = {"Content-Range": f"bytes {start}-{len(data) - 1}/{len(data)}"}
-        self.reply(206, data[start:], {**dict(headers), **content_range}, n_sent)
+        start, end = self.wanted(len(data))
+        content_range = {"Content-Range": f"bytes {start}-{end - 1}/{len(data)}"}
+        self.reply(206, data[start:end], {**dict(headers), **content_range}, n_sent)
 
     def do_GET(self):
         self.server.hub.serve(self)
