@@ -1,4 +1,4 @@
-# A front for CMake; docs/building.md describes the targets. Each installs what it is missing.
+# A front for CMake; docs/guide/building.md describes the targets. Each installs what it is missing.
 # Options for CMake go in CMAKE_FLAGS, as in `make CMAKE_FLAGS=-DIDEM_CUDA=OFF`.
 export CMAKE_FLAGS
 PREFIX ?= /usr/local

@@ -1,6 +1,6 @@
 """How processor time and memory grow when the input of `tokenize` or `score` is ten times as large.
 
-Usage: python3 bench/growth.py [--model MODEL]. Prints the table of docs/limits.md. It needs GNU time.
+Usage: python3 bench/growth.py [--model MODEL]. Prints a Markdown table. It needs GNU time.
 """
 
 import argparse

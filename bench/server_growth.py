@@ -1,6 +1,6 @@
 """How the server's processor time grows when its work is ten times as large.
 
-Usage: python3 bench/server_growth.py. Prints the table of docs/server.md.
+Usage: python3 bench/server_growth.py. Prints a Markdown table.
 """
 
 import argparse

@@ -26,7 +26,7 @@ install(FILES ${package_sources}/idem-config.cmake ${PROJECT_BINARY_DIR}/idem-co
 install(FILES include/idem.h TYPE INCLUDE)
 install(FILES ${PROJECT_BINARY_DIR}/idem.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 install(FILES ${PROJECT_BINARY_DIR}/idem.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
-install(FILES README.md LICENSE TYPE DOC)
+install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC)
 
 # The executable holds code of the libraries that it links statically, so their notices go with it.

@@ -1,6 +1,6 @@
-"""Prints docs/amd-kernels.md, from the AMD code objects of a build. It needs llvm-19 and takes a few minutes.
+"""Prints the registers, LDS and occupancy of a build's AMD kernels. It needs llvm-19 and takes minutes.
 
-make emulator && python3 scripts/amd_table.py build > docs/amd-kernels.md
+make emulator && python3 scripts/amd_table.py build
 """
 
 import os
@@ -14,9 +14,9 @@ from pathlib import Path
 HEAD = """\
 # The AMD kernels in figures
 
-Written by `scripts/amd_table.py` from the code objects that clang 19 makes; do not edit. These are counts,
-not speeds: none of this code has run on a card ([amd.md](amd.md)). No kernel spills or uses scratch. The
-`f16` kernels are shown, or the `bf16` one where there is no other.
+Written by `scripts/amd_table.py` from the code objects that clang 19 makes. These are counts,
+not speeds. No kernel spills or uses scratch. The `f16` kernels are shown, or the `bf16` one where there
+is no other.
 
 - **Threads** and **LDS** (bytes) are the most that `idem check` launches the kernel with in the emulator. The
   kernels that read quantized weights size themselves by the matrix, up to 65,536 bytes.

@@ -1,4 +1,4 @@
-/* Every limit of the server. docs/server.md states them to users. */
+/* Every limit of the server. docs/guide/server.md states them to users. */
 #ifndef IDEM_SERVER_LIMITS_H
 #define IDEM_SERVER_LIMITS_H
 

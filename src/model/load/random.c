@@ -85,7 +85,7 @@ static bool find_type(const char *name, enum tensor_type *type) {
 static idem_status refuse_choice(const char *text, const char *what, struct buffer *choices,
                                  idem_error *err) {
     error_set(err, IDEM_ERR_ARGUMENT, "%s: no such %s; choose from%s", text, what,
-              choices->failed ? " those in docs/models.md" : choices->data);
+              choices->failed ? " those in docs/guide/models.md" : choices->data);
     buffer_free(choices);
     return IDEM_ERR_ARGUMENT;
 }

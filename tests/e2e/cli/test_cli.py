@@ -26,7 +26,7 @@ def run_json(idem, *args, stdin=""):
 def test_version_and_help(idem):
     assert re.fullmatch(r"idem \d+\.\d+\.\d+\n", idem("--version").stdout)
     assert "Usage" in idem(status=2).stderr
-    manual = (ROOT / "docs" / "cli.md").read_text()
+    manual = (ROOT / "docs/guide/cli.md").read_text()
     commands = re.findall(r"^  (\w+) ", idem("--help").stdout, re.M)
     assert commands == ["run", "score", "tokenize", "serve", "bench", "check", "info"]
     for command in commands:

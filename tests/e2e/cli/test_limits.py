@@ -1,4 +1,4 @@
-"""The limits of docs/limits.md, each just past its value, under a cap on memory and on processor time."""
+"""The limits of docs/guide/limits.md, each just past its value, under caps on memory and processor time."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""`make test-long`: Claude Code and Codex CLI, from their makers' PyPI packages, set up as in docs/agents.md.
+"""`make test-long`: Claude Code and Codex CLI from their makers' PyPI packages, as in docs/guide/agents.md.
 
 The model recites a tool call, and an answer once it has seen a result. Server and client share a network
 namespace with nothing but loopback, and the client gets an empty home and environment.
@@ -23,7 +23,7 @@ TEXT = '12 "é"\n\t<b>\n'
 
 def setting(language, server, context):
     """The block of the docs that is in this language and holds a URL."""
-    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.DOTALL)
+    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/guide/agents.md").read_text(), re.DOTALL)
     (block,) = (block for block in blocks if "http://127.0.0.1:8080" in block)
     return block.replace("http://127.0.0.1:8080", server.url).replace("131072", str(context))
 

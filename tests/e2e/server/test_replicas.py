@@ -1,4 +1,4 @@
-"""`make test-long`: two replicas behind vllm-router on loopback, started as docs/replicas.md says."""
+"""`make test-long`: two replicas behind vllm-router on loopback, started as docs/guide/server.md says."""
 
 import concurrent.futures
 import contextlib
@@ -36,7 +36,7 @@ def free_port():
 def routing(replicas, policy="cache_aware"):
     """Only the addresses differ from the command in the docs."""
     command = re.search(
-        r"^vllm-router ((?:.*\\\n)*.*)", (ROOT / "docs/replicas.md").read_text(), re.MULTILINE
+        r"^vllm-router ((?:.*\\\n)*.*)", (ROOT / "docs/guide/server.md").read_text(), re.MULTILINE
     )[1]
     port, hosts = free_port(), iter(replica.url for replica in replicas)
     command = re.sub(r"http://\S+", lambda _: next(hosts), command.replace("\\\n", ""))
