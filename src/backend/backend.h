@@ -217,6 +217,8 @@ struct backend_ops {
     void (*download)(struct backend *backend, void *host, const void *device, size_t n_bytes);
     void (*copy)(struct backend *backend, void *to, const void *from, size_t n_bytes); /* no overlap */
     void (*fill)(struct backend *backend, void *device, uint8_t byte, size_t n_bytes);
+    /* GPUs only. How much of `n_wanted` the system would let `map` have. It may find out by trying. */
+    size_t (*mappable_bytes)(struct backend *backend, size_t n_wanted);
     /* GPUs only. Mapped memory serves as the workload's mapped pages and for move_mapped, and nothing else.
      * Unmap it after a failure too. */
     idem_status (*map)(struct backend *backend, size_t n_bytes, struct mapping *out, idem_error *err);
@@ -297,6 +299,7 @@ struct backend {
     const struct backend_ops *ops;
     struct pool *pool; /* host threads; callers may use them between operations */
     bool is_gpu, is_emulated;
+    bool shares_host_memory;           /* a GPU whose memory comes out of the host's */
     bool has_inexact_sums;             /* its 16-bit products can be a few bits off even on small integers */
     char device[128];                  /* for people */
     char architecture[24], driver[48]; /* of a GPU: "gfx1100", "HIP 6.3.42134" */

@@ -39,7 +39,7 @@ static struct {
     pthread_mutex_t mutex;
     struct emulated_card cards[MAX_CARDS];
     int n_cards;
-    size_t card_bytes;
+    size_t card_bytes, cached_bytes, pinned_bytes, max_pinned_bytes;
     struct allocation *allocations;
 } machine = {.mutex = PTHREAD_MUTEX_INITIALIZER};
 
@@ -47,9 +47,19 @@ static _Thread_local struct emulated_card *current;
 
 EMULATOR_EXPORT const int idem_emulator = 1;
 
+static size_t bytes_from(const char *variable, size_t fallback) {
+    const char *mib = getenv(variable);
+    return mib ? (size_t)strtoul(mib, NULL, 10) << 20 : fallback;
+}
+
+bool cards_are_integrated(void) { return getenv("IDEM_EMULATE_CACHED_MIB"); }
+bool cards_ration_pinning(void) { return getenv("IDEM_EMULATE_PIN_MIB"); }
+
 static void find_cards(const char *prefix) {
-    const char *list = getenv("IDEM_EMULATE"), *size = getenv("IDEM_EMULATE_MIB");
-    machine.card_bytes = (size_t)(size ? strtoul(size, NULL, 10) : DEFAULT_MIB) << 20;
+    const char *list = getenv("IDEM_EMULATE");
+    machine.card_bytes = bytes_from("IDEM_EMULATE_MIB", (size_t)DEFAULT_MIB << 20);
+    machine.cached_bytes = bytes_from("IDEM_EMULATE_CACHED_MIB", 0);
+    machine.max_pinned_bytes = bytes_from("IDEM_EMULATE_PIN_MIB", SIZE_MAX);
     for (const char *at = list ? list : "sm_86"; *at && machine.n_cards < MAX_CARDS; at += *at == ',') {
         int length = (int)strcspn(at, ",");
         if (strncmp(at, prefix, strlen(prefix)) == 0)
@@ -115,6 +125,7 @@ int cards_memory_info(size_t *free_bytes, size_t *total_bytes) {
     pthread_mutex_lock(&machine.mutex);
     *free_bytes = machine.card_bytes - current->used_bytes;
     pthread_mutex_unlock(&machine.mutex);
+    *free_bytes -= MIN(*free_bytes, machine.cached_bytes);
     *total_bytes = machine.card_bytes;
     return 0;
 }
@@ -127,11 +138,13 @@ static _Noreturn void misuse(const char *what) {
 static int remember(void *memory, size_t n_bytes, enum place place) {
     struct allocation *entry = malloc(sizeof *entry);
     pthread_mutex_lock(&machine.mutex);
-    bool fits = entry && (place != ON_CARD || n_bytes <= machine.card_bytes - current->used_bytes);
+    size_t *used = place == ON_CARD ? &current->used_bytes : &machine.pinned_bytes;
+    bool fits =
+        entry && n_bytes <= (place == ON_CARD ? machine.card_bytes : machine.max_pinned_bytes) - *used;
     if (fits) {
         *entry = (struct allocation){machine.allocations, current, memory, n_bytes, place};
         machine.allocations = entry;
-        if (place == ON_CARD) current->used_bytes += n_bytes;
+        *used += n_bytes;
     } else {
         free(entry);
     }
@@ -147,7 +160,8 @@ static struct allocation forget(const void *memory) {
     if (!entry) misuse("memory that the driver does not know is given back");
     struct allocation found = *entry;
     *link = entry->next;
-    if (entry->place == ON_CARD) entry->card->used_bytes -= entry->n_bytes;
+    size_t *used = entry->place == ON_CARD ? &entry->card->used_bytes : &machine.pinned_bytes;
+    *used -= entry->n_bytes;
     pthread_mutex_unlock(&machine.mutex);
     free(entry);
     return found;

@@ -6,6 +6,8 @@
  *
  * IDEM_EMULATE lists the cards, as "sm_86,gfx1100,gfx1100"; the default is "sm_86". IDEM_EMULATE_MIB is the
  * memory of each, by default 2048.
+ * With IDEM_EMULATE_CACHED_MIB the cards are integrated, and report that much less as free, as CUDA does for
+ * the page cache. With IDEM_EMULATE_PIN_MIB they pin no more than that together, as under WSL2.
  * IDEM_EMULATE_LOG names a file that gets a line "SYMBOL THREADS SHARED_BYTES" whenever a kernel is launched
  * with more of either than before. */
 #ifndef IDEM_TESTS_EMULATOR_CARDS_H
@@ -40,6 +42,8 @@ struct emulated_card {
 int cards_init(const char *prefix, unsigned flags);
 struct emulated_card *cards_at(int device); /* NULL if there is none */
 struct emulated_card *cards_current(void);  /* of this thread */
+bool cards_are_integrated(void);
+bool cards_ration_pinning(void);
 int cards_use(struct emulated_card *card);
 /* Its kernels are those of KERNELS.so, beside this library. */
 int cards_module_load(void **module, const char *kernels);

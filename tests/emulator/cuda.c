@@ -47,6 +47,8 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
     int capability = (int)strtol(cards_at(device)->architecture + sizeof "sm_" - 1, NULL, 10);
     switch (attribute) {
     case DEVICE_PROCESSORS: *value = N_PROCESSORS; break;
+    case DEVICE_INTEGRATED: *value = cards_are_integrated(); break;
+    case DEVICE_CONCURRENT_MANAGED: *value = !cards_ration_pinning(); break;
     case DEVICE_MAJOR: *value = capability / 10; break;
     case DEVICE_MINOR: *value = capability % 10; break;
     case DEVICE_SHARED_BYTES: *value = PORTABLE_SHARED_BYTES; break;

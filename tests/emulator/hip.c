@@ -48,6 +48,7 @@ int hipRuntimeGetVersion(int *version) {
 
 int hipDeviceGetAttribute(int *value, int attribute, int device) {
     switch (attribute) {
+    case HIP_DEVICE_INTEGRATED: *value = cards_are_integrated(); break;
     case HIP_DEVICE_PROCESSORS: *value = N_PROCESSORS; break;
     case HIP_DEVICE_SHARED_BYTES: *value = LDS_BYTES; break;
     default: return INVALID_VALUE;

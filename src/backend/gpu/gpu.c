@@ -29,9 +29,8 @@ static void gpu_close(struct backend *backend) {
 
 static size_t gpu_available_bytes(struct backend *backend) {
     struct gpu *gpu = gpu_of(backend);
-    size_t free_bytes = 0, total_bytes = 0;
-    if (card_ready(&gpu->card))
-        card_ok(&gpu->card, gpu->card.driver.memory_info(&free_bytes, &total_bytes), "measuring its memory");
+    size_t free_bytes, total_bytes;
+    card_measure(&gpu->card, &free_bytes, &total_bytes);
     free_bytes -= MIN(free_bytes, DRIVER_RESERVE_BYTES);
     return gpu->budget ? MIN(gpu->budget - MIN(gpu->budget, backend->driver_bytes), free_bytes) : free_bytes;
 }
@@ -88,6 +87,7 @@ static const struct backend_ops GPU_OPS = {
     .download = gpu_download,
     .copy = gpu_copy,
     .fill = gpu_fill,
+    .mappable_bytes = gpu_mappable_bytes,
     .map = gpu_map,
     .unmap = gpu_unmap,
     .move_mapped = gpu_move_mapped,
@@ -161,7 +161,9 @@ static idem_status start(struct gpu *gpu, struct gpu_id id, const idem_engine_op
                     gpu->card.architecture);
     describe(gpu, options, weight_type);
     TRY(pool_open(options->n_threads, &gpu->base.pool, err));
-    return card_start(&gpu->card, gpu->base.activation_type, err);
+    TRY(card_start(&gpu->card, gpu->base.activation_type, err));
+    gpu->base.shares_host_memory = gpu->card.shares_host_memory;
+    return IDEM_OK;
 }
 
 idem_status gpu_open(struct gpu_id id, const idem_engine_options *options, enum tensor_type weight_type,
@@ -191,7 +193,7 @@ static void list_card(struct card *card, idem_device *device) {
     snprintf(device->name, sizeof device->name, "%s", card->name);
     idem_error problem;
     size_t free_bytes = 0, total_bytes = 0;
-    if (card_enter(card, &problem) == IDEM_OK) card->driver.memory_info(&free_bytes, &total_bytes);
+    if (card_enter(card, &problem) == IDEM_OK) card_measure(card, &free_bytes, &total_bytes);
     if (card->failure.status != IDEM_OK || card_check_usable(card, &problem) != IDEM_OK)
         snprintf(device->problem, sizeof device->problem, "%.*s", (int)sizeof device->problem - 1,
                  problem.message);

@@ -53,6 +53,7 @@ enum { N_TRANSFER_BUFFERS = 2, N_MARKS = 1024, N_TILINGS = 64, TRANSFER_BYTES = 
 /* Pinned memory through which large transfers go: threads work on one half while the other is copied. */
 struct transfer_buffers {
     void *host[N_TRANSFER_BUFFERS], *copied[N_TRANSFER_BUFFERS];
+    bool is_pageable[N_TRANSFER_BUFFERS]; /* the system would pin no more */
     int next;
 };
 
@@ -91,6 +92,7 @@ struct gpu {
     uint8_t *scratch, *saturated;
     int32_t *expert_counts;  /* [MAX_EXPERTS] */
     struct offload *offload; /* NULL if all weights are on the card */
+    bool has_mapped_pages;
     struct transfer_buffers transfer;
     struct tilings tilings;
     struct marks marks;
@@ -143,6 +145,7 @@ void gpu_gather_pages(struct gpu *gpu, const struct attention_layer *layer);
 void gpu_gather_keys(struct gpu *gpu, const struct index_layer *layer, struct select_args *select);
 
 /* device/mapped.c */
+size_t gpu_mappable_bytes(struct backend *backend, size_t n_wanted);
 idem_status gpu_map(struct backend *backend, size_t n_bytes, struct mapping *out, idem_error *err);
 void gpu_unmap(struct backend *backend, struct mapping *mapping);
 void gpu_move_mapped(struct backend *backend, void *to, void *from, size_t n_bytes, bool exchanges);

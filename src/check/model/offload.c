@@ -51,7 +51,7 @@ static struct budgets list_budgets(struct trial *trial, const idem_model *model,
     for (size_t i = 0; i < COUNT_OF(placements); i++) {
         struct offload_bytes bytes;
         trial_require(trial, device_weights_measure(model, backend, placements[i], &bytes, &err), &err);
-        if (bytes.device >= least || bytes.host > planner_host_room()) continue;
+        if (bytes.device >= least || bytes.host > planner_host_room(0)) continue;
         least = bytes.device;
         if (i > 0) budgets.weight_bytes[budgets.count++] = least;
     }

@@ -1,5 +1,5 @@
 /* Planning for a KV that does not fit the device. Pages in host memory cross the bus only once a context has
- * grown into them, and a offloaded dense layer crosses it for every token, so pages give way first. Experts
+ * grown into them, and an offloaded dense layer crosses it for every token, so pages give way first. Experts
  * are cheaper to stream than either. */
 #include "engine/plan/planner.h"
 
@@ -27,22 +27,36 @@ static idem_status should_overflow(const struct planner *planner, const idem_eng
     return IDEM_OK;
 }
 
+/* Asks for no more than the KV could come to, since the back end may have to try it. */
+static void find_mapped_room(struct planner *planner, const idem_engine_options *options, size_t page_bytes) {
+    struct backend *backend = planner->backend;
+    int context = options->context ? options->context : planner->model->config.max_context;
+    size_t n_pages = (size_t)CEIL_DIV(context, PAGE_TOKENS) + (size_t)planner->sizes.n_cache_pages;
+    size_t n_wanted = MIN(n_pages * page_bytes, planner->host_room);
+    size_t n_devices = (size_t)MAX(planner->pieces.n_devices, 1);
+    size_t n_mappable = backend->ops->mappable_bytes(backend, n_wanted * n_devices) / n_devices;
+    if (n_mappable < n_wanted) planner->mapped_room = n_mappable;
+}
+
 idem_status planner_limit_pages(struct planner *planner, const idem_engine_options *options,
                                 size_t available) {
     struct bytes bytes;
     TRY(planner_measure(planner, planner->sizes, &bytes));
+    planner->mapped_room = planner->host_room;
     if (!planner->backend->is_gpu || !bytes.parts.page) return IDEM_OK;
     if (options->kv_memory) {
+        find_mapped_room(planner, options, bytes.parts.page);
         planner->sizes.page_limit = (int)MIN(MAX(options->kv_memory / bytes.parts.page, 1), INT32_MAX);
         return IDEM_OK;
     }
     bool overflows = false;
     if (options->context) TRY(should_overflow(planner, options, available, &overflows));
     if (!overflows) return IDEM_OK;
+    find_mapped_room(planner, options, bytes.parts.page);
     /* Where the host is short too, the device keeps the rest. */
     size_t n_pages =
         (bytes.kv + bytes.cache - (size_t)planner->sizes.n_snapshots * bytes.parts.slot) / bytes.parts.page;
-    planner->sizes.page_limit = (int)(n_pages - MIN(n_pages - 1, planner->host_room / bytes.parts.page));
+    planner->sizes.page_limit = (int)(n_pages - MIN(n_pages - 1, planner->mapped_room / bytes.parts.page));
     return IDEM_OK;
 }
 

@@ -18,9 +18,10 @@ enum {
     UNPINNED_SHARE = 8 /* of the host's free memory: the system cannot take pinned pages back */
 };
 
-size_t planner_host_room(void) {
+size_t planner_host_room(size_t shared_bytes) {
     size_t host_bytes = host_available_bytes();
-    return host_bytes - host_bytes / UNPINNED_SHARE;
+    host_bytes -= host_bytes / UNPINNED_SHARE;
+    return host_bytes - MIN(host_bytes, shared_bytes);
 }
 
 static idem_status settle(struct planner *planner, struct bytes *bytes) {
@@ -83,6 +84,9 @@ idem_status planner_grow_offload(struct planner *planner, const idem_engine_opti
 
 idem_status planner_blame_host(struct planner *planner, size_t available, struct bytes *bytes) {
     size_t host_room = planner->host_room;
+    /* A device that may take nearly all of the host's memory gains nothing by offloading. */
+    if (planner->backend->shares_host_memory && host_room < available / UNPINNED_SHARE)
+        return settle(planner, bytes);
     planner->host_room = SIZE_MAX;
     TRY(planner_place(planner, available));
     TRY(settle(planner, bytes));

@@ -90,7 +90,9 @@ idem_status planner_grow(struct planner *planner, int *size, int wanted, int ste
     for (*size = wanted; *size > fits; *size = (fits + (too_big - fits) / 2) / step * step) {
         struct bytes bytes;
         TRY(planner_measure(planner, planner->sizes, &bytes));
-        if (total_bytes(&bytes) <= budget && bytes.mapped + bytes.parts.host <= planner->host_room) {
+        bool host_holds =
+            bytes.mapped <= planner->mapped_room && bytes.mapped + bytes.parts.host <= planner->host_room;
+        if (total_bytes(&bytes) <= budget && host_holds) {
             fits = *size;
             planner->n_bytes = total_bytes(&bytes);
         } else {
@@ -182,12 +184,12 @@ static struct sizes least_sizes(const idem_model *model, const idem_engine_optio
 static idem_status check_fit(struct planner *planner, size_t available, struct bytes *bytes) {
     TRY(planner_measure(planner, planner->sizes, bytes));
     planner->n_bytes = total_bytes(bytes);
-    if (bytes->mapped > planner->host_room)
+    if (bytes->mapped > planner->mapped_room)
         return FAIL(planner->err, IDEM_ERR_MEMORY,
                     "too little host memory: %s of the KV for a context of %d would be there, and %s can be "
                     "pinned; lower the context, keep more of the KV on the device, or use an int8 KV",
                     size_text(bytes->mapped).text, planner->sizes.context,
-                    size_text(planner->host_room).text);
+                    size_text(planner->mapped_room).text);
     if (planner->n_bytes <= available) return IDEM_OK;
     TRY(planner_blame_host(planner, available, bytes));
     return refuse(planner, bytes, available);
@@ -222,13 +224,15 @@ idem_status planner_confirm(struct planner *planner, const idem_engine_options *
     return check_fit(planner, available, &bytes);
 }
 
-/* On the CPU the device's memory is the host's, so by default nothing spills. Nor do pages if some are
- * mapped: idle ones end up among those. `parts` are those of all devices together. */
+/* Where the device's memory is the host's, by default nothing spills. Nor do pages if some are mapped: idle
+ * ones end up among those. `parts` are those of all devices together, and so is `shared_bytes`. */
 static idem_status plan_host(const struct planner *planner, const idem_engine_options *options,
-                             struct forward_bytes parts, struct engine_limits *limits) {
-    if (options->no_cache || !(options->cache_host_memory || planner->backend->is_gpu)) return IDEM_OK;
+                             struct forward_bytes parts, size_t shared_bytes, struct engine_limits *limits) {
+    bool spills = planner->backend->is_gpu && !shared_bytes;
+    if (options->no_cache || !(options->cache_host_memory || spills)) return IDEM_OK;
     size_t host_bytes = host_available_bytes();
-    host_bytes -= MIN(host_bytes, parts.host + (size_t)limits->forward.n_mapped_pages * parts.page);
+    host_bytes -=
+        MIN(host_bytes, shared_bytes + parts.host + (size_t)limits->forward.n_mapped_pages * parts.page);
     if (options->cache_host_memory > host_bytes)
         return FAIL(planner->err, IDEM_ERR_MEMORY,
                     "too little host memory: %s asked for the cache, %s available; ask for less",
@@ -297,7 +301,10 @@ idem_status planner_conclude(const struct planner *planners, const size_t *avail
     for (int i = 0; i < n_devices; i++) TRY(add_device(&planners[i], available[i], plan, &parts));
     /* The larger chunk of experts makes an extra pass no dearer, unless each pass has weights to bring. */
     limits->pass_rows = plan->streamed_bytes ? piece_rows : MIN(plan->chunk, backend->default_chunk);
-    TRY(plan_host(planners, options, parts, limits));
+    size_t shared_bytes = 0;
+    for (int i = 0; i < n_devices; i++)
+        shared_bytes += planner_shared_bytes(planners[i].backend, plan->shares[i].total_bytes);
+    TRY(plan_host(planners, options, parts, shared_bytes, limits));
     plan->cache_host_bytes =
         (size_t)limits->n_host_pages * parts.page + (size_t)limits->n_host_slots * parts.slot;
     snprintf(plan->device, sizeof plan->device, "%s", n_devices > 1 ? options->device : backend->device);
@@ -309,8 +316,9 @@ idem_status planner_conclude(const struct planner *planners, const size_t *avail
 idem_status plan_make(const idem_model *model, const idem_engine_options *options, struct backend *backend,
                       idem_plan *plan, struct engine_limits *limits, idem_error *err) {
     if (!options) options = &DEFAULT_OPTIONS;
-    struct planner planner = {model, backend, planner_host_room(), .err = err};
     size_t available = backend->ops->available_bytes(backend);
+    size_t shared_bytes = planner_shared_bytes(backend, available);
+    struct planner planner = {model, backend, planner_host_room(shared_bytes), .err = err};
     TRY(planner_choose(&planner, options, available));
     return planner_conclude(&planner, &available, 1, options, plan, limits);
 }

@@ -1,5 +1,5 @@
-/* What the files of the planner share: plan.c plans for what fits the device, plan_streaming.c for weights
- * that do not, plan_pages.c for a KV that does not, and plan_split.c for several devices. */
+/* What the files of the planner share: plan.c plans for what fits the device, offload.c for weights
+ * that do not, kv.c for a KV that does not, and split.c for several devices. */
 #ifndef IDEM_ENGINE_PLAN_PLANNER_H
 #define IDEM_ENGINE_PLAN_PLANNER_H
 
@@ -26,8 +26,14 @@ static inline size_t total_bytes(const struct bytes *bytes) {
     return bytes->parts.weights + bytes->kv + bytes->states + bytes->parts.scratch + bytes->cache;
 }
 
+/* What a device takes of the host's memory when it holds n_bytes. The CPU's plan counts its own. */
+static inline size_t planner_shared_bytes(const struct backend *backend, size_t n_bytes) {
+    return backend->shares_host_memory ? n_bytes + backend->driver_bytes : 0;
+}
+
 /* With several devices a chunk is a piece of a pass. Otherwise all is 0. */
 struct pieces {
+    int n_devices;
     int chunk_share; /* of the default chunk */
     int max_count, max_pass_rows;
 };
@@ -41,6 +47,8 @@ struct planner {
     size_t n_bytes; /* what those two take */
     idem_error *err;
     struct pieces pieces;
+    size_t mapped_room; /* of host_room, what the system would pin for mapped pages; planner_limit_pages sets
+                           it */
 };
 
 /* plan.c */
@@ -60,7 +68,7 @@ idem_status planner_grow(struct planner *planner, int *size, int wanted, int ste
 size_t planner_share(const struct planner *planner, size_t budget, size_t n_shares);
 int planner_default_chunk(const struct planner *planner);
 
-/* plan_pages.c */
+/* kv.c */
 /* With the least sizes: sets the limit that the options give, or a low one if the context does not fit. */
 idem_status planner_limit_pages(struct planner *planner, const idem_engine_options *options,
                                 size_t available);
@@ -69,11 +77,11 @@ idem_status planner_limit_pages(struct planner *planner, const idem_engine_optio
 idem_status planner_grow_overflowing(struct planner *planner, const idem_engine_options *options,
                                      size_t budget);
 
-/* plan_streaming.c */
+/* offload.c */
 /* The least sizes, with those that the options leave open raised to what is worth having. */
 struct sizes planner_useful_sizes(const struct planner *planner, const idem_engine_options *options);
-/* The host memory that may be pinned now. */
-size_t planner_host_room(void);
+/* The host memory that is free for offloading, once GPUs that share it have taken `shared_bytes`. */
+size_t planner_host_room(size_t shared_bytes);
 /* Keeps as much of the weights on the device as fits `budget` beside the sizes, or else as little as can be.
  */
 idem_status planner_place(struct planner *planner, size_t budget);

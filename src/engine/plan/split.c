@@ -31,8 +31,8 @@ static idem_status choose_each(struct split *split, idem_engine_options options,
     for (int i = 0; i < split->count; i++) {
         struct planner *planner = &split->planners[i];
         planner->placement = (struct placement){0};
-        planner->pieces =
-            (struct pieces){chunk_share, split->count * PIECES_A_DEVICE, chunk ? chunk : MAX_CHUNK};
+        planner->pieces = (struct pieces){split->count, chunk_share, split->count * PIECES_A_DEVICE,
+                                          chunk ? chunk : MAX_CHUNK};
         TRY(planner_choose(planner, &options, split->available[i]));
     }
     return IDEM_OK;
@@ -87,7 +87,10 @@ idem_status plan_pipeline(const idem_model *model, const idem_engine_options *op
         pipeline->ranks[0].limits = limits->forward;
         return IDEM_OK;
     }
-    size_t host_room = planner_host_room() / (size_t)model->config.n_layers; /* for each layer */
+    size_t shared_bytes = 0;
+    for (int i = 0; i < split.count; i++)
+        shared_bytes += planner_shared_bytes(pipeline->ranks[i].backend, split.available[i]);
+    size_t host_room = planner_host_room(shared_bytes) / (size_t)model->config.n_layers; /* for each layer */
     for (int i = 0; i < split.count; i++) {
         const struct rank *rank = &pipeline->ranks[i];
         split.planners[i] = (struct planner){&rank->model, rank->backend,

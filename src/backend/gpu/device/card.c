@@ -4,9 +4,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "backend/gpu/device/images.h"
 #include "backend/gpu/device/radeon.h"
+#include "base/host_memory.h"
+
+/* What a card that shares the host's memory leaves to the system: this share of what is free, up to a size.
+ */
+enum { SYSTEM_SHARE = 8 };
+static const size_t MAX_SYSTEM_BYTES = (size_t)4 << 30;
 
 bool card_ok(struct card *card, int code, const char *action) {
     if (code != 0 && card->failure.status == IDEM_OK)
@@ -37,6 +44,8 @@ static void identify_nvidia(struct card *card) {
     card->minor = attribute(card, DEVICE_MINOR);
     card->n_processors = attribute(card, DEVICE_PROCESSORS);
     card->shared_bytes = attribute(card, DEVICE_SHARED_BYTES);
+    card->shares_host_memory = attribute(card, DEVICE_INTEGRATED);
+    card->rations_pinning = !attribute(card, DEVICE_CONCURRENT_MANAGED);
     snprintf(card->architecture, sizeof card->architecture, "sm%d%d", card->major % 100, card->minor % 10);
 }
 
@@ -49,6 +58,8 @@ static void identify_amd(struct card *card) {
     card->rdna = radeon ? radeon->rdna : 0;
     card->n_processors = attribute(card, HIP_DEVICE_PROCESSORS);
     card->shared_bytes = attribute(card, HIP_DEVICE_SHARED_BYTES);
+    card->shares_host_memory = attribute(card, HIP_DEVICE_INTEGRATED);
+    card->rations_pinning = access("/dev/dxg", F_OK) == 0; /* WSL2's way to its cards */
 }
 
 idem_status card_open(struct card *card, enum vendor vendor, int index, idem_error *err) {
@@ -108,7 +119,10 @@ idem_status card_enter(struct card *card, idem_error *err) {
     const struct driver *d = &card->driver;
     card->entered = d->vendor == VENDOR_AMD ||
                     card_ok(card, d->context_retain(&card->context, card->device), "making a context");
-    card_ready(card);
+    size_t free_bytes, total_bytes;
+    card_measure(card, &free_bytes, &total_bytes);
+    /* An APU with more memory than the host has had it set aside by the firmware. */
+    if (d->vendor == VENDOR_AMD && total_bytes > host_total_bytes()) card->shares_host_memory = false;
     return error_pass_on(&card->failure, err);
 }
 
@@ -143,6 +157,17 @@ idem_status card_sync(struct card *card, idem_error *err) {
 void card_wait(struct card *card, void *event) {
     if (card_ready(card)) card_ok(card, card->driver.stream_wait(card->stream, event, 0), "awaiting a copy");
     card->has_waited = true;
+}
+
+void card_measure(struct card *card, size_t *free_bytes, size_t *total_bytes) {
+    *free_bytes = *total_bytes = 0;
+    if (!card_ready(card)) return;
+    card_ok(card, card->driver.memory_info(free_bytes, total_bytes), "measuring its memory");
+    if (!card->shares_host_memory) return;
+    size_t host_bytes = host_available_bytes();
+    host_bytes -= MIN(host_bytes / SYSTEM_SHARE, MAX_SYSTEM_BYTES);
+    /* CUDA counts the page cache as used, though it gives way. HIP's figure is a limit of its own. */
+    *free_bytes = MIN(card->driver.vendor == VENDOR_NVIDIA ? *total_bytes : *free_bytes, host_bytes);
 }
 
 idem_status card_alloc(struct card *card, size_t n_bytes, void **device, idem_error *err) {

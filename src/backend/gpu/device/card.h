@@ -16,6 +16,10 @@ struct card {
     int major, minor;      /* NVIDIA's compute capability; 0 on AMD */
     int rdna;              /* the generation of a Radeon that idem knows: 2, 3 or 4. Otherwise 0 */
     int n_processors, shared_bytes;
+    /* It is integrated, and takes its memory from what the host's programs use. Settled when it is entered.
+     */
+    bool shares_host_memory;
+    bool rations_pinning; /* the system pins only a part of its memory, and does not say how much, as WSL2 */
     bool entered;
     void *context, *stream;
     enum tensor_type activation_type;
@@ -63,6 +67,8 @@ void card_settle(struct card *card);
 /* Holds the work that follows in the stream until the event, as last recorded, is reached. */
 void card_wait(struct card *card, void *event);
 
+/* Of a card that has been entered. Both are 0 after a failure. */
+void card_measure(struct card *card, size_t *free_bytes, size_t *total_bytes);
 idem_status card_alloc(struct card *card, size_t n_bytes, void **device, idem_error *err);
 void card_free(struct card *card, void *device);
 /* The host memory must be pageable, which the driver copies before it returns. */

@@ -1,7 +1,10 @@
 #include "backend/gpu/device/driver.h"
 
+#include <dirent.h>
 #include <dlfcn.h>
+#include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 const struct vendor_names VENDOR_NAMES[N_VENDORS] = {{"cuda", "NVIDIA"}, {"hip", "AMD"}};
@@ -58,14 +61,6 @@ static const struct {
     ENTRY(tensor_map, "cuTensorMapEncodeTiled", NULL),
 };
 
-enum { MAX_LIBRARIES = 4 };
-
-/* In the order tried. ROCm's installer leaves its own folder off the loader's path. */
-static const char *const LIBRARIES[N_VENDORS][MAX_LIBRARIES] = {
-    {"libcuda.so.1"},
-    {"libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "/opt/rocm/lib/libamdhip64.so"},
-};
-
 /* Returns the first call that the library lacks, or NULL. */
 static const char *resolve(struct driver *driver, void *library) {
     for (size_t i = 0; i < COUNT_OF(ENTRIES); i++) {
@@ -78,24 +73,84 @@ static const char *resolve(struct driver *driver, void *library) {
     return NULL;
 }
 
-static idem_status find_library(struct driver *driver, idem_error *err) {
-    const char *const *files = LIBRARIES[driver->vendor], *maker = VENDOR_NAMES[driver->vendor].maker;
-    const char *remedy = driver->vendor == VENDOR_AMD ? "; install the HIP runtime of ROCm 6 or later" : "";
-    idem_error problem = {0};
-    for (int i = 0; i < MAX_LIBRARIES && files[i]; i++) {
-        void *library = dlopen(files[i], RTLD_NOW | RTLD_LOCAL);
-        if (!library) {
-            if (i == 0) error_set(&problem, IDEM_ERR_DEVICE, "no %s driver: %s%s", maker, dlerror(), remedy);
-            continue;
-        }
-        const char *missing = resolve(driver, library);
-        if (!missing) return IDEM_OK;
-        error_set(&problem, IDEM_ERR_DEVICE, "the %s driver is too old (%s lacks %s)%s", maker, files[i],
-                  missing, *remedy ? remedy : ": update it");
+/* ---- Finding the library ---- */
+
+struct search {
+    struct driver *driver;
+    idem_error problem; /* why none would do */
+};
+
+static bool try_library(struct search *search, const char *file) {
+    enum vendor vendor = search->driver->vendor;
+    const char *maker = VENDOR_NAMES[vendor].maker;
+    const char *remedy = vendor == VENDOR_AMD
+                             ? "; install the HIP runtime of ROCm 6 or later, or set ROCM_PATH to its folder"
+                             : "";
+    void *library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
+    if (!library) {
+        /* A path names a file that exists, so its failure tells more than that of a bare name. */
+        if (search->problem.status == IDEM_OK || strchr(file, '/'))
+            error_set(&search->problem, IDEM_ERR_DEVICE, "no %s driver: %s%s", maker, dlerror(), remedy);
+        return false;
     }
-    if (err) *err = problem;
+    const char *missing = resolve(search->driver, library);
+    if (missing)
+        error_set(&search->problem, IDEM_ERR_DEVICE, "the %s driver is too old (%s lacks %s)%s", maker, file,
+                  missing, *remedy ? remedy : ": update it");
+    return !missing;
+}
+
+/* Tries each entry of `folder` whose name starts with `prefix`, the highest version first. */
+static bool try_entries(struct search *search, const char *folder, const char *prefix,
+                        bool (*try_entry)(struct search *search, const char *path)) {
+    struct dirent **entries = NULL;
+    int n_entries = scandir(folder, &entries, NULL, versionsort);
+    bool found = false;
+    for (int i = n_entries - 1; i >= 0; i--) {
+        const char *name = entries[i]->d_name;
+        char path[PATH_MAX];
+        if (!found && strncmp(name, prefix, strlen(prefix)) == 0 &&
+            snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path)
+            found = try_entry(search, path);
+        free(entries[i]);
+    }
+    free(entries);
+    return found;
+}
+
+/* A minimal install has only the names with a version. */
+static bool try_library_folder(struct search *search, const char *folder) {
+    return try_entries(search, folder, "libamdhip64.so", try_library);
+}
+
+static bool try_prefix(struct search *search, const char *prefix) {
+    char folder[PATH_MAX];
+    return snprintf(folder, sizeof folder, "%s/lib", prefix) < (int)sizeof folder &&
+           try_library_folder(search, folder);
+}
+
+/* The libraries are in ROOT/lib or, from ROCm 7.14 on, in ROOT/core-VERSION/lib. */
+static bool try_rocm(struct search *search, const char *root) {
+    return try_prefix(search, root) || try_entries(search, root, "core", try_prefix);
+}
+
+/* The loader's own path comes first. ROCm's installer leaves its folders off that. */
+static bool find_hip(struct search *search) {
+    const char *root = secure_getenv("ROCM_PATH");
+    return try_library(search, "libamdhip64.so") || try_library(search, "libamdhip64.so.7") ||
+           try_library(search, "libamdhip64.so.6") || (root && *root && try_rocm(search, root)) ||
+           try_rocm(search, "/opt/rocm") || try_entries(search, "/opt", "rocm-", try_rocm);
+}
+
+static idem_status find_library(struct driver *driver, idem_error *err) {
+    struct search search = {.driver = driver};
+    if (driver->vendor == VENDOR_AMD ? find_hip(&search) : try_library(&search, "libcuda.so.1"))
+        return IDEM_OK;
+    if (err) *err = search.problem;
     return IDEM_ERR_DEVICE;
 }
+
+/* ---- Using it ---- */
 
 idem_status driver_load(struct driver *driver, enum vendor vendor, idem_error *err) {
     *driver = (struct driver){.vendor = vendor};

@@ -16,9 +16,11 @@ enum {
     DRIVER_OUT_OF_MEMORY = 2,
     DRIVER_NO_DEVICE = 100,
     DEVICE_PROCESSORS = 16,
+    DEVICE_INTEGRATED = 18,
     DEVICE_MAJOR = 75,
     DEVICE_MINOR = 76,
-    DEVICE_SHARED_BYTES = 97, /* the most that a block may ask for */
+    DEVICE_CONCURRENT_MANAGED = 89, /* 0 on WSL and Tegra */
+    DEVICE_SHARED_BYTES = 97,       /* the most that a block may ask for */
     FUNCTION_SHARED_BYTES = 8,
     STREAM_NON_BLOCKING = 1,
     EVENT_UNTIMED = 2,
@@ -29,6 +31,7 @@ enum {
 };
 
 enum {
+    HIP_DEVICE_INTEGRATED = 16,
     HIP_DEVICE_PROCESSORS = 63, /* workgroup processors, of two compute units each */
     HIP_DEVICE_SHARED_BYTES = 74
 };

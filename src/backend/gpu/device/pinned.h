@@ -20,9 +20,15 @@ void pinned_touch(uint8_t *host, size_t n_bytes, struct pool *pool);
 void pinned_release(uint8_t *host, size_t n_bytes); /* accepts NULL; nothing in it may still be pinned */
 
 /* Pins part of a reservation, which shares no page with another pinned part, and returns its address for
- * kernels. NULL after a failure, which the card keeps. One copy cannot span two parts. */
+ * kernels. One copy cannot span two parts. NULL if the system refuses, which is no failure of the card. */
 uint8_t *card_pin(struct card *card, uint8_t *host, size_t n_bytes);
 /* Waits for the card's stream first. Any other must be idle. */
 void card_unpin(struct card *card, uint8_t *host);
+
+/* Where pinning is rationed, large ranges must leave this much for the transfer buffers and the driver. */
+enum { PINNING_SPARE_BYTES = 128 << 20 };
+
+/* How much of `n_wanted` can be pinned now beside the spare bytes. It finds out by pinning. */
+size_t card_try_pinning(struct card *card, size_t n_wanted);
 
 #endif

@@ -9,6 +9,9 @@
 
 enum { ALIGNMENT = 256 };
 
+static const char UNPINNED_NOTICE[] =
+    "this system pins too little host memory for all the streamed weights, so some take a slower way";
+
 static size_t aligned(size_t n_bytes) { return ROUND_UP(n_bytes, ALIGNMENT); }
 
 struct layer_bytes {
@@ -147,24 +150,36 @@ static void start_pinning(struct pinning *p, struct offloaded_layer *layer) {
     if (!p->has_thread) pin(p);
 }
 
-static idem_status load_layers(struct gpu *gpu, const struct offload_spec *specs, idem_error *err) {
+/* Pins the layers in turn until the system refuses one. */
+static idem_status pack_and_pin(struct gpu *gpu, const struct offload_spec *specs, bool may_pin,
+                                idem_error *err) {
     struct offload *s = gpu->offload;
     struct narrowing narrowing = {.type = gpu->base.activation_type};
     TRY(pack_layer(gpu, &specs[0], &s->layers[0], &narrowing, err));
     for (int i = 0; i < s->n_layers; i++) {
         struct pinning pinning = {.card = &gpu->card};
-        start_pinning(&pinning, &s->layers[i]);
+        if (may_pin) start_pinning(&pinning, &s->layers[i]);
         idem_status status = i + 1 < s->n_layers
                                  ? pack_layer(gpu, &specs[i + 1], &s->layers[i + 1], &narrowing, err)
                                  : IDEM_OK;
         if (pinning.has_thread) pthread_join(pinning.thread, NULL);
         TRY(status);
-        if (!s->layers[i].mapped)
-            return FAIL(err, gpu->card.failure.status, "%s (after %s of the %s of streamed weights)",
-                        gpu->card.failure.message, size_text((size_t)(s->layers[i].host - s->host)).text,
-                        size_text(s->host_bytes).text);
+        may_pin = s->layers[i].mapped != NULL;
     }
+    if (!may_pin && !gpu->base.notice) gpu->base.notice = UNPINNED_NOTICE;
     return gpu_end_packing(gpu, &narrowing, err);
+}
+
+/* Weights can do without pinning. So where it is rationed, they leave the spare bytes, and they leave all of
+ * it if there are mapped KV pages, which later cards have yet to pin. */
+static idem_status load_layers(struct gpu *gpu, const struct offload_spec *specs, idem_error *err) {
+    struct card *card = &gpu->card;
+    if (!card->rations_pinning) return pack_and_pin(gpu, specs, true, err);
+    void *spare = NULL;
+    bool may_pin = !gpu->has_mapped_pages && card->driver.host_alloc(&spare, PINNING_SPARE_BYTES, 0) == 0;
+    idem_status status = pack_and_pin(gpu, specs, may_pin, err);
+    if (may_pin) card->driver.host_free(spare);
+    return status;
 }
 
 /* Until anything is known, the first experts are as good as any. */

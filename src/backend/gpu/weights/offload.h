@@ -1,9 +1,10 @@
-/* Layers whose weights stay in pinned host memory.
+/* Layers whose weights stay in host memory, which is pinned as far as the system allows.
  *
  * They take turns at two buffers on the card: while one layer works from its buffer, a second stream fills
  * the other for the next. A buffer holds a layer's matrices, and then those of its experts that are not
  * cached. A pass of many rows has all those experts copied. A short one lets a kernel fetch just the ones
- * that it routes to (kernels/args/expert_cache.h). */
+ * that it routes to (kernels/args/expert_cache.h). Kernels cannot read a layer that is not pinned, so there
+ * the host waits for the list of those experts, and copies them. */
 #ifndef IDEM_BACKEND_GPU_WEIGHTS_OFFLOAD_H
 #define IDEM_BACKEND_GPU_WEIGHTS_OFFLOAD_H
 
@@ -14,7 +15,7 @@ enum { N_BUFFERS = 2 };
 
 struct offloaded_layer {
     uint8_t *host;         /* the matrices, then every expert */
-    const uint8_t *mapped; /* the same for kernels; NULL until it is pinned */
+    const uint8_t *mapped; /* the same for kernels; NULL unless it is pinned */
     size_t host_bytes, matrix_bytes;
     uint8_t *buffer;
     struct matrix *matrices;
@@ -42,14 +43,14 @@ struct offload {
     struct expert_usage *known_usages; /* if so, the host's copy from its start */
 };
 
-/* offloading.c */
+/* offload.c */
 struct offload_bytes gpu_offload_bytes(const struct backend *backend, const struct offload_spec *specs,
                                        int n_layers);
 idem_status gpu_offload_open(struct backend *backend, const struct offload_spec *specs, int n_layers,
                              idem_error *err);
 void gpu_offload_close(struct backend *backend);
 
-/* streaming_pass.c */
+/* offload_pass.c */
 void gpu_begin_offload(struct gpu *gpu, int n_rows);
 void gpu_enter_layer(struct backend *backend);
 void gpu_leave_layer(struct backend *backend);

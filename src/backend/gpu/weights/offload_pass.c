@@ -86,6 +86,16 @@ static void move_records(struct gpu *gpu, const char *stage, const struct record
                 (struct launch){"expert_cache:move_records", args.n_blocks, .threads = MOVE_THREADS}, &args);
 }
 
+static void fetch_unpinned(struct gpu *gpu) {
+    const struct offload *s = gpu->offload;
+    struct record_moves fetches = {0};
+    backend_mark(&gpu->base, "experts fetch");
+    card_download(&gpu->card, &fetches, &s->traffic->fetches, sizeof fetches);
+    for (int i = 0; i < fetches.count; i++)
+        card_upload(&gpu->card, fetches.list[i].to, fetches.list[i].from,
+                    s->layers[s->current].experts.record_bytes);
+}
+
 void gpu_fetch_experts(struct gpu *gpu, int n_rows) {
     const struct offload *s = gpu->offload;
     const struct offloaded_layer *layer = &s->layers[s->current];
@@ -94,7 +104,7 @@ void gpu_fetch_experts(struct gpu *gpu, int n_rows) {
         .counts = gpu->expert_counts,
         .usage = s->usages + s->current,
         .traffic = s->traffic,
-        .host = layer->mapped + layer->matrix_bytes,
+        .host = (layer->mapped ? layer->mapped : layer->host) + layer->matrix_bytes,
         .slots = layer->slots,
         .buffer = layer->buffer + layer->matrix_bytes,
         .record_bytes = layer->experts.record_bytes,
@@ -107,7 +117,11 @@ void gpu_fetch_experts(struct gpu *gpu, int n_rows) {
     struct launch launch = {"expert_cache:locate_experts", 1, .threads = MAX_EXPERTS,
                             .shared_bytes = sizeof(struct locate_shared)};
     card_launch(&gpu->card, launch, &args);
-    if (!s->copies_experts) move_records(gpu, "experts fetch", &s->traffic->fetches);
+    if (s->copies_experts) return;
+    if (layer->mapped)
+        move_records(gpu, "experts fetch", &s->traffic->fetches);
+    else
+        fetch_unpinned(gpu);
 }
 
 void gpu_admit_experts(struct gpu *gpu) {
