@@ -1,5 +1,6 @@
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "cli/cli.h"
 
@@ -45,11 +46,19 @@ static int run_command(const char *name, char **args, int n_args) {
     return EXIT_SUCCESS;
 }
 
+/* Each file of a model stays open, and a split one may have more than the usual soft limit of 1024. */
+static void allow_many_files(void) {
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+}
+
 int main(int argc, char **argv) {
     if (argc < 2) {
         print_usage(stderr);
         return EXIT_USAGE;
     }
+    allow_many_files();
     int code = EXIT_SUCCESS;
     if (strcmp(argv[1], "--version") == 0)
         printf("idem %s\n", idem_version());

@@ -1,3 +1,4 @@
+/* A fingerprint reads WEIGHTS-TEXT/nNUMERICS/DEVICE/MATH/kv-KV. Logits depend on all but TEXT. */
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -5,6 +6,16 @@
 
 #include "base/numerics.h"
 #include "engine/devices.h"
+
+/* The code that renders prompts, constrains replies and parses them. It can change without moving a logit. */
+static const char *const TEXT_LIBRARIES[] = {IDEM_VERSION};
+
+static uint64_t hash_text(const idem_model *model) {
+    uint64_t hash = model_text_hash(model);
+    for (size_t i = 0; i < COUNT_OF(TEXT_LIBRARIES); i++)
+        hash = XXH3_64bits_withSeed(TEXT_LIBRARIES[i], strlen(TEXT_LIBRARIES[i]), hash);
+    return hash;
+}
 
 /* What decides the bits is the kind of device that runs each layer. */
 static uint64_t hash_kinds(const struct pipeline *pipeline) {
@@ -29,8 +40,8 @@ static idem_status describe(const idem_model *model, const idem_engine_options *
     }
     uint64_t hash;
     TRY(model_hash(model, backend->pool, &hash, err));
-    snprintf(fingerprint, IDEM_FINGERPRINT_SIZE, "%016" PRIx64 "/n%d/%s/%s/kv-%s", hash, NUMERICS_VERSION,
-             kind, math_name(backend->math), kv_name(backend));
+    snprintf(fingerprint, IDEM_FINGERPRINT_SIZE, "%016" PRIx64 "-%016" PRIx64 "/n%d/%s/%s/kv-%s", hash,
+             hash_text(model), NUMERICS_VERSION, kind, math_name(backend->math), kv_name(backend));
     return IDEM_OK;
 }
 

@@ -28,6 +28,7 @@ enum value_type {
 static const uint8_t VALUE_BYTES[N_VALUE_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 0, 8, 8, 8};
 
 enum { GGUF_MAX_DIMS = 4, DEFAULT_ALIGNMENT = 32, MAX_KEYS = 1 << 16, MAX_TENSORS = 1 << 20 };
+enum { GGML_TYPE_F8_E4M3 = 43 }; /* a byte a value, with no blocks */
 
 /* ggml's names for its type ids, for refusing by name those that idem does not run. */
 static const char *const GGML_TYPE_NAMES[TYPE_ID_LIMIT] = {
@@ -36,25 +37,28 @@ static const char *const GGML_TYPE_NAMES[TYPE_ID_LIMIT] = {
     "IQ2_S", "IQ4_XS", "I8",    "I16",  "I32",  "I64",     "F64",    "IQ1_M",   "BF16",  NULL,     NULL,
     NULL,    "TQ1_0",  "TQ2_0", NULL,   NULL,   NULL,      "MXFP4",  "NVFP4",   "Q1_0",  "Q2_0"};
 
-struct key {
+struct gguf_key {
     struct gguf_string name;
     enum value_type type; /* of its elements */
     bool is_array;
     size_t count;
-    const uint8_t *values; /* checked to lie in the file */
+    const uint8_t *values; /* checked to lie in key_bytes */
+    bool is_read;
 };
 
 struct gguf {
     const char *path;
-    struct key *keys; /* sorted by name */
+    uint8_t *key_bytes;    /* a copy of the file's start, which cannot change after it has been checked */
+    struct gguf_key *keys; /* sorted by name */
     size_t n_keys;
 };
 
 /* ---- Parsing ---- */
 
-struct cursor {
+struct header_cursor {
     const struct stored_file *file;
-    size_t offset;
+    const uint8_t *bytes; /* the file, or a copy of its start */
+    size_t n_bytes, offset;
     idem_error *err;
 };
 
@@ -64,21 +68,22 @@ static uint64_t load_unsigned(const uint8_t *bytes, size_t n_bytes) {
     return value;
 }
 
-static idem_status damaged(const struct cursor *cursor, const char *what, uint64_t value) {
+static idem_status damaged(const struct header_cursor *cursor, const char *what, uint64_t value) {
     return FAIL(cursor->err, IDEM_ERR_FORMAT,
                 "%s: the header is damaged near byte %zu (%s is %" PRIu64 "); download it again",
                 cursor->file->path, cursor->offset, what, value);
 }
 
-static idem_status check_limit(const struct cursor *cursor, uint64_t count, int limit, const char *what) {
+static idem_status check_limit(const struct header_cursor *cursor, uint64_t count, int limit,
+                               const char *what) {
     if (count <= (uint64_t)limit) return IDEM_OK;
     return FAIL(cursor->err, IDEM_ERR_FORMAT,
                 "%s: the header is over the limit of %d %s; if it is damaged, download it again",
                 cursor->file->path, limit, what);
 }
 
-static idem_status skip(struct cursor *cursor, uint64_t count, size_t item_bytes) {
-    if (count > (cursor->file->map.size - cursor->offset) / item_bytes)
+static idem_status skip(struct header_cursor *cursor, uint64_t count, size_t item_bytes) {
+    if (count > (cursor->n_bytes - cursor->offset) / item_bytes)
         return FAIL(cursor->err, IDEM_ERR_FORMAT,
                     "%s: the file is cut short: its header runs past its end (%zu bytes); download it again",
                     cursor->file->path, cursor->file->map.size);
@@ -86,21 +91,21 @@ static idem_status skip(struct cursor *cursor, uint64_t count, size_t item_bytes
     return check_limit(cursor, cursor->offset, MAX_METADATA_BYTES, "bytes");
 }
 
-static idem_status read_unsigned(struct cursor *cursor, size_t n_bytes, uint64_t *value) {
-    const uint8_t *bytes = cursor->file->map.data + cursor->offset;
+static idem_status read_unsigned(struct header_cursor *cursor, size_t n_bytes, uint64_t *value) {
+    const uint8_t *bytes = cursor->bytes + cursor->offset;
     TRY(skip(cursor, 1, n_bytes));
     *value = load_unsigned(bytes, n_bytes);
     return IDEM_OK;
 }
 
-static idem_status read_string(struct cursor *cursor, struct gguf_string *string) {
+static idem_status read_string(struct header_cursor *cursor, struct gguf_string *string) {
     uint64_t size;
     TRY(read_unsigned(cursor, 8, &size));
-    *string = (struct gguf_string){(const char *)cursor->file->map.data + cursor->offset, size};
+    *string = (struct gguf_string){(const char *)cursor->bytes + cursor->offset, size};
     return skip(cursor, size, 1);
 }
 
-static idem_status read_key(struct cursor *cursor, struct key *key) {
+static idem_status read_key(struct header_cursor *cursor, struct gguf_key *key) {
     uint64_t type, count = 1;
     TRY(read_string(cursor, &key->name));
     TRY(read_unsigned(cursor, 4, &type));
@@ -112,7 +117,7 @@ static idem_status read_key(struct cursor *cursor, struct key *key) {
     if (type >= N_VALUE_TYPES || type == VALUE_ARRAY) return damaged(cursor, "a value's type", type);
     key->type = (enum value_type)type;
     key->count = count;
-    key->values = cursor->file->map.data + cursor->offset;
+    key->values = cursor->bytes + cursor->offset;
     if (type != VALUE_STRING) return skip(cursor, count, VALUE_BYTES[type]);
     struct gguf_string string;
     for (uint64_t i = 0; i < count; i++) TRY(read_string(cursor, &string));
@@ -120,17 +125,24 @@ static idem_status read_key(struct cursor *cursor, struct key *key) {
 }
 
 static int compare_keys(const void *a, const void *b) {
-    struct gguf_string left = ((const struct key *)a)->name, right = ((const struct key *)b)->name;
+    struct gguf_string left = ((const struct gguf_key *)a)->name, right = ((const struct gguf_key *)b)->name;
     if (left.size != right.size) return left.size < right.size ? -1 : 1;
     return memcmp(left.data, right.data, left.size);
 }
 
-static idem_status read_keys(struct cursor *cursor, uint64_t n_keys, struct gguf *gguf) {
+/* Reads the keys once to find their end, and again from a copy. */
+static idem_status read_keys(struct header_cursor *cursor, uint64_t n_keys, struct gguf *gguf) {
     TRY(check_limit(cursor, n_keys, MAX_KEYS, "keys"));
     gguf->keys = calloc(n_keys + 1, sizeof *gguf->keys);
     if (!gguf->keys) return FAIL_NO_MEMORY(cursor->err, gguf->path);
     gguf->n_keys = n_keys;
+    struct header_cursor in_copy = *cursor;
     for (size_t i = 0; i < n_keys; i++) TRY(read_key(cursor, &gguf->keys[i]));
+    gguf->key_bytes = malloc(cursor->offset);
+    if (!gguf->key_bytes) return FAIL_NO_MEMORY(cursor->err, gguf->path);
+    in_copy.bytes = memcpy(gguf->key_bytes, cursor->bytes, cursor->offset);
+    in_copy.n_bytes = cursor->offset;
+    for (size_t i = 0; i < n_keys; i++) TRY(read_key(&in_copy, &gguf->keys[i]));
     qsort(gguf->keys, n_keys, sizeof *gguf->keys, compare_keys);
     for (size_t i = 1; i < n_keys; i++)
         if (!compare_keys(&gguf->keys[i - 1], &gguf->keys[i]))
@@ -145,7 +157,7 @@ struct tensor_entry {
     uint64_t type, offset;
 };
 
-static idem_status read_entry(struct cursor *cursor, struct tensor_entry *entry) {
+static idem_status read_entry(struct header_cursor *cursor, struct tensor_entry *entry) {
     TRY(read_string(cursor, &entry->name));
     TRY(read_unsigned(cursor, 4, &entry->n_dims));
     if (entry->n_dims > GGUF_MAX_DIMS) return damaged(cursor, "a tensor's dimension count", entry->n_dims);
@@ -161,6 +173,14 @@ static idem_status add_tensor(const struct stored_file *file, const struct tenso
     tensor->n_dims = (int)entry->n_dims;
     for (int i = 0; i < tensor->n_dims; i++) tensor->dims[i] = entry->dims[tensor->n_dims - 1 - i];
     uint32_t id = (uint32_t)entry->type;
+    if (id == GGML_TYPE_F8_E4M3) {
+        TRY(stored_tensor_values(tensor, &tensor->n_raw_bytes, err));
+        TRY(stored_tensor_place(tensor, file, data_start, entry->offset, tensor->n_raw_bytes, err));
+        tensor->raw = tensor->data;
+        tensor->data = NULL;
+        memcpy(tensor->type_name, FP8_NAME, sizeof FP8_NAME);
+        return IDEM_OK;
+    }
     if (!type_info(id)) {
         const char *name = id < TYPE_ID_LIMIT && GGML_TYPE_NAMES[id] ? GGML_TYPE_NAMES[id] : "unknown";
         snprintf(tensor->type_name, sizeof tensor->type_name, "%s (id %" PRIu32 ")", name, id);
@@ -172,7 +192,7 @@ static idem_status add_tensor(const struct stored_file *file, const struct tenso
     return stored_tensor_place(tensor, file, data_start, entry->offset, n_bytes, err);
 }
 
-static idem_status read_tensors(struct cursor *cursor, uint64_t n_tensors, const struct gguf *gguf,
+static idem_status read_tensors(struct header_cursor *cursor, uint64_t n_tensors, const struct gguf *gguf,
                                 struct tensor_set *set) {
     int64_t alignment = DEFAULT_ALIGNMENT;
     TRY(gguf_get_int(gguf, "general.alignment", &alignment, cursor->err));
@@ -181,7 +201,7 @@ static idem_status read_tensors(struct cursor *cursor, uint64_t n_tensors, const
     TRY(check_limit(cursor, n_tensors, MAX_TENSORS, "tensors"));
 
     /* Offsets count from after the last entry, so the entries are read twice. */
-    struct cursor ahead = *cursor;
+    struct header_cursor ahead = *cursor;
     struct tensor_entry entry;
     for (uint64_t i = 0; i < n_tensors; i++) TRY(read_entry(&ahead, &entry));
     uint64_t data_start = ROUND_UP(ahead.offset, (uint64_t)alignment);
@@ -193,7 +213,7 @@ static idem_status read_tensors(struct cursor *cursor, uint64_t n_tensors, const
     return IDEM_OK;
 }
 
-static idem_status read_header(struct cursor *cursor, struct gguf *gguf, struct tensor_set *set) {
+static idem_status read_header(struct header_cursor *cursor, struct gguf *gguf, struct tensor_set *set) {
     const struct file_map *map = &cursor->file->map;
     if (memcmp(map->data, "GGUF", MIN(map->size, 4)) != 0)
         return diagnose_kind(gguf->path, map, "a GGUF file", cursor->err);
@@ -219,7 +239,8 @@ idem_status gguf_open_part(const char *path, struct tensor_set *set, struct gguf
     struct gguf *gguf = calloc(1, sizeof *gguf);
     if (!gguf) return FAIL_NO_MEMORY(err, path);
     gguf->path = file.path;
-    idem_status status = read_header(&(struct cursor){.file = &file, .err = err}, gguf, set);
+    idem_status status =
+        read_header(&(struct header_cursor){&file, file.map.data, file.map.size, 0, err}, gguf, set);
     if (status == IDEM_OK)
         *out = gguf;
     else
@@ -230,14 +251,17 @@ idem_status gguf_open_part(const char *path, struct tensor_set *set, struct gguf
 void gguf_close(struct gguf *gguf) {
     if (!gguf) return;
     free(gguf->keys);
+    free(gguf->key_bytes);
     free(gguf);
 }
 
 /* ---- Looking keys up ---- */
 
-static const struct key *find(const struct gguf *gguf, const char *name) {
-    struct key wanted = {.name = {name, strlen(name)}};
-    return bsearch(&wanted, gguf->keys, gguf->n_keys, sizeof wanted, compare_keys);
+static const struct gguf_key *find(const struct gguf *gguf, const char *name) {
+    struct gguf_key wanted = {.name = {name, strlen(name)}};
+    struct gguf_key *found = bsearch(&wanted, gguf->keys, gguf->n_keys, sizeof wanted, compare_keys);
+    if (found) found->is_read = true;
+    return found;
 }
 
 static idem_status wrong_kind(const struct gguf *gguf, const char *key, const char *kind, idem_error *err) {
@@ -245,7 +269,7 @@ static idem_status wrong_kind(const struct gguf *gguf, const char *key, const ch
 }
 
 /* False unless the element is an integer that fits. */
-static bool load_int(const struct key *key, size_t index, int64_t *value) {
+static bool load_int(const struct gguf_key *key, size_t index, int64_t *value) {
     if (key->type == VALUE_F32 || key->type == VALUE_F64 || key->type == VALUE_STRING) return false;
     uint64_t bits = load_unsigned(key->values + index * VALUE_BYTES[key->type], VALUE_BYTES[key->type]);
     switch (key->type) {
@@ -263,6 +287,15 @@ static struct gguf_string load_string(const uint8_t *bytes) {
 
 const char *gguf_path(const struct gguf *gguf) { return gguf->path; }
 
+bool gguf_next_unread(const struct gguf *gguf, size_t *place, struct gguf_string *name) {
+    while (*place < gguf->n_keys) {
+        const struct gguf_key *key = &gguf->keys[(*place)++];
+        *name = key->name;
+        if (!key->is_read) return true;
+    }
+    return false;
+}
+
 bool gguf_has(const struct gguf *gguf, const char *key) { return find(gguf, key) != NULL; }
 
 idem_status gguf_require(const struct gguf *gguf, const char *key, idem_error *err) {
@@ -271,14 +304,14 @@ idem_status gguf_require(const struct gguf *gguf, const char *key, idem_error *e
 }
 
 idem_status gguf_get_int(const struct gguf *gguf, const char *key, int64_t *value, idem_error *err) {
-    const struct key *found = find(gguf, key);
+    const struct gguf_key *found = find(gguf, key);
     if (found && (found->is_array || !load_int(found, 0, value)))
         return wrong_kind(gguf, key, "an integer below 2^63", err);
     return IDEM_OK;
 }
 
 idem_status gguf_get_float(const struct gguf *gguf, const char *key, double *value, idem_error *err) {
-    const struct key *found = find(gguf, key);
+    const struct gguf_key *found = find(gguf, key);
     if (!found) return IDEM_OK;
     if (found->is_array) return wrong_kind(gguf, key, "a number", err);
     int64_t integer;
@@ -298,7 +331,7 @@ idem_status gguf_get_float(const struct gguf *gguf, const char *key, double *val
 
 idem_status gguf_get_string(const struct gguf *gguf, const char *key, struct gguf_string *value,
                             idem_error *err) {
-    const struct key *found = find(gguf, key);
+    const struct gguf_key *found = find(gguf, key);
     if (!found) return IDEM_OK;
     if (found->is_array || found->type != VALUE_STRING) return wrong_kind(gguf, key, "a string", err);
     *value = load_string(found->values);
@@ -309,7 +342,7 @@ idem_status gguf_get_ints(const struct gguf *gguf, const char *key, int64_t **va
                           idem_error *err) {
     *values = NULL;
     *n_values = 0;
-    const struct key *found = find(gguf, key);
+    const struct gguf_key *found = find(gguf, key);
     if (!found || !found->count) return IDEM_OK;
     int64_t *list = calloc(found->count, sizeof *list);
     if (!list) return FAIL_NO_MEMORY(err, key);
@@ -327,7 +360,7 @@ idem_status gguf_get_strings(const struct gguf *gguf, const char *key, struct gg
                              size_t *n_values, idem_error *err) {
     *values = NULL;
     *n_values = 0;
-    const struct key *found = find(gguf, key);
+    const struct gguf_key *found = find(gguf, key);
     if (!found || !found->count) return IDEM_OK;
     if (found->type != VALUE_STRING) return wrong_kind(gguf, key, "a list of strings", err);
     struct gguf_string *list = calloc(found->count, sizeof *list);

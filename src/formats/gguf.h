@@ -4,11 +4,11 @@
 
 #include "formats/tensor_set.h"
 
-/* The keys of one file. They point into its mapping, so they must not outlive the tensor set. */
+/* The keys of one file, for one thread. They must not outlive the tensor set. */
 struct gguf;
 
 struct gguf_string {
-    const char *data; /* in the mapping: no NUL follows, and it may not be UTF-8 */
+    const char *data; /* until gguf_close: no NUL follows, and it may not be UTF-8 */
     size_t size;
 };
 
@@ -36,6 +36,9 @@ idem_status gguf_get_ints(const struct gguf *gguf, const char *key, int64_t **va
                           idem_error *err);
 idem_status gguf_get_strings(const struct gguf *gguf, const char *key, struct gguf_string **values,
                              size_t *n_values, idem_error *err);
+
+/* Visits the keys that no call above has looked up. *place starts at 0. */
+bool gguf_next_unread(const struct gguf *gguf, size_t *place, struct gguf_string *name);
 
 bool gguf_string_is(struct gguf_string string, const char *text);
 

@@ -8,13 +8,13 @@
 
 enum { MAX_PARTS = UINT16_MAX, SUFFIX_BYTES = sizeof "-00001-of-00003.gguf" - 1 };
 
-struct split {
+struct split_keys {
     int64_t index; /* from 0 */
     int64_t n_parts, n_tensors;
 };
 
-static idem_status read_split(const struct gguf *gguf, struct split *split, idem_error *err) {
-    *split = (struct split){.index = -1, .n_tensors = -1};
+static idem_status read_split(const struct gguf *gguf, struct split_keys *split, idem_error *err) {
+    *split = (struct split_keys){.index = -1, .n_tensors = -1};
     TRY(gguf_get_int(gguf, "split.count", &split->n_parts, err));
     if (split->n_parts == 0 || split->n_parts == 1) return IDEM_OK; /* merging leaves 0 */
     TRY(gguf_get_int(gguf, "split.no", &split->index, err));
@@ -32,7 +32,7 @@ static void write_suffix(char suffix[SUFFIX_BYTES + 1], int64_t index, int64_t n
     snprintf(suffix, SUFFIX_BYTES + 1, "-%05d-of-%05d.gguf", (uint16_t)(index + 1), (uint16_t)n_parts);
 }
 
-static idem_status check_name(const char *path, const struct split *split, idem_error *err) {
+static idem_status check_name(const char *path, const struct split_keys *split, idem_error *err) {
     char suffix[SUFFIX_BYTES + 1];
     write_suffix(suffix, split->index, split->n_parts);
     size_t size = strlen(path);
@@ -42,13 +42,13 @@ static idem_status check_name(const char *path, const struct split *split, idem_
                 path, suffix);
 }
 
-static idem_status open_part(const char *path, const struct split *expected, struct tensor_set *set,
+static idem_status open_part(const char *path, const struct split_keys *expected, struct tensor_set *set,
                              struct gguf **out, idem_error *err) {
     if (!path_exists(path))
         return FAIL(err, IDEM_ERR_IO,
                     "%s: no such file; the model is split, and all %" PRId64 " parts must be in one folder",
                     path, expected->n_parts);
-    struct split split;
+    struct split_keys split;
     TRY(gguf_open_part(path, set, out, err));
     TRY(read_split(*out, &split, err));
     if (split.index == expected->index && split.n_parts == expected->n_parts &&
@@ -60,7 +60,7 @@ static idem_status open_part(const char *path, const struct split *expected, str
 }
 
 /* *keys holds the part at `given_path`, and is replaced by the first part. */
-static idem_status open_other_parts(const char *given_path, struct split given, struct tensor_set *set,
+static idem_status open_other_parts(const char *given_path, struct split_keys given, struct tensor_set *set,
                                     struct gguf **keys, idem_error *err) {
     TRY(check_name(given_path, &given, err));
     char *path = strdup(given_path);
@@ -70,7 +70,7 @@ static idem_status open_other_parts(const char *given_path, struct split given, 
         if (i == given.index) continue;
         write_suffix(path + strlen(path) - SUFFIX_BYTES, i, given.n_parts);
         struct gguf *part = NULL;
-        status = open_part(path, &(struct split){i, given.n_parts, given.n_tensors}, set, &part, err);
+        status = open_part(path, &(struct split_keys){i, given.n_parts, given.n_tensors}, set, &part, err);
         gguf_close(i ? part : *keys);
         if (!i) *keys = part;
     }
@@ -84,7 +84,7 @@ static idem_status open_other_parts(const char *given_path, struct split given, 
 }
 
 static idem_status open_all(const char *path, struct tensor_set *set, struct gguf **out, idem_error *err) {
-    struct split split;
+    struct split_keys split;
     TRY(gguf_open_part(path, set, out, err));
     TRY(read_split(*out, &split, err));
     if (split.n_parts > 1) TRY(open_other_parts(path, split, set, out, err));

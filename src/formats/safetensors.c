@@ -81,9 +81,13 @@ static idem_status parse_header(const struct stored_file *file, json_t **header,
         return FAIL(err, IDEM_ERR_FORMAT,
                     "%s: the file is cut short: its header runs past its end (%zu bytes); download it again",
                     file->path, file->map.size);
+    /* The parser reads its text more than once, so it gets a copy that cannot change. */
+    char *text = malloc(n_bytes + 1);
+    if (!text) return FAIL_NO_MEMORY(err, file->path);
+    memcpy(text, file->map.data + LENGTH_BYTES, n_bytes);
     struct json_problem problem;
-    *header = json_read((const char *)file->map.data + LENGTH_BYTES, n_bytes, JSON_REJECT_DUPLICATES, "null",
-                        &problem);
+    *header = json_read(text, n_bytes, JSON_REJECT_DUPLICATES, "null", &problem);
+    free(text);
     if (json_is_object(*header)) return IDEM_OK;
     if (problem.error.status == IDEM_ERR_MEMORY) return FAIL_NO_MEMORY(err, file->path);
     return FAIL(err, IDEM_ERR_FORMAT, "%s: the header is damaged (%s); download it again", file->path,
@@ -171,6 +175,13 @@ static idem_status add_shards(const char *directory, const char *index_path, str
     return status;
 }
 
+static bool starts_with(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
+
+const char *safetensors_unwrap(const char *name) {
+    while (starts_with(name, "model.") || starts_with(name, "language_model.")) name = strchr(name, '.') + 1;
+    return name;
+}
+
 /* The tensors' names give away what config.json may be silent about. */
 static idem_status refuse_other_checkpoints(const char *directory, const struct tensor_set *set,
                                             idem_error *err) {
@@ -184,7 +195,8 @@ static idem_status refuse_other_checkpoints(const char *directory, const struct 
     size_t n_draft = 0, n_vision = 0;
     for (size_t i = 0; i < set->n_tensors; i++) {
         const char *name = set->tensors[i].name, *suffix = strrchr(name, '.');
-        bool draft = !strncmp(name, "mtp.", 4), vision = strstr(name, "visual.");
+        bool draft = starts_with(safetensors_unwrap(name), "mtp.");
+        bool vision = starts_with(safetensors_unwrap(name), "visual.");
         n_draft += draft;
         n_vision += vision;
         bool is_exempt = draft || vision || strstr(name, ".ngram_embedding."); /* that table may be FP8 */

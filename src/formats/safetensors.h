@@ -15,4 +15,7 @@ idem_status safetensors_open_file(const char *path, struct tensor_set *set, idem
  * Release *shards with json_decref, after a failure too. */
 idem_status safetensors_read_index(const char *index_path, json_t **shards, idem_error *err);
 
+/* A tensor's name without the "model." and "language_model." that wrappers put before it, in any number. */
+const char *safetensors_unwrap(const char *name);
+
 #endif

@@ -38,19 +38,20 @@ idem_status tensor_set_add(struct tensor_set *set, const struct stored_file *fil
     return IDEM_OK;
 }
 
-static bool count_values(const struct stored_tensor *tensor, uint64_t *n_values) {
+idem_status stored_tensor_values(const struct stored_tensor *tensor, uint64_t *n_values, idem_error *err) {
+    bool overflows = false;
     *n_values = 1;
     for (int i = 0; i < tensor->n_dims; i++)
-        if (__builtin_mul_overflow(*n_values, tensor->dims[i], n_values)) return false;
-    return *n_values <= MAX_TENSOR_VALUES;
+        overflows |= __builtin_mul_overflow(*n_values, tensor->dims[i], n_values);
+    if (!overflows && *n_values <= MAX_TENSOR_VALUES) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_FORMAT, "%s: tensor '%s' has an impossible size; the file is damaged",
+                tensor->path, tensor->name);
 }
 
 idem_status stored_tensor_bytes(const struct stored_tensor *tensor, uint64_t *n_bytes, idem_error *err) {
     const struct type_info *info = type_info(tensor->type);
     uint64_t n_values, n_cols = tensor->n_dims ? tensor->dims[tensor->n_dims - 1] : 1;
-    if (!count_values(tensor, &n_values))
-        return FAIL(err, IDEM_ERR_FORMAT, "%s: tensor '%s' has an impossible size; the file is damaged",
-                    tensor->path, tensor->name);
+    TRY(stored_tensor_values(tensor, &n_values, err));
     if (n_cols % (uint64_t)info->block_values)
         return FAIL(err, IDEM_ERR_FORMAT,
                     "%s: tensor '%s' has rows of %" PRIu64 " values, but %s needs a multiple of %d; the file "
@@ -116,13 +117,31 @@ struct stored_tensor *tensor_set_find(const struct tensor_set *set, const char *
     return bsearch(&key, set->tensors, set->n_tensors, sizeof key, compare_names);
 }
 
-void tensor_set_free(struct tensor_set *set) {
+void tensor_set_forget_tensors(struct tensor_set *set) {
     for (size_t i = 0; i < set->n_tensors; i++) free(set->tensors[i].name);
+    free(set->tensors);
+    *set = (struct tensor_set){.files = set->files, .n_files = set->n_files};
+}
+
+idem_status tensor_set_check_files(const struct tensor_set *set, idem_error *err) {
+    for (size_t i = 0; i < set->n_files; i++) TRY(file_map_check(&set->files[i].map, err));
+    return IDEM_OK;
+}
+
+const struct stored_file *tensor_set_file_at(const struct tensor_set *set, const void *address) {
+    for (size_t i = 0; i < set->n_files; i++) {
+        const struct stored_file *file = &set->files[i];
+        if (file->map.data && (uintptr_t)address - (uintptr_t)file->map.data < file->map.size) return file;
+    }
+    return NULL;
+}
+
+void tensor_set_free(struct tensor_set *set) {
+    tensor_set_forget_tensors(set);
     for (size_t i = 0; i < set->n_files; i++) {
         file_map_close(&set->files[i].map);
         free(set->files[i].path);
     }
-    free(set->tensors);
     free(set->files);
     *set = (struct tensor_set){0};
 }

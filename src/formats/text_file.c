@@ -20,6 +20,7 @@ idem_status text_file_read(const char *path, struct buffer *text, idem_error *er
     struct file_map map;
     TRY(file_map_open(path, &map, err));
     idem_status status = decode(path, &map, text, err);
+    if (file_map_check(&map, err) != IDEM_OK) status = IDEM_ERR_IO;
     file_map_close(&map);
     return status;
 }

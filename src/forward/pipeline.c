@@ -47,8 +47,11 @@ static idem_status take_host_memory(struct pipeline *pipeline, idem_error *err) 
 }
 
 idem_status pipeline_load(struct pipeline *pipeline, idem_error *err) {
-    for (struct rank *rank = pipeline->ranks; rank < pipeline->ranks + pipeline->n_ranks; rank++)
-        TRY(forward_open(&rank->model, rank->backend, &rank->limits, &rank->forward, err));
+    for (struct rank *rank = pipeline->ranks; rank < pipeline->ranks + pipeline->n_ranks; rank++) {
+        idem_status status = forward_open(&rank->model, rank->backend, &rank->limits, &rank->forward, err);
+        TRY(model_check_files(&rank->model, err));
+        TRY(status);
+    }
     if (pipeline->n_ranks == 1) return IDEM_OK;
     TRY(take_host_memory(pipeline, err));
     return pool_open(pipeline->n_ranks, &pipeline->pool, err);

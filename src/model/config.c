@@ -1,7 +1,7 @@
 /* Checks a configuration, wherever it came from, against what idem can run. */
 #include "model/load/load.h"
 
-#include <string.h>
+enum { HC_WIDTH_MULTIPLE = 32 };
 
 idem_status model_add_layers(idem_model *model, int interval, idem_error *err) {
     model->layers = model_alloc(model, (size_t)model->config.n_layers * sizeof *model->layers);
@@ -28,15 +28,14 @@ static idem_status check_width(const char *source, const char *what, int width, 
                 width, multiple);
 }
 
-static idem_status check_attention(const idem_model *model, const char *source, idem_error *err) {
-    const struct attention_shape *shape = &model->config.attention;
+static idem_status check_attention(const struct attention_shape *shape, bool may_be_partial,
+                                   const char *source, idem_error *err) {
     if (shape->head_size != 64 && shape->head_size != 128 && shape->head_size != 256)
         return FAIL(err, IDEM_ERR_UNSUPPORTED, "%s: the attention head size is %d; idem runs 64, 128 and 256",
                     source, shape->head_size);
     if (shape->n_kv_heads < 1 || shape->n_heads % shape->n_kv_heads)
         return FAIL(err, IDEM_ERR_FORMAT, "%s: %d attention heads cannot share %d key-value heads evenly",
                     source, shape->n_heads, shape->n_kv_heads);
-    bool may_be_partial = is_hybrid(model->architecture);
     if (shape->rope_size == shape->head_size ||
         (may_be_partial && shape->rope_size > 0 && shape->rope_size < shape->head_size &&
          shape->rope_size % 16 == 0))
@@ -75,6 +74,7 @@ static idem_status settle_experts(struct model_config *config, const char *sourc
 
 static idem_status settle_hc(struct model_config *config, const char *source, idem_error *err) {
     config->hc.width = config->hidden_size;
+    TRY(check_width(source, "hidden size with hyper-connections", config->hc.width, HC_WIDTH_MULTIPLE, err));
     return check_width(source, "rank of the hyper-connections", config->hc.rank, WIDTH_MULTIPLE, err);
 }
 
@@ -156,29 +156,23 @@ static idem_status settle_context(struct model_config *config, const char *sourc
     return IDEM_OK;
 }
 
-idem_status model_settle_config(idem_model *model, const char *source, double yarn_factor, idem_error *err) {
+idem_status model_settle_config(const struct loader *loader, const char *source, idem_error *err) {
+    const struct architecture *architecture = loader->architecture;
+    idem_model *model = loader->model;
     struct model_config *config = &model->config;
-    config->attention.gated = is_hybrid(model->architecture);
+    config->attention.gated = architecture->is_hybrid;
     if (!(config->epsilon > 0 && config->epsilon < 1))
         return FAIL(err, IDEM_ERR_FORMAT, "%s: the norms' epsilon is %g; it must be between 0 and 1", source,
                     config->epsilon);
     TRY(check_width(source, "hidden size", config->hidden_size, WIDTH_MULTIPLE, err));
     TRY(check_width(source, "feed-forward size", config->ffn_size, WIDTH_MULTIPLE, err));
-    TRY(check_attention(model, source, err));
+    TRY(check_attention(&config->attention, architecture->is_hybrid, source, err));
     TRY(settle_gdn(model, source, err));
-    if (has_experts(model->architecture)) TRY(settle_experts(config, source, err));
-    if (model->architecture == ARCHITECTURE_FLASH_NEXT) {
+    if (architecture->has_experts) TRY(settle_experts(config, source, err));
+    if (architecture->is_qwen4) {
         TRY(settle_hc(config, source, err));
         TRY(check_sparse_attention(&config->attention, source, err));
         TRY(settle_ngrams(model, source, err));
     }
-    return settle_context(config, source, yarn_factor, err);
-}
-
-idem_status refuse_architecture(const char *source, const char *name, idem_error *err) {
-    return FAIL(err, IDEM_ERR_UNSUPPORTED,
-                "%s: the architecture is '%s', and it is not supported in this version; idem runs Qwen3.5, "
-                "3.6 and 3.8 "
-                "(dense and mixtures of experts), Qwen3.8-Flash-Next, and dense Qwen3 and Llama models",
-                source, name);
+    return settle_context(config, source, loader->yarn_factor, err);
 }

@@ -2,29 +2,11 @@
 #include "base/buffer.h"
 #include "hub/hub.h"
 #include "model/load/lora.h"
+#include "model/load/side_files.h"
 #include "text/tokenizer/tokenizer.h"
 
 #include <stdlib.h>
 #include <string.h>
-
-static const char *const ARCHITECTURE_NAMES[] = {[ARCHITECTURE_QWEN35] = "qwen3_5",
-                                                 [ARCHITECTURE_QWEN3] = "qwen3",
-                                                 [ARCHITECTURE_LLAMA] = "llama",
-                                                 [ARCHITECTURE_QWEN35_MOE] = "qwen3_5_moe",
-                                                 [ARCHITECTURE_FLASH_NEXT] = "qwen4_exp"};
-
-struct owned_memory {
-    struct owned_memory *next;
-    max_align_t bytes[];
-};
-
-void *model_alloc(idem_model *model, size_t n_bytes) {
-    struct owned_memory *memory = calloc(1, sizeof *memory + n_bytes);
-    if (!memory) return NULL;
-    memory->next = model->owned;
-    model->owned = memory;
-    return memory->bytes;
-}
 
 static const char *keep_text(idem_model *model, const char *text) {
     char *copy = model_alloc(model, strlen(text) + 1);
@@ -38,9 +20,9 @@ static enum tensor_type largest_type(const uint64_t n_bytes[TYPE_ID_LIMIT]) {
     return (enum tensor_type)largest;
 }
 
-static const char *describe_types(idem_model *model) {
+static const char *describe_types(idem_model *model, const uint64_t n_bytes[TYPE_ID_LIMIT]) {
     uint64_t left[TYPE_ID_LIMIT], total = model->info.weight_bytes;
-    memcpy(left, model->type_bytes, sizeof left);
+    memcpy(left, n_bytes, sizeof left);
     struct buffer text = {0};
     for (enum tensor_type type = largest_type(left); left[type]; type = largest_type(left)) {
         int permille = (int)((left[type] * 1000 + total / 2) / total);
@@ -55,17 +37,18 @@ static const char *describe_types(idem_model *model) {
 
 static void describe_table(const struct ngram_table *table, idem_model_info *info) {
     info->n_ngram_layers++;
-    info->ngram_type = table->is_fp8 ? "F8_E4M3" : type_info(table->shards[0].rows.type)->name;
+    info->ngram_type = table->is_fp8 ? FP8_NAME : type_info(table->shards[0].rows.type)->name;
     for (const struct ngram_shard *shard = table->shards; shard < table->shards + table->n_shards; shard++) {
         info->n_parameters += (uint64_t)shard->rows.n_rows * (uint64_t)shard->rows.n_cols;
-        info->ngram_bytes += (uint64_t)shard->rows.n_rows * ngram_row_bytes(table, shard);
+        info->ngram_bytes += ngram_shard_bytes(table, shard);
     }
 }
 
-static idem_status describe(idem_model *model, const char *name, idem_error *err) {
+static idem_status describe(const struct loader *loader, const char *name, idem_error *err) {
+    idem_model *model = loader->model;
     const struct model_config *config = &model->config;
     idem_model_info *info = &model->info;
-    info->architecture = ARCHITECTURE_NAMES[model->architecture];
+    info->architecture = loader->architecture->name;
     info->has_tokenizer = model->tokenizer;
     info->n_layers = config->n_layers;
     for (int i = 0; i < config->n_layers; i++) {
@@ -86,10 +69,10 @@ static idem_status describe(idem_model *model, const char *name, idem_error *err
     info->expert_size = config->moe.ffn_size;
     info->n_streams = residual_width(config) / config->hidden_size;
     info->attention_budget = config->attention.n_kept_blocks * QSA_BLOCK;
-    for (int type = 0; type < TYPE_ID_LIMIT; type++) info->weight_bytes += model->type_bytes[type];
-    model->weight_type = largest_type(model->type_bytes);
+    for (int type = 0; type < TYPE_ID_LIMIT; type++) info->weight_bytes += loader->type_bytes[type];
+    model->weight_type = largest_type(loader->type_bytes);
     info->name = keep_text(model, name);
-    info->types = describe_types(model);
+    info->types = describe_types(model, loader->type_bytes);
     return info->name && info->types ? IDEM_OK : FAIL_NO_MEMORY(err, "the model's description");
 }
 
@@ -108,43 +91,59 @@ void model_set_tokenizer(idem_model *model, struct tokenizer *tokenizer) {
     model->info.chat_template = tokenizer_note(tokenizer, NOTE_TEMPLATE);
 }
 
-static idem_status load_path(const char *path, double yarn_factor, idem_model *model, idem_error *err) {
+static idem_status load_path(struct loader *loader, const char *path, idem_error *err) {
+    idem_model *model = loader->model;
     model->info.path = keep_text(model, path);
     if (!model->info.path) return FAIL_NO_MEMORY(err, "the model's description");
-    if (path_is_directory(path)) return load_directory(path, yarn_factor, model, err);
     const char *extension = strrchr(path, '.');
-    if (path_exists(path) && extension && (!strcmp(extension, ".safetensors") || !strcmp(extension, ".json")))
+    if (path_is_directory(path))
+        TRY(load_directory(loader, path, err));
+    else if (path_exists(path) && extension &&
+             (!strcmp(extension, ".safetensors") || !strcmp(extension, ".json")))
         return FAIL(err, IDEM_ERR_ARGUMENT, "%s: only one file of a model; give the directory that holds it",
                     path);
-    return load_gguf(path, yarn_factor, model, err);
+    else
+        TRY(load_gguf(loader, path, err));
+    return hash_decision_head(path, &model->decision_head_hash, err);
 }
 
-static idem_status load_named(const char *name, const idem_model_options *options, idem_model *model,
+static idem_status load_named(struct loader *loader, const char *name, const idem_model_options *options,
                               idem_error *err) {
     if (!path_exists(name) && strstr(name, "://"))
         return FAIL(err, IDEM_ERR_ARGUMENT,
                     "%s: an address; give the hub name, as owner/repo or owner/repo:Q8_0", name);
-    if (path_exists(name) || !hub_is_name(name)) return load_path(name, options->yarn_factor, model, err);
+    if (path_exists(name) || !hub_is_name(name)) return load_path(loader, name, err);
     char *path;
     idem_error cause;
     idem_status status = hub_fetch(name, options, &path, &cause);
     if (status != IDEM_OK)
         return FAIL(err, status, "%s: no such file or directory, and fetching it as a hub name failed: %s",
                     name, cause.message);
-    status = load_path(path, options->yarn_factor, model, err);
+    status = load_path(loader, path, err);
     free(path);
     return status;
 }
 
+static idem_status fill_model(struct loader *loader, const char *name, const idem_model_options *options,
+                              idem_error *err) {
+    if (options->lora) TRY(adapter_open(options->lora, &loader->adapter, err));
+    TRY(loader->model->info.random ? load_random(loader, name, err) : load_named(loader, name, options, err));
+    if (loader->adapter) TRY(adapter_refuse_leftovers(loader->adapter, err));
+    return describe(loader, name, err);
+}
+
 static idem_status load(const char *name, const idem_model_options *options, idem_model *model,
                         idem_error *err) {
-    idem_status status = options->lora ? adapter_open(options->lora, &model->adapter, err) : IDEM_OK;
-    if (status == IDEM_OK)
-        status = model->info.random ? load_random(name, options->yarn_factor, model, err)
-                                    : load_named(name, options, model, err);
-    if (status == IDEM_OK && model->adapter) status = adapter_refuse_leftovers(model->adapter, err);
-    adapter_close(model->adapter);
-    model->adapter = NULL;
+    model->storage = calloc(1, sizeof *model->storage);
+    if (!model->storage) return FAIL_NO_MEMORY(err, "the model");
+    struct loader loader = {model, .yarn_factor = options->yarn_factor, .stored = &model->storage->stored};
+    idem_status status = fill_model(&loader, name, options, err);
+    /* A file that changed meanwhile is the cause of whatever else went wrong. */
+    if (loader.adapter && adapter_check_file(loader.adapter, err) != IDEM_OK) status = IDEM_ERR_IO;
+    if (model_check_files(model, err) != IDEM_OK) status = IDEM_ERR_IO;
+    tensor_set_forget_tensors(loader.stored);
+    adapter_close(loader.adapter);
+    pool_close(loader.pool);
     return status;
 }
 
@@ -161,7 +160,6 @@ static idem_status open_model(const char *name, bool random, const idem_model_op
     if (!model) return FAIL_NO_MEMORY(err, "the model");
     model->info.random = random;
     idem_status status = load(name, &chosen, model, err);
-    if (status == IDEM_OK) status = describe(model, name, err);
     if (status == IDEM_OK)
         *out = model;
     else
@@ -182,12 +180,7 @@ idem_status idem_model_open_random(const char *shape, const idem_model_options *
 void idem_model_close(idem_model *model) {
     if (!model) return;
     tokenizer_close(model->tokenizer);
-    tensor_set_free(&model->stored);
-    while (model->owned) {
-        struct owned_memory *next = model->owned->next;
-        free(model->owned);
-        model->owned = next;
-    }
+    model_storage_close(model->storage);
     free(model);
 }
 

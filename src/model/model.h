@@ -3,7 +3,6 @@
 #define IDEM_MODEL_MODEL_H
 
 #include "backend/backend.h"
-#include "formats/tensor_set.h"
 #include "model/ngram.h"
 
 struct rope_config {
@@ -79,28 +78,12 @@ struct layer_weights {
     struct ngram_table *ngrams;
 };
 
-enum architecture {
-    ARCHITECTURE_QWEN35,
-    ARCHITECTURE_QWEN3,
-    ARCHITECTURE_LLAMA,
-    ARCHITECTURE_QWEN35_MOE,
-    ARCHITECTURE_FLASH_NEXT
-};
-
-/* The families with GDN layers, which also share gated attention, partial rope and zero-centred norms. */
-static inline bool is_hybrid(enum architecture architecture) {
-    return architecture != ARCHITECTURE_QWEN3 && architecture != ARCHITECTURE_LLAMA;
-}
-static inline bool has_experts(enum architecture architecture) {
-    return architecture == ARCHITECTURE_QWEN35_MOE || architecture == ARCHITECTURE_FLASH_NEXT;
-}
-
 enum { MAX_STOP_IDS = 16 };
 
-struct adapter;
 struct tokenizer;
-struct owned_memory;
+struct model_storage;
 
+/* A plain view, which may be copied: `storage` and `tokenizer` belong to the model that was opened. */
 struct idem_model {
     idem_model_info info;
     struct model_config config;
@@ -109,23 +92,27 @@ struct idem_model {
     bool tied;                    /* head equals embedding */
     struct layer_weights final;   /* the head reads the residual as a mixer does, and these are the weights */
     enum tensor_type weight_type; /* holds most of the bytes, n-gram tables aside */
-    struct tokenizer *tokenizer;  /* NULL if the files have none */
 
-    /* The rest is private to loading. */
-    enum architecture architecture;
-    int32_t stop_ids[MAX_STOP_IDS]; /* from generation_config.json; the tokenizer knows the others */
+    struct tokenizer *tokenizer;    /* NULL if the files have none */
+    int32_t stop_ids[MAX_STOP_IDS]; /* those that the files list; the tokenizer knows the others */
     int n_stop_ids;
-    struct tensor_set stored;
-    struct adapter *adapter; /* only while the weights are filled in; may be NULL */
-    struct owned_memory *owned;
-    uint64_t type_bytes[TYPE_ID_LIMIT];
+    uint64_t decision_head_hash; /* of the side file that the server reads; 0 without one */
+
+    struct model_storage *storage;
 };
 
 /* Generation chooses among the ids below this: the rest of the head is padding. */
 int model_sampled_ids(const idem_model *model);
 bool model_is_stop_token(const idem_model *model, int32_t id);
-/* Hashes all that decides the logits: the configuration and every weight, though of a large n-gram table only
- * a sample. Independent of the pool's size. */
+
+/* Fails, naming the file, if one that holds weights may have changed since the model was opened. Whatever
+ * was computed from the weights counts only once this has passed. It takes a system call for each file. */
+idem_status model_check_files(const idem_model *model, idem_error *err);
+
+/* Hashes all that decides the logits: the configuration and every weight. Independent of the pool's size. */
 idem_status model_hash(const idem_model *model, struct pool *pool, uint64_t *hash, idem_error *err);
+/* Hashes all else in the model that reaches a reply: how text becomes tokens, and the defaults of a request.
+ */
+uint64_t model_text_hash(const idem_model *model);
 
 #endif

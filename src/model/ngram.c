@@ -1,10 +1,10 @@
 #include "model/ngram.h"
 
-#include <math.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/half.h"
+#include "formats/quant/fp8.h"
 
 enum { TOKENS_PER_TASK = 8, CACHE_LINE = 64 };
 
@@ -44,7 +44,7 @@ void ngram_find_rows(const struct ngram_config *config, const struct ngram_table
     }
 }
 
-struct lookup {
+struct ngram_lookup {
     const struct ngram_config *config;
     const struct ngram_table *table;
     const struct batch *batch;
@@ -70,7 +70,8 @@ static struct stored_row locate(const struct ngram_table *table, int64_t row) {
     return (struct stored_row){bytes, n_bytes, shard->rows.type};
 }
 
-static void locate_token(const struct lookup *lookup, int batch_row, struct stored_row out[MAX_NGRAM_HEADS]) {
+static void locate_token(const struct ngram_lookup *lookup, int batch_row,
+                         struct stored_row out[MAX_NGRAM_HEADS]) {
     const struct span *span = span_of_row(lookup->batch, batch_row);
     int64_t rows[MAX_NGRAM_HEADS] = {0};
     ngram_find_rows(lookup->config, lookup->table, lookup->sequences[span - lookup->batch->spans],
@@ -79,13 +80,13 @@ static void locate_token(const struct lookup *lookup, int batch_row, struct stor
         out[head] = locate(lookup->table, rows[head]);
 }
 
-static int end_of_task(const struct lookup *lookup, int task) {
+static int end_of_task(const struct ngram_lookup *lookup, int task) {
     return MIN((task + 1) * TOKENS_PER_TASK, lookup->batch->n_rows);
 }
 
 static void prefetch_tokens(void *context, int task, int thread) {
     (void)thread;
-    const struct lookup *lookup = context;
+    const struct ngram_lookup *lookup = context;
     size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);
     for (int token = task * TOKENS_PER_TASK; token < end_of_task(lookup, task); token++) {
         struct stored_row rows[MAX_NGRAM_HEADS];
@@ -101,24 +102,18 @@ static void prefetch_tokens(void *context, int task, int thread) {
 void ngram_prefetch(const struct ngram_config *config, const struct ngram_table *table,
                     const struct batch *batch, const int32_t *const *sequences, struct pool *pool) {
     if (table->shards[0].rows.n_windows) return;
-    pool_run(pool, prefetch_tokens, &(struct lookup){config, table, batch, sequences, .out = NULL},
+    pool_run(pool, prefetch_tokens, &(struct ngram_lookup){config, table, batch, sequences, .out = NULL},
              CEIL_DIV(batch->n_rows, TOKENS_PER_TASK));
-}
-
-/* Its bits, moved up by 7, are those of an f16 that is 256 times smaller. It has no infinity. */
-static float e4m3_to_f32(uint8_t code) {
-    if ((code & 0x7F) == 0x7F) return NAN;
-    return 256 * f16_to_f32((uint16_t)((code & 0x80) << 8 | (code & 0x7F) << 7));
 }
 
 static void decode_row(const struct ngram_table *table, struct stored_row row, int width, float *values) {
     if (table->is_fp8)
-        for (int i = 0; i < width; i++) values[i] = e4m3_to_f32(row.bytes[i]) * table->scale;
+        for (int i = 0; i < width; i++) values[i] = fp8_to_f32(row.bytes[i]) * table->scale;
     else
         type_decode(row.type, row.bytes, (size_t)(width / type_info(row.type)->block_values), values);
 }
 
-static void embed_row(const struct lookup *lookup, struct stored_row row, void *out) {
+static void embed_row(const struct ngram_lookup *lookup, struct stored_row row, void *out) {
     int width = lookup->config->row_width;
     float values[MAX_NGRAM_WIDTH];
     decode_row(lookup->table, row, width, lookup->type == TYPE_F32 ? out : values);
@@ -131,7 +126,7 @@ static void embed_row(const struct lookup *lookup, struct stored_row row, void *
 
 static void embed_tokens(void *context, int task, int thread) {
     (void)thread;
-    const struct lookup *lookup = context;
+    const struct ngram_lookup *lookup = context;
     int n_heads = ngram_heads(lookup->config);
     size_t out_bytes = type_bytes(lookup->type, (size_t)lookup->config->row_width);
     for (int token = task * TOKENS_PER_TASK; token < end_of_task(lookup, task); token++) {
@@ -148,6 +143,6 @@ static void embed_tokens(void *context, int task, int thread) {
 void ngram_embed(const struct ngram_config *config, const struct ngram_table *table,
                  const struct batch *batch, const int32_t *const *sequences, struct pool *pool,
                  enum tensor_type type, void *out) {
-    pool_run(pool, embed_tokens, &(struct lookup){config, table, batch, sequences, type, out},
+    pool_run(pool, embed_tokens, &(struct ngram_lookup){config, table, batch, sequences, type, out},
              CEIL_DIV(batch->n_rows, TOKENS_PER_TASK));
 }

@@ -43,6 +43,9 @@ static inline int64_t ngram_table_rows(const struct ngram_table *table) {
 static inline size_t ngram_row_bytes(const struct ngram_table *table, const struct ngram_shard *shard) {
     return table->is_fp8 ? (size_t)shard->rows.n_cols : tensor_row_bytes(&shard->rows);
 }
+static inline size_t ngram_shard_bytes(const struct ngram_table *table, const struct ngram_shard *shard) {
+    return (size_t)shard->rows.n_rows * ngram_row_bytes(table, shard);
+}
 
 /* The multipliers and heads that the model's makers derive for its first table. The heads' numbers of rows
  * are the primes from `base` up, and it returns their sum. */

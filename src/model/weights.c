@@ -3,25 +3,26 @@
 
 /* The first failure is kept, and later requests do nothing. */
 struct filler {
-    idem_model *model;
+    struct loader *loader;
+    idem_model *model; /* the loader's */
     const struct weight_source *source;
     int layer;
     idem_status status;
     idem_error *err;
 };
 
-static void count(idem_model *model, enum tensor_type type, struct weight weight) {
+static void count(struct loader *loader, enum tensor_type type, struct weight weight) {
     size_t n_values = (size_t)weight.n_rows * (size_t)weight.n_cols;
-    model->info.n_parameters += n_values;
-    model->type_bytes[type] += type_bytes(type, n_values);
+    loader->model->info.n_parameters += n_values;
+    loader->type_bytes[type] += type_bytes(type, n_values);
 }
 
 static void take_tensor(struct filler *filler, struct weight weight, struct tensor *out) {
     if (filler->status != IDEM_OK) return;
     filler->status = filler->source->matrix(filler->source->context, weight, out, filler->err);
-    if (filler->status == IDEM_OK && filler->model->adapter)
-        filler->status = adapter_merge(filler->model->adapter, filler->model, weight, out, filler->err);
-    if (filler->status == IDEM_OK) count(filler->model, out->type, weight);
+    if (filler->status == IDEM_OK && filler->loader->adapter)
+        filler->status = adapter_merge(filler->loader, weight, out, filler->err);
+    if (filler->status == IDEM_OK) count(filler->loader, out->type, weight);
 }
 
 static void add_part(struct filler *filler, struct matrix_spec *spec, enum role role, int n_rows,
@@ -42,7 +43,7 @@ static float *take_rows(struct filler *filler, enum role role, int n_rows, int n
     float *values = take_memory(filler, (size_t)n_rows * (size_t)n_cols * sizeof *values);
     if (!values) return NULL;
     filler->status = filler->source->vector(filler->source->context, weight, values, filler->err);
-    count(filler->model, TYPE_F32, weight);
+    count(filler->loader, TYPE_F32, weight);
     return values;
 }
 
@@ -82,7 +83,7 @@ static void fill_attention(struct filler *filler, struct layer_weights *layer) {
     add_part(filler, in, ROLE_K, shape->n_kv_heads * shape->head_size, hidden);
     add_part(filler, in, ROLE_V, shape->n_kv_heads * shape->head_size, hidden);
     add_part(filler, &layer->matrices[MIXER_OUT], ROLE_ATTENTION_OUT, hidden, attention_output_width(shape));
-    if (filler->model->architecture == ARCHITECTURE_LLAMA) return;
+    if (!filler->loader->architecture->has_head_norms) return;
     layer->vectors[Q_NORM] = take_vector(filler, ROLE_Q_NORM, shape->head_size);
     layer->vectors[K_NORM] = take_vector(filler, ROLE_K_NORM, shape->head_size);
     if (!shape->n_kept_blocks) return;
@@ -190,9 +191,10 @@ static void fill_layer(struct filler *filler, struct layer_weights *layer) {
         fill_swiglu(filler, layer, ROLE_FFN_GATE, ROLE_FFN_UP, ROLE_FFN_DOWN);
 }
 
-idem_status model_fill_weights(idem_model *model, const struct weight_source *source, idem_error *err) {
+idem_status model_fill_weights(struct loader *loader, const struct weight_source *source, idem_error *err) {
+    idem_model *model = loader->model;
     const struct model_config *config = &model->config;
-    struct filler filler = {.model = model, .source = source, .layer = -1, .err = err};
+    struct filler filler = {loader, model, .source = source, .layer = -1, .err = err};
     add_part(&filler, &model->embedding, ROLE_EMBEDDING, config->n_vocab, config->hidden_size);
     if (model->tied)
         model->head = model->embedding;

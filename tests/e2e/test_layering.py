@@ -26,7 +26,7 @@ LAYERS = {
     "src/backend/cpu": [*BACKEND, "backend/cpu/"],
     "src/backend/gpu": [*BACKEND, "backend/gpu/", "cuda_images.inc", "amd_images.inc"],
     "src/backend": [*BACKEND, "backend/cpu/cpu.h", "backend/gpu/gpu.h"],
-    "src/model": [*MODEL, "hub/hub.h"],
+    "src/model": [*MODEL, "hub/hub.h", "hub/disk.h"],
     "src/forward": [*MODEL, "forward/"],
     "src/engine": [*MODEL, "forward/", "engine/"],
     "src/check": [*MODEL, *BACKEND, "backend/cpu/cpu.h", "forward/", "engine/", "check/"],

@@ -1,7 +1,7 @@
 /* A very small model in both formats, cut at every length of its header and with seeded bytes changed. Each
  * attempt must end in a message, or in a model whose weights lie in the file. Best run under the sanitizers.
  */
-#include "model/model.h"
+#include "model/storage.h"
 #include "support/small_model.h"
 #include "unit.h"
 
@@ -87,7 +87,7 @@ static int tear_down(void **state) {
 }
 
 static void assert_in_file(const idem_model *model, const struct matrix_spec *spec) {
-    const struct file_map *map = &model->stored.files[0].map;
+    const struct file_map *map = &model->storage->stored.files[0].map;
     for (int i = 0; i < spec->n_parts; i++)
         assert_in_range((uintptr_t)spec->parts[i].data, (uintptr_t)map->data,
                         (uintptr_t)map->data + map->size - tensor_bytes(&spec->parts[i]));

@@ -82,10 +82,10 @@ static uint64_t hash_of(const idem_model *model, struct pool *pool) {
     return hash;
 }
 
-/* A table of 1 GiB gives every fourth piece of 64 KiB. */
-static void a_large_table_is_hashed_at_even_steps(void **state) {
+static void every_byte_of_a_large_table_is_hashed(void **state) {
     (void)state;
-    enum { N_BYTES = 1 << 30, PIECE_BYTES = 64 << 10, LAST_PIECE = N_BYTES - 4 * PIECE_BYTES };
+    enum { N_BYTES = 512 << 20 };
+    static const size_t OFFSETS[] = {0, (64 << 10) + 1, N_BYTES / 2 + 100000, N_BYTES - 1};
     uint8_t *bytes = map_zeros(N_BYTES);
     idem_model *model;
     struct pool *pool;
@@ -94,10 +94,12 @@ static void a_large_table_is_hashed_at_even_steps(void **state) {
     struct tensor *rows = &model->layers[1].ngrams->shards->rows;
     *rows = (struct tensor){TYPE_F32, (int)(N_BYTES / tensor_row_bytes(rows)), rows->n_cols, .data = bytes};
     uint64_t before = hash_of(model, pool);
-    bytes[LAST_PIECE + PIECE_BYTES] = 1;
-    assert_int_equal(hash_of(model, pool), before);
-    bytes[LAST_PIECE + PIECE_BYTES - 1] = 1;
-    assert_int_not_equal(hash_of(model, pool), before);
+    for (size_t i = 0; i < COUNT_OF(OFFSETS); i++) {
+        bytes[OFFSETS[i]] = 1;
+        uint64_t after = hash_of(model, pool);
+        assert_int_not_equal(after, before);
+        before = after;
+    }
     pool_close(pool);
     idem_model_close(model);
     munmap(bytes, N_BYTES);
@@ -107,7 +109,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(constants_and_rows_are_the_real_model_s),
         cmocka_unit_test(rows_beyond_four_gibibytes_are_read),
-        cmocka_unit_test(a_large_table_is_hashed_at_even_steps),
+        cmocka_unit_test(every_byte_of_a_large_table_is_hashed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -187,6 +187,7 @@ static idem_status run_tile(struct readout *readout, idem_error *err) {
     for (int i = 0; i < readout->n_rows; i++)
         while (target_of(&readout->reads[i], n_rounds) >= 0) n_rounds++;
     while (n_rounds--) TRY(summarize(readout, logits, n_rounds, err));
+    TRY(model_check_files(readout->model, err));
     for (int i = 0; i < readout->n_rows; i++)
         TRY(deliver(readout, &readout->reads[i], &readout->summaries[i], logits + (size_t)i * stride, err));
     readout->n_rows = readout->n_top = 0;
@@ -239,6 +240,7 @@ static idem_status run_hidden_tile(struct readout *readout, idem_error *err) {
     size_t row_bytes = activation_row_bytes(readout->backend, readout->model->config.hidden_size);
     forward_hidden(readout->forward, readout->rows, readout->n_rows, readout->hidden);
     TRY(wait_for_device(readout->backend, err));
+    TRY(model_check_files(readout->model, err));
     for (int i = 0; i < readout->n_rows; i++)
         deliver_hidden(readout, &readout->reads[i], readout->hidden + (size_t)i * row_bytes);
     readout->n_rows = 0;

@@ -5,29 +5,13 @@
 #include "formats/safetensors.h"
 #include "model/load/load.h"
 #include "model/load/sampling.h"
+#include "model/load/side_files.h"
 #include "text/tokenizer/tokenizer.h"
 
 #include <dirent.h>
 #include <stdlib.h>
 
 enum { REQUIRED = -1 };
-
-static const struct family {
-    const char *model_type;
-    enum architecture architecture;
-    int head_size, n_kv_heads; /* 0 to derive them from the other sizes */
-    int context;
-    double rope_share;
-} FAMILIES[] = {
-    {"qwen3_5", ARCHITECTURE_QWEN35, 256, 4, 32768, 0.25},
-    {"qwen3_5_text", ARCHITECTURE_QWEN35, 256, 4, 32768, 0.25},
-    {"qwen3_5_moe", ARCHITECTURE_QWEN35_MOE, 256, 2, 32768, 0.25},
-    {"qwen3_5_moe_text", ARCHITECTURE_QWEN35_MOE, 256, 2, 32768, 0.25},
-    {"qwen4_exp", ARCHITECTURE_FLASH_NEXT, 256, 2, 32768, 1},
-    {"qwen4_exp_text", ARCHITECTURE_FLASH_NEXT, 256, 2, 32768, 1},
-    {"qwen3", ARCHITECTURE_QWEN3, 128, 0, 32768, 1},
-    {"llama", ARCHITECTURE_LLAMA, 0, 0, 2048, 1},
-};
 
 /* A field that changes the computation unless it has the value that idem assumes. False counts as 0. */
 struct fixed_field {
@@ -40,9 +24,35 @@ static const struct fixed_field FIXED_FIELDS[] = {
     {"attention_bias", 0, "an attention bias"},
     {"mlp_bias", 0, "a feed-forward bias"},
     {"use_sliding_window", 0, "sliding-window attention"},
+    {"is_causal", 1, "bidirectional attention"},
+    {"use_bidirectional_attention", 0, "bidirectional attention"},
+    {"attn_logit_softcapping", 0, "a cap on attention scores"},
+    {"final_logit_softcapping", 0, "a cap on the logits"},
+    {"logit_scale", 1, "a scale on the logits"},
+    {"rope_interleaved", 0, "rope on neighbouring values"},
+    {"decoder_sparse_step", 1, "dense layers among those with experts"},
     {"linear_conv_kernel_dim", GDN_CONV_TAPS, "a convolution of other than 4 taps"},
     {"linear_key_head_dim", GDN_HEAD_SIZE, "a linear-attention head size other than 128"},
     {"linear_value_head_dim", GDN_HEAD_SIZE, "a linear-attention head size other than 128"},
+};
+
+/* The implementations of Qwen3.5 disagree on whether these count, and no release of it sets them. */
+static const struct fixed_field FIXED_QWEN35_FIELDS[] = {
+    {"attn_output_gate", 1, "attention without its gate"},
+    {"norm_topk_prob", 1, "experts' weights that are not renormalized"},
+};
+
+/* Fields that change the computation unless they are empty. */
+static const struct {
+    const char *key, *feature;
+} REFUSED_FIELDS[] = {
+    {"mlp_only_layers", "dense layers among those with experts"},
+    {"per_layer_config", "settings that differ by layer"},
+    {"dual_chunk_attention_config", "dual chunk attention"},
+    {"compression_config", "compressed weights"},
+    {"transform_config", "weights that are stored after a rotation"},
+    {"transformers_weights", "a file of weights under another name"},
+    {"auto_map", "Python code of the model's own"},
 };
 
 static const struct fixed_field FIXED_NEXT_FIELDS[] = {
@@ -61,23 +71,24 @@ static const struct fixed_field FIXED_YARN_FIELDS[] = {
     {"mscale_all_dim", 0, "a custom YaRN attention factor"},    /* without it, mscale is ignored */
 };
 
-struct fields {
+struct config_fields {
     const json_t *object; /* may be NULL */
     const char *path;
     idem_error *err;
 };
 
 /* NULL for a field that is absent or null. */
-static const json_t *get(const struct fields *fields, const char *key) {
+static const json_t *get(const struct config_fields *fields, const char *key) {
     const json_t *value = json_object_get(fields->object, key);
     return json_is_null(value) ? NULL : value;
 }
 
-static idem_status wrong_kind(const struct fields *fields, const char *key, const char *kind) {
+static idem_status wrong_kind(const struct config_fields *fields, const char *key, const char *kind) {
     return FAIL(fields->err, IDEM_ERR_FORMAT, "%s: '%s' must be %s", fields->path, key, kind);
 }
 
-static idem_status get_size(const struct fields *fields, const char *key, int fallback, int high, int *out) {
+static idem_status get_size(const struct config_fields *fields, const char *key, int fallback, int high,
+                            int *out) {
     const json_t *value = get(fields, key);
     if (!value && fallback == REQUIRED)
         return FAIL(fields->err, IDEM_ERR_FORMAT, "%s: '%s' is missing", fields->path, key);
@@ -89,34 +100,43 @@ static idem_status get_size(const struct fields *fields, const char *key, int fa
     return IDEM_OK;
 }
 
-/* These three leave *out as it was if the field is absent. */
-static idem_status get_number(const struct fields *fields, const char *key, double *out) {
+/* These four leave *out as it was if the field is absent. */
+static idem_status get_number(const struct config_fields *fields, const char *key, double *out) {
     const json_t *value = get(fields, key);
     if (value && !json_is_number(value)) return wrong_kind(fields, key, "a number");
     if (value) *out = json_number_value(value);
     return IDEM_OK;
 }
 
-static idem_status get_text(const struct fields *fields, const char *key, const char **out) {
+static idem_status get_text(const struct config_fields *fields, const char *key, const char **out) {
     const json_t *value = get(fields, key);
     if (value && !json_is_string(value)) return wrong_kind(fields, key, "a string");
     if (value) *out = json_string_value(value);
     return IDEM_OK;
 }
 
-static idem_status get_object(const struct fields *fields, const char *key, struct fields *out) {
+static idem_status get_flag(const struct config_fields *fields, const char *key, bool *out) {
+    const json_t *value = get(fields, key);
+    if (value && !json_is_boolean(value)) return wrong_kind(fields, key, "true or false");
+    if (value) *out = json_is_true(value);
+    return IDEM_OK;
+}
+
+static idem_status get_object(const struct config_fields *fields, const char *key,
+                              struct config_fields *out) {
     const json_t *value = get(fields, key);
     if (value && !json_is_object(value)) return wrong_kind(fields, key, "an object");
     if (json_object_size(value)) out->object = value;
     return IDEM_OK;
 }
 
-static idem_status refuse_field(const struct fields *fields, const char *key, const char *feature) {
+static idem_status refuse_field(const struct config_fields *fields, const char *key, const char *feature) {
     return FAIL(fields->err, IDEM_ERR_UNSUPPORTED,
                 "%s: '%s' asks for %s, which is not supported in this version", fields->path, key, feature);
 }
 
-static idem_status check_fixed(const struct fields *fields, const struct fixed_field *fixed, size_t n_fixed) {
+static idem_status check_fixed(const struct config_fields *fields, const struct fixed_field *fixed,
+                               size_t n_fixed) {
     for (size_t i = 0; i < n_fixed; i++) {
         const json_t *value = get(fields, fixed[i].key);
         if (!value) continue;
@@ -127,11 +147,17 @@ static idem_status check_fixed(const struct fields *fields, const struct fixed_f
     return IDEM_OK;
 }
 
-static idem_status check_features(const struct fields *fields, enum architecture architecture) {
+static bool is_empty(const json_t *value) {
+    return !value || (json_is_array(value) && !json_array_size(value)) ||
+           (json_is_object(value) && !json_object_size(value));
+}
+
+static idem_status check_features(const struct config_fields *fields,
+                                  const struct architecture *architecture) {
     const json_t *quantization = get(fields, "quantization_config");
     const char *method = json_string_value(json_object_get(quantization, "quant_method"));
     /* An n-gram table may be FP8. Any other tensor of that type is refused when it is reached. */
-    bool may_be_sound = architecture == ARCHITECTURE_FLASH_NEXT && method && !strcmp(method, "fp8");
+    bool may_be_sound = architecture->is_qwen4 && method && !strcmp(method, "fp8");
     if ((quantization && !may_be_sound) || get(fields, "quantization")) {
         return FAIL(
             fields->err, IDEM_ERR_UNSUPPORTED,
@@ -142,53 +168,62 @@ static idem_status check_features(const struct fields *fields, enum architecture
     TRY(get_text(fields, "hidden_act", &activation));
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
         return refuse_field(fields, "hidden_act", "an activation other than silu");
-    if (json_array_size(get(fields, "mlp_only_layers")))
-        return refuse_field(fields, "mlp_only_layers", "dense layers among those with experts");
+    for (size_t i = 0; i < COUNT_OF(REFUSED_FIELDS); i++)
+        if (!is_empty(get(fields, REFUSED_FIELDS[i].key)))
+            return refuse_field(fields, REFUSED_FIELDS[i].key, REFUSED_FIELDS[i].feature);
+    if (architecture->is_hybrid && !architecture->is_qwen4)
+        TRY(check_fixed(fields, FIXED_QWEN35_FIELDS, COUNT_OF(FIXED_QWEN35_FIELDS)));
     return check_fixed(fields, FIXED_FIELDS, COUNT_OF(FIXED_FIELDS));
 }
 
-static idem_status read_family(const struct fields *root, const struct family **out) {
+static bool is_named(const struct architecture *architecture, const char *model_type) {
+    size_t n_bytes = strlen(architecture->name);
+    if (strncmp(model_type, architecture->name, n_bytes) != 0) return false;
+    return !model_type[n_bytes] || (architecture->is_hybrid && !strcmp(model_type + n_bytes, "_text"));
+}
+
+static idem_status read_architecture(const struct config_fields *root, const struct architecture **out) {
     const char *model_type = NULL;
     TRY(get_text(root, "model_type", &model_type));
     if (!model_type) return FAIL(root->err, IDEM_ERR_FORMAT, "%s: 'model_type' is missing", root->path);
-    for (size_t i = 0; i < COUNT_OF(FAMILIES); i++) {
-        *out = &FAMILIES[i];
-        if (!strcmp(model_type, FAMILIES[i].model_type)) return IDEM_OK;
+    for (int i = 0; i < N_ARCHITECTURES; i++) {
+        *out = &ARCHITECTURES[i];
+        if (is_named(*out, model_type)) return IDEM_OK;
     }
     return refuse_architecture(root->path, excerpt_text(model_type).text, root->err);
 }
 
-static idem_status read_experts(const struct fields *text, enum architecture architecture,
+static idem_status read_experts(const struct config_fields *text, const struct config_defaults *defaults,
                                 struct model_config *config) {
-    bool is_next = architecture == ARCHITECTURE_FLASH_NEXT;
-    TRY(get_size(text, "num_experts", is_next ? 512 : 256, MAX_WIDTH, &config->moe.n_experts));
-    TRY(get_size(text, "num_experts_per_tok", is_next ? 10 : 8, MAX_WIDTH, &config->moe.n_chosen));
+    TRY(get_size(text, "num_experts", defaults->n_experts, MAX_WIDTH, &config->moe.n_experts));
+    TRY(get_size(text, "num_experts_per_tok", defaults->n_chosen_experts, MAX_WIDTH, &config->moe.n_chosen));
     TRY(get_size(text, "moe_intermediate_size", 512, MAX_WIDTH, &config->moe.ffn_size));
     TRY(get_size(text, "shared_expert_intermediate_size", 512, MAX_WIDTH, &config->ffn_size));
-    const json_t *renormalizes = is_next ? get(text, "norm_topk_prob") : NULL;
-    if (renormalizes && !json_is_boolean(renormalizes))
-        return wrong_kind(text, "norm_topk_prob", "true or false");
-    config->moe.softmax_over_all = json_is_false(renormalizes);
+    bool renormalizes = true;
+    TRY(get_flag(text, "norm_topk_prob", &renormalizes));
+    config->moe.softmax_over_all = !renormalizes;
     return IDEM_OK;
 }
 
-static idem_status read_sizes(const struct fields *text, const struct family *family,
+static idem_status read_sizes(const struct config_fields *text, const struct architecture *architecture,
                               struct model_config *config) {
+    const struct config_defaults *defaults = &architecture->defaults;
     struct attention_shape *attention = &config->attention;
     TRY(get_size(text, "num_hidden_layers", REQUIRED, MAX_LAYERS, &config->n_layers));
     TRY(get_size(text, "hidden_size", REQUIRED, MAX_WIDTH, &config->hidden_size));
-    if (has_experts(family->architecture))
-        TRY(read_experts(text, family->architecture, config));
+    if (architecture->has_experts)
+        TRY(read_experts(text, defaults, config));
     else
         TRY(get_size(text, "intermediate_size", REQUIRED, MAX_WIDTH, &config->ffn_size));
     TRY(get_size(text, "vocab_size", REQUIRED, MAX_VOCAB, &config->n_vocab));
-    TRY(get_size(text, "max_position_embeddings", family->context, MAX_CONTEXT, &config->max_context));
+    TRY(get_size(text, "max_position_embeddings", defaults->context, MAX_CONTEXT, &config->max_context));
     TRY(get_size(text, "num_attention_heads", REQUIRED, MAX_HEADS, &attention->n_heads));
-    TRY(get_size(text, "num_key_value_heads", family->n_kv_heads ? family->n_kv_heads : attention->n_heads,
-                 MAX_HEADS, &attention->n_kv_heads));
+    TRY(get_size(text, "num_key_value_heads",
+                 defaults->n_kv_heads ? defaults->n_kv_heads : attention->n_heads, MAX_HEADS,
+                 &attention->n_kv_heads));
     TRY(get_size(text, "head_dim",
-                 family->head_size ? family->head_size : config->hidden_size / attention->n_heads, MAX_WIDTH,
-                 &attention->head_size));
+                 defaults->head_size ? defaults->head_size : config->hidden_size / attention->n_heads,
+                 MAX_WIDTH, &attention->head_size));
     TRY(get_size(text, "linear_num_key_heads", 16, MAX_HEADS, &config->gdn.n_key_heads));
     TRY(get_size(text, "linear_num_value_heads", 32, MAX_HEADS, &config->gdn.n_value_heads));
     double epsilon = 1e-6;
@@ -197,7 +232,7 @@ static idem_status read_sizes(const struct fields *text, const struct family *fa
     return IDEM_OK;
 }
 
-static idem_status read_yarn(const struct fields *text, const struct fields *rope,
+static idem_status read_yarn(const struct config_fields *text, const struct config_fields *rope,
                              struct model_config *config) {
     static const char ORIGINAL[] = "original_max_position_embeddings";
     int *original = &config->rope.original_context;
@@ -210,9 +245,9 @@ static idem_status read_yarn(const struct fields *text, const struct fields *rop
 
 /* Older files keep theta beside a `rope_scaling` object, which replaces `rope_parameters` if both are there.
  */
-static idem_status read_rope(const struct fields *text, const struct family *family,
+static idem_status read_rope(const struct config_fields *text, const struct config_defaults *defaults,
                              struct model_config *config) {
-    struct fields rope = {.path = text->path, .err = text->err};
+    struct config_fields rope = {.path = text->path, .err = text->err};
     TRY(get_object(text, "rope_parameters", &rope));
     TRY(get_object(text, "rope_scaling", &rope));
     if (get(&rope, "full_attention")) return refuse_field(&rope, "rope_parameters", "rope by kind of layer");
@@ -220,7 +255,7 @@ static idem_status read_rope(const struct fields *text, const struct family *fam
     TRY(get_number(text, "rope_theta", &config->rope.theta));
     TRY(get_number(&rope, "rope_theta", &config->rope.theta));
 
-    double share = family->rope_share;
+    double share = defaults->rope_share;
     TRY(get_number(text, "partial_rotary_factor", &share));
     TRY(get_number(&rope, "partial_rotary_factor", &share));
     if (!(share > 0 && share <= 1)) return wrong_kind(text, "partial_rotary_factor", "above 0 and at most 1");
@@ -236,8 +271,9 @@ static idem_status read_rope(const struct fields *text, const struct family *fam
                 excerpt_text(type).text);
 }
 
-static idem_status read_layers(const struct fields *text, idem_model *model) {
-    bool hybrid = is_hybrid(model->architecture);
+static idem_status read_layers(const struct config_fields *text, const struct architecture *architecture,
+                               idem_model *model) {
+    bool hybrid = architecture->is_hybrid;
     int interval = 1;
     if (hybrid) TRY(get_size(text, "full_attention_interval", 4, MAX_LAYERS, &interval));
     TRY(model_add_layers(model, interval, text->err));
@@ -249,7 +285,7 @@ static idem_status read_layers(const struct fields *text, idem_model *model) {
         const char *kind = json_string_value(json_array_get(kinds, (size_t)i));
         if (!kind) return wrong_kind(text, "layer_types", "a list of strings");
         bool is_gdn = hybrid && !strcmp(kind, "linear_attention");
-        bool is_sparse = model->architecture == ARCHITECTURE_FLASH_NEXT &&
+        bool is_sparse = architecture->is_qwen4 &&
                          (!strcmp(kind, "indexed_attention") || !strcmp(kind, "qwen_sparse_attention"));
         if (!is_gdn && !is_sparse && strcmp(kind, "full_attention") != 0)
             return refuse_field(text, "layer_types", excerpt_text(kind).text);
@@ -258,7 +294,7 @@ static idem_status read_layers(const struct fields *text, idem_model *model) {
     return IDEM_OK;
 }
 
-static idem_status read_ngram_sizes(const struct fields *text, struct model_config *config) {
+static idem_status read_ngram_sizes(const struct config_fields *text, struct model_config *config) {
     struct ngram_config *ngrams = &config->ngrams;
     int width;
     TRY(get_size(text, "ngram_size", 3, MAX_HEADS, &ngrams->size));
@@ -276,7 +312,7 @@ static idem_status read_ngram_sizes(const struct fields *text, struct model_conf
     return IDEM_OK;
 }
 
-static idem_status read_ngrams(const struct fields *text, idem_model *model) {
+static idem_status read_ngrams(const struct config_fields *text, idem_model *model) {
     const json_t *layers = get(text, "ple_layer_ids");
     if (layers && !json_is_array(layers)) return wrong_kind(text, "ple_layer_ids", "a list");
     for (size_t i = 0; i < json_array_size(layers); i++) {
@@ -288,39 +324,58 @@ static idem_status read_ngrams(const struct fields *text, idem_model *model) {
     return json_array_size(layers) ? read_ngram_sizes(text, &model->config) : IDEM_OK;
 }
 
-static idem_status read_flash_next(const struct fields *text, idem_model *model) {
+/* Only some implementations of Qwen3.5 read this field, so there it must be the usual gate. */
+static idem_status read_gdn_gate(const struct config_fields *text, const struct architecture *architecture,
+                                 struct gdn_shape *gdn) {
     const char *gate = "silu";
+    TRY(get_text(text, "output_gate_type", &gate));
+    gdn->sigmoid_gate = architecture->is_qwen4 && !strcmp(gate, "sigmoid");
+    if (gdn->sigmoid_gate || !strcmp(gate, "silu") || !strcmp(gate, "swish")) return IDEM_OK;
+    return refuse_field(text, "output_gate_type",
+                        architecture->is_qwen4 ? "a gate other than sigmoid or silu"
+                                               : "a gate other than silu");
+}
+
+static idem_status read_qwen4(const struct config_fields *text, const struct architecture *architecture,
+                              idem_model *model) {
+    const struct config_defaults *defaults = &architecture->defaults;
     int budget;
     TRY(check_fixed(text, FIXED_NEXT_FIELDS, COUNT_OF(FIXED_NEXT_FIELDS)));
     TRY(get_size(text, "hc_lowrank", 320, MAX_WIDTH, &model->config.hc.rank));
-    TRY(get_text(text, "output_gate_type", &gate));
-    model->config.gdn.sigmoid_gate = !strcmp(gate, "sigmoid");
-    if (!model->config.gdn.sigmoid_gate && strcmp(gate, "silu") != 0 && strcmp(gate, "swish") != 0)
-        return refuse_field(text, "output_gate_type", "a gate other than sigmoid or silu");
-    TRY(get_size(text, "indexer_budget", REQUIRED, MAX_CONTEXT, &budget));
+    TRY(get_size(text, "indexer_budget", defaults->attention_budget ? defaults->attention_budget : REQUIRED,
+                 MAX_CONTEXT, &budget));
     TRY(model_set_budget(model, text->path, budget, text->err));
-    return read_ngrams(text, model);
+    return architecture->has_experts ? read_ngrams(text, model) : IDEM_OK;
 }
 
-static idem_status read_model(const struct fields *root, const char *directory, double yarn_factor,
-                              idem_model *model) {
-    const struct family *family;
-    struct fields text = *root;
-    TRY(read_family(root, &family));
-    model->architecture = family->architecture;
+static idem_status read_config(struct loader *loader, const struct config_fields *root, bool *may_tie) {
+    idem_model *model = loader->model;
+    struct config_fields text = *root;
+    TRY(read_architecture(root, &loader->architecture));
+    const struct architecture *architecture = loader->architecture;
     TRY(get_object(root, "text_config", &text));
-    TRY(check_features(root, model->architecture));
-    TRY(check_features(&text, model->architecture));
-    TRY(read_sizes(&text, family, &model->config));
-    TRY(read_rope(&text, family, &model->config));
-    TRY(read_layers(&text, model));
-    if (model->architecture == ARCHITECTURE_FLASH_NEXT) TRY(read_flash_next(&text, model));
-    TRY(model_settle_config(model, root->path, yarn_factor, root->err));
+    TRY(check_features(root, architecture));
+    TRY(check_features(&text, architecture));
+    TRY(read_sizes(&text, architecture, &model->config));
+    TRY(read_rope(&text, &architecture->defaults, &model->config));
+    TRY(read_layers(&text, architecture, model));
+    if (architecture->is_hybrid) TRY(read_gdn_gate(&text, architecture, &model->config.gdn));
+    if (architecture->is_qwen4) TRY(read_qwen4(&text, architecture, model));
+    bool is_root_tied = false, is_text_tied = false;
+    TRY(get_flag(root, "tie_word_embeddings", &is_root_tied));
+    TRY(get_flag(&text, "tie_word_embeddings", &is_text_tied));
+    *may_tie = is_root_tied || is_text_tied;
+    return model_settle_config(loader, root->path, root->err);
+}
 
-    bool may_tie =
-        json_is_true(get(root, "tie_word_embeddings")) || json_is_true(get(&text, "tie_word_embeddings"));
-    TRY(safetensors_open(directory, &model->stored, root->err));
-    TRY(weights_from_safetensors(model, directory, may_tie, root->err));
+static idem_status read_model(struct loader *loader, const struct config_fields *root,
+                              const char *directory) {
+    idem_model *model = loader->model;
+    bool may_tie;
+    TRY(read_config(loader, root, &may_tie));
+    TRY(refuse_side_files(directory, loader->adapter != NULL, root->err));
+    TRY(safetensors_open(directory, loader->stored, root->err));
+    TRY(weights_from_safetensors(loader, directory, may_tie, root->err));
     struct tokenizer *tokenizer;
     TRY(tokenizer_open_directory(directory, model->config.n_vocab, &tokenizer, root->err));
     model_set_tokenizer(model, tokenizer);
@@ -328,7 +383,7 @@ static idem_status read_model(const struct fields *root, const char *directory, 
 }
 
 /* Without a generation_config.json, transformers takes its fields from config.json. */
-static idem_status read_generation(const char *path, const struct fields *config, idem_model *model) {
+static idem_status read_generation(const char *path, const struct config_fields *config, idem_model *model) {
     if (!path_exists(path)) {
         TRY(sampling_from_json(get(config, "text_config"), config->path, model, config->err));
         return sampling_from_json(config->object, config->path, model, config->err);
@@ -355,7 +410,7 @@ static idem_status explain_missing_config(const char *directory, idem_error *err
     return FAIL(err, IDEM_ERR_IO, "%s: the directory has no config.json; %s", directory, advice);
 }
 
-idem_status load_directory(const char *directory, double yarn_factor, idem_model *model, idem_error *err) {
+idem_status load_directory(struct loader *loader, const char *directory, idem_error *err) {
     char *config_path = path_join(directory, "config.json");
     char *generation_path = path_join(directory, "generation_config.json");
     json_t *config = NULL;
@@ -364,9 +419,10 @@ idem_status load_directory(const char *directory, double yarn_factor, idem_model
         status = path_exists(config_path) ? json_file_read(config_path, &config, err)
                                           : explain_missing_config(directory, err);
     if (status == IDEM_OK)
-        status = read_model(&(struct fields){config, config_path, err}, directory, yarn_factor, model);
+        status = read_model(loader, &(struct config_fields){config, config_path, err}, directory);
     if (status == IDEM_OK)
-        status = read_generation(generation_path, &(struct fields){config, config_path, err}, model);
+        status = read_generation(generation_path, &(struct config_fields){config, config_path, err},
+                                 loader->model);
     json_decref(config);
     free(config_path);
     free(generation_path);

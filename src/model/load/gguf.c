@@ -1,6 +1,7 @@
 /* A model from a GGUF file: its keys become the configuration. */
 #include "formats/gguf.h"
 #include "formats/diagnose.h"
+#include "model/load/gguf_keys.h"
 #include "model/load/load.h"
 #include "model/load/sampling.h"
 #include "text/tokenizer/tokenizer.h"
@@ -11,50 +12,8 @@
 
 enum { KEY_BYTES = 96, REQUIRED = -1 };
 
-static const char *const PREFIXES[] = {[ARCHITECTURE_QWEN35] = "qwen35",
-                                       [ARCHITECTURE_QWEN3] = "qwen3",
-                                       [ARCHITECTURE_LLAMA] = "llama",
-                                       [ARCHITECTURE_QWEN35_MOE] = "qwen35moe",
-                                       [ARCHITECTURE_FLASH_NEXT] = "qwen4exp"};
-
-/* Keys that change the computation unless they have the value that idem assumes. */
-struct fixed_key {
-    const char *key;
-    double value;
-    const char *feature;
-};
-
-static const struct fixed_key FIXED_DENSE_KEYS[] = {
-    {"expert_count", 0, "a mixture of experts in this architecture"}};
-
-static const struct fixed_key FIXED_EXPERT_KEYS[] = {
-    {"expert_gating_func", 1, "routing by other than a softmax"},
-    {"expert_weights_scale", 1, "a scale on the experts' weights"},
-    {"leading_dense_block_count", 0, "a dense layer among those with experts"},
-};
-
-static const struct fixed_key FIXED_NEXT_KEYS[] = {
-    {"hyper_connection.count", HC_WIDTH, "other than 4 residual streams"},
-    {"attention.indexer.head_count", QSA_HEADS, "an indexer of other than 4 heads"},
-    {"attention.indexer.key_length", QSA_HEAD_SIZE, "an indexer head size other than 128"},
-};
-
-static const struct fixed_key FIXED_KEYS[] = {
-    {"attention.sliding_window", 0, "sliding-window attention"},
-    {"attention.causal", 1, "bidirectional attention"},
-    {"attention.scale", 0, "a custom attention scale"},
-    {"ssm.conv_kernel", GDN_CONV_TAPS, "a convolution of other than 4 taps"},
-    {"ssm.state_size", GDN_HEAD_SIZE, "a linear-attention head size other than 128"},
-    {"rope.scale_linear", 1, "linear rope scaling"},
-    {"rope.scaling.attn_factor", 1, "a custom rope attention factor"},
-    {"rope.scaling.yarn_attn_factor", 1, "a custom YaRN attention factor"},
-    {"rope.scaling.yarn_ext_factor", 1, "a custom YaRN extrapolation factor"},
-    {"rope.scaling.yarn_log_multiplier", 0, "a custom YaRN attention factor"},
-    {"rope.scaling.yarn_beta_fast", 32, "a custom YaRN ramp"},
-    {"rope.scaling.yarn_beta_slow", 1, "a custom YaRN ramp"},
-};
-
-struct keys {
+struct model_keys {
+    struct loader *loader;
     const struct gguf *gguf;
     const char *path, *prefix;
     idem_error *err;
@@ -64,20 +23,22 @@ struct key_name {
     char text[KEY_BYTES];
 };
 
-static struct key_name full_name(const struct keys *keys, const char *key) {
+static struct key_name full_name(const struct model_keys *keys, const char *key) {
     struct key_name name;
     snprintf(name.text, sizeof name.text, "%s.%s", keys->prefix, key);
     return name;
 }
 
-static idem_status check_range(const struct keys *keys, const char *key, int64_t value, int low, int high) {
+static idem_status check_range(const struct model_keys *keys, const char *key, int64_t value, int low,
+                               int high) {
     if (value >= low && value <= high) return IDEM_OK;
     return FAIL(keys->err, IDEM_ERR_UNSUPPORTED, "%s: key '%s.%s' is %" PRId64 "; idem takes %d to %d",
                 keys->path, keys->prefix, key, value, low, high);
 }
 
 /* A size from 1 to `high`; from 0 if that is the fallback. */
-static idem_status get_size(const struct keys *keys, const char *key, int fallback, int high, int *out) {
+static idem_status get_size(const struct model_keys *keys, const char *key, int fallback, int high,
+                            int *out) {
     struct key_name name = full_name(keys, key);
     int64_t value = fallback;
     if (fallback == REQUIRED) TRY(gguf_require(keys->gguf, name.text, keys->err));
@@ -87,11 +48,11 @@ static idem_status get_size(const struct keys *keys, const char *key, int fallba
     return IDEM_OK;
 }
 
-static idem_status get_number(const struct keys *keys, const char *key, double *value) {
+static idem_status get_number(const struct model_keys *keys, const char *key, double *value) {
     return gguf_get_float(keys->gguf, full_name(keys, key).text, value, keys->err);
 }
 
-static idem_status read_architecture(struct keys *keys, idem_model *model) {
+static idem_status read_architecture(struct model_keys *keys) {
     struct gguf_string name = {0}, kind = {0};
     TRY(gguf_get_string(keys->gguf, "general.type", &kind, keys->err));
     TRY(gguf_get_string(keys->gguf, "general.architecture", &name, keys->err));
@@ -103,33 +64,21 @@ static idem_status read_architecture(struct keys *keys, idem_model *model) {
         return FAIL(keys->err, IDEM_ERR_FORMAT, "%s: an %.*s file, not a model; give the main GGUF file",
                     keys->path, (int)kind.size, kind.data);
     TRY(gguf_require(keys->gguf, "general.architecture", keys->err));
-    for (size_t i = 0; i < COUNT_OF(PREFIXES); i++) {
-        model->architecture = (enum architecture)i;
-        keys->prefix = PREFIXES[i];
-        if (gguf_string_is(name, PREFIXES[i])) return IDEM_OK;
+    for (int i = 0; i < N_ARCHITECTURES; i++) {
+        keys->loader->architecture = &ARCHITECTURES[i];
+        keys->prefix = ARCHITECTURES[i].gguf_name;
+        if (keys->prefix && gguf_string_is(name, keys->prefix)) return IDEM_OK;
     }
     return refuse_architecture(keys->path, excerpt(name.data, name.size).text, keys->err);
 }
 
-static idem_status check_fixed_keys(const struct keys *keys, const struct fixed_key *fixed, size_t n_fixed) {
-    for (size_t i = 0; i < n_fixed; i++) {
-        double value = fixed[i].value;
-        TRY(get_number(keys, fixed[i].key, &value));
-        if (value != fixed[i].value)
-            return FAIL(keys->err, IDEM_ERR_UNSUPPORTED,
-                        "%s: key '%s.%s' is %g: %s is not supported in this version", keys->path,
-                        keys->prefix, fixed[i].key, value, fixed[i].feature);
-    }
-    return IDEM_OK;
-}
-
-static idem_status read_vocab_size(const struct keys *keys, idem_model *model, int n_draft_layers) {
-    if (n_draft_layers && !tensor_set_find(&model->stored, "blk.0.attn_norm.weight") &&
-        !tensor_set_find(&model->stored, "blk.0.hc_attn_norm.weight"))
+static idem_status read_vocab_size(const struct model_keys *keys, idem_model *model, int n_draft_layers) {
+    if (n_draft_layers && !tensor_set_find(keys->loader->stored, "blk.0.attn_norm.weight") &&
+        !tensor_set_find(keys->loader->stored, "blk.0.hc_attn_norm.weight"))
         return FAIL(keys->err, IDEM_ERR_FORMAT,
                     "%s: only a draft layer (mtp side file), not a model; give the main GGUF file",
                     keys->path);
-    const struct stored_tensor *table = tensor_set_find(&model->stored, "token_embd.weight");
+    const struct stored_tensor *table = tensor_set_find(keys->loader->stored, "token_embd.weight");
     if (!table)
         return FAIL(keys->err, IDEM_ERR_FORMAT, "%s: tensor 'token_embd.weight' is missing", keys->path);
     uint64_t n_rows = table->n_dims >= 2 ? table->dims[table->n_dims - 2] : 1;
@@ -141,7 +90,8 @@ static idem_status read_vocab_size(const struct keys *keys, idem_model *model, i
     return IDEM_OK;
 }
 
-static idem_status read_sizes(const struct keys *keys, struct model_config *config, int *n_draft_layers) {
+static idem_status read_sizes(const struct model_keys *keys, struct model_config *config,
+                              int *n_draft_layers) {
     struct attention_shape *attention = &config->attention;
     int n_blocks;
     TRY(get_size(keys, "block_count", REQUIRED, MAX_LAYERS, &n_blocks));
@@ -160,24 +110,23 @@ static idem_status read_sizes(const struct keys *keys, struct model_config *conf
     return IDEM_OK;
 }
 
-static idem_status read_feed_forward(const struct keys *keys, idem_model *model) {
+static idem_status read_feed_forward(const struct model_keys *keys, idem_model *model) {
     struct model_config *config = &model->config;
-    if (!has_experts(model->architecture)) {
-        TRY(check_fixed_keys(keys, FIXED_DENSE_KEYS, COUNT_OF(FIXED_DENSE_KEYS)));
+    if (!keys->loader->architecture->has_experts)
         return get_size(keys, "feed_forward_length", REQUIRED, MAX_WIDTH, &config->ffn_size);
-    }
     int64_t renormalizes = true;
-    TRY(check_fixed_keys(keys, FIXED_EXPERT_KEYS, COUNT_OF(FIXED_EXPERT_KEYS)));
     TRY(get_size(keys, "expert_count", REQUIRED, MAX_WIDTH, &config->moe.n_experts));
     TRY(get_size(keys, "expert_used_count", REQUIRED, MAX_WIDTH, &config->moe.n_chosen));
     TRY(get_size(keys, "expert_feed_forward_length", REQUIRED, MAX_WIDTH, &config->moe.ffn_size));
+    /* The first is Ollama's name. */
+    TRY(gguf_get_int(keys->gguf, full_name(keys, "norm_top_k_prob").text, &renormalizes, keys->err));
     TRY(gguf_get_int(keys->gguf, full_name(keys, "expert_weights_norm").text, &renormalizes, keys->err));
     config->moe.softmax_over_all = !renormalizes;
     return get_size(keys, "expert_shared_feed_forward_length", config->moe.ffn_size, MAX_WIDTH,
                     &config->ffn_size);
 }
 
-static idem_status read_rope(const struct keys *keys, struct rope_config *rope) {
+static idem_status read_rope(const struct model_keys *keys, struct rope_config *rope) {
     *rope = (struct rope_config){.theta = 1e4, .yarn_factor = 1};
     struct gguf_string type = {"linear", strlen("linear")}; /* what a factor alone means */
     double factor = 1;
@@ -194,7 +143,7 @@ static idem_status read_rope(const struct keys *keys, struct rope_config *rope) 
     return get_size(keys, "rope.scaling.original_context_length", 0, MAX_CONTEXT, &rope->original_context);
 }
 
-static idem_status read_gdn(const struct keys *keys, struct gdn_shape *gdn) {
+static idem_status read_gdn(const struct model_keys *keys, struct gdn_shape *gdn) {
     int inner_size;
     int64_t tiled = true;
     TRY(get_size(keys, "ssm.group_count", REQUIRED, MAX_HEADS, &gdn->n_key_heads));
@@ -210,7 +159,7 @@ static idem_status read_gdn(const struct keys *keys, struct gdn_shape *gdn) {
 
 /* A list with a value for each layer, and perhaps for the draft layers too. If the key is absent, or holds
  * one value for all the layers, *is_list is false; that one value is then in values[0]. */
-static idem_status get_per_layer(const struct keys *keys, const char *key, int n_layers,
+static idem_status get_per_layer(const struct model_keys *keys, const char *key, int n_layers,
                                  int64_t values[MAX_LAYERS], bool *is_list) {
     int64_t *list;
     size_t n_values;
@@ -224,14 +173,14 @@ static idem_status get_per_layer(const struct keys *keys, const char *key, int n
 }
 
 /* Ollama's converter lists the count for each layer, with 0 for the GDN ones. */
-static idem_status read_kv_heads(const struct keys *keys, idem_model *model) {
+static idem_status read_kv_heads(const struct model_keys *keys, idem_model *model) {
     static const char KEY[] = "attention.head_count_kv";
     int64_t counts[MAX_LAYERS] = {model->config.attention.n_heads}, n_heads = 0;
     bool is_list;
     TRY(get_per_layer(keys, KEY, model->config.n_layers, counts, &is_list));
     for (int i = 0; i < (is_list ? model->config.n_layers : 1); i++) {
         if (!n_heads) n_heads = counts[i];
-        if (!counts[i] && is_hybrid(model->architecture)) continue;
+        if (!counts[i] && keys->loader->architecture->is_hybrid) continue;
         if (counts[i] != n_heads || !n_heads)
             return FAIL(keys->err, IDEM_ERR_UNSUPPORTED,
                         "%s: key '%s.%s' must give every attention layer the same count, above 0", keys->path,
@@ -246,8 +195,8 @@ static idem_status read_kv_heads(const struct keys *keys, idem_model *model) {
     return IDEM_OK;
 }
 
-static idem_status read_layers(const struct keys *keys, idem_model *model) {
-    if (!is_hybrid(model->architecture)) return model_add_layers(model, 1, keys->err);
+static idem_status read_layers(const struct model_keys *keys, idem_model *model) {
+    if (!keys->loader->architecture->is_hybrid) return model_add_layers(model, 1, keys->err);
     int interval;
     int64_t recurrent[MAX_LAYERS];
     bool is_list;
@@ -259,7 +208,9 @@ static idem_status read_layers(const struct keys *keys, idem_model *model) {
     return read_gdn(keys, &model->config.gdn);
 }
 
-static idem_status read_indexer(const struct keys *keys, idem_model *model) {
+/* With some versions of transformers, llama.cpp's converter writes a ratio of 0 for every layer. The layers
+ * have their indexers all the same, or those tensors will be missed, and Flash-Next's ratio is 4. */
+static idem_status read_indexer(const struct model_keys *keys, idem_model *model) {
     static const char RATIOS[] = "attention.compress_ratios";
     int64_t ratios[MAX_LAYERS] = {QSA_BLOCK};
     bool is_list;
@@ -267,7 +218,7 @@ static idem_status read_indexer(const struct keys *keys, idem_model *model) {
     TRY(get_per_layer(keys, RATIOS, model->config.n_layers, ratios, &is_list));
     for (int i = 0; i < model->config.n_layers; i++) {
         int64_t ratio = ratios[is_list ? i : 0];
-        if (model->layers[i].kind == MIXER_ATTENTION && ratio != QSA_BLOCK)
+        if (model->layers[i].kind == MIXER_ATTENTION && ratio != QSA_BLOCK && ratio != 0)
             return FAIL(keys->err, IDEM_ERR_UNSUPPORTED,
                         "%s: key '%s.%s' is %" PRId64
                         " for layer %d; idem runs indexer blocks of %d tokens only",
@@ -278,7 +229,7 @@ static idem_status read_indexer(const struct keys *keys, idem_model *model) {
 }
 
 /* Counts the integers of a list, and copies as many as there is room for. */
-static idem_status get_list(const struct keys *keys, const char *key, int64_t *values, size_t capacity,
+static idem_status get_list(const struct model_keys *keys, const char *key, int64_t *values, size_t capacity,
                             size_t *n_values) {
     int64_t *list;
     TRY(gguf_get_ints(keys->gguf, full_name(keys, key).text, &list, n_values, keys->err));
@@ -287,8 +238,8 @@ static idem_status get_list(const struct keys *keys, const char *key, int64_t *v
     return IDEM_OK;
 }
 
-static idem_status get_constants(const struct keys *keys, const char *key, int n_wanted, int64_t *values,
-                                 size_t capacity) {
+static idem_status get_constants(const struct model_keys *keys, const char *key, int n_wanted,
+                                 int64_t *values, size_t capacity) {
     size_t n_values;
     TRY(get_list(keys, key, values, capacity, &n_values));
     if (n_values == (size_t)n_wanted) return IDEM_OK;
@@ -297,7 +248,7 @@ static idem_status get_constants(const struct keys *keys, const char *key, int n
                 keys->prefix, key, n_values, n_wanted);
 }
 
-static idem_status read_ngram_table(const struct keys *keys, struct model_config *config,
+static idem_status read_ngram_table(const struct model_keys *keys, struct model_config *config,
                                     struct ngram_table *table) {
     struct ngram_config *ngrams = &config->ngrams;
     TRY(get_size(keys, "ple.ngram_size", REQUIRED, MAX_HEADS, &ngrams->size));
@@ -311,13 +262,13 @@ static idem_status read_ngram_table(const struct keys *keys, struct model_config
     return get_constants(keys, "ple.head_offsets", ngram_heads(ngrams), table->head_starts, MAX_NGRAM_HEADS);
 }
 
-static idem_status read_ngrams(const struct keys *keys, idem_model *model) {
-    for (size_t i = 0; i < model->stored.n_tensors; i++)
-        if (strstr(model->stored.tensors[i].name, "ple_ngram_embd"))
+static idem_status read_ngrams(const struct model_keys *keys, idem_model *model) {
+    for (size_t i = 0; i < keys->loader->stored->n_tensors; i++)
+        if (strstr(keys->loader->stored->tensors[i].name, "ple_ngram_embd"))
             return FAIL(keys->err, IDEM_ERR_UNSUPPORTED,
                         "%s: tensor '%s' shows that a fork of llama.cpp made this file, with an n-gram table "
                         "for each head; use one from llama.cpp's own converter",
-                        keys->path, model->stored.tensors[i].name);
+                        keys->path, keys->loader->stored->tensors[i].name);
     int64_t layer = 0;
     size_t n_layers;
     TRY(get_list(keys, "ple.layers", &layer, 1, &n_layers));
@@ -330,39 +281,38 @@ static idem_status read_ngrams(const struct keys *keys, idem_model *model) {
     return read_ngram_table(keys, &model->config, model->layers[layer].ngrams);
 }
 
-static idem_status read_flash_next(const struct keys *keys, idem_model *model) {
+static idem_status read_flash_next(const struct model_keys *keys, idem_model *model) {
     model->config.gdn.sigmoid_gate = true;
-    TRY(check_fixed_keys(keys, FIXED_NEXT_KEYS, COUNT_OF(FIXED_NEXT_KEYS)));
     TRY(get_size(keys, "hyper_connection.low_rank", REQUIRED, MAX_WIDTH, &model->config.hc.rank));
     TRY(read_indexer(keys, model));
     return read_ngrams(keys, model);
 }
 
-static idem_status read_model(const struct gguf *gguf, double yarn_factor, idem_model *model,
-                              idem_error *err) {
-    struct keys keys = {.gguf = gguf, .path = gguf_path(gguf), .err = err};
+static idem_status read_model(struct loader *loader, const struct gguf *gguf, idem_error *err) {
+    idem_model *model = loader->model;
+    struct model_keys keys = {loader, gguf, gguf_path(gguf), .err = err};
     int n_draft_layers;
-    TRY(read_architecture(&keys, model));
-    TRY(check_fixed_keys(&keys, FIXED_KEYS, COUNT_OF(FIXED_KEYS)));
+    TRY(read_architecture(&keys));
     TRY(read_sizes(&keys, &model->config, &n_draft_layers));
     TRY(read_feed_forward(&keys, model));
     TRY(read_vocab_size(&keys, model, n_draft_layers));
     TRY(read_rope(&keys, &model->config.rope));
     TRY(read_layers(&keys, model));
     TRY(read_kv_heads(&keys, model));
-    if (model->architecture == ARCHITECTURE_FLASH_NEXT) TRY(read_flash_next(&keys, model));
-    TRY(model_settle_config(model, keys.path, yarn_factor, err));
-    TRY(weights_from_gguf(model, keys.path, n_draft_layers, err));
+    if (loader->architecture->is_qwen4) TRY(read_flash_next(&keys, model));
+    TRY(refuse_unread_keys(gguf, keys.prefix, err));
+    TRY(model_settle_config(loader, keys.path, err));
+    TRY(weights_from_gguf(loader, keys.path, n_draft_layers, err));
     struct tokenizer *tokenizer;
     TRY(tokenizer_open_gguf(gguf, model->config.n_vocab, &tokenizer, err));
     model_set_tokenizer(model, tokenizer);
     return sampling_from_gguf(gguf, model, err);
 }
 
-idem_status load_gguf(const char *path, double yarn_factor, idem_model *model, idem_error *err) {
+idem_status load_gguf(struct loader *loader, const char *path, idem_error *err) {
     struct gguf *gguf;
-    TRY(gguf_open(path, &model->stored, &gguf, err));
-    idem_status status = read_model(gguf, yarn_factor, model, err);
+    TRY(gguf_open(path, loader->stored, &gguf, err));
+    idem_status status = read_model(loader, gguf, err);
     gguf_close(gguf);
     return status;
 }

@@ -1,22 +1,37 @@
 /* The steps of loading, which every source of a model (GGUF, a directory, a random shape) takes in order:
- * set model->architecture and model->config, model_add_layers, model_add_ngrams, model_settle_config,
+ * set loader->architecture and model->config, model_add_layers, model_add_ngrams, model_settle_config,
  * model_fill_weights, model_set_tokenizer. */
 #ifndef IDEM_MODEL_LOAD_LOAD_H
 #define IDEM_MODEL_LOAD_LOAD_H
 
-#include "model/model.h"
+#include "model/load/architecture.h"
+#include "model/storage.h"
 
 /* Far above any published model, and low enough that no width overflows an int. */
 enum { MAX_LAYERS = 1024, MAX_HEADS = 1024, MAX_WIDTH = 1 << 18, MAX_VOCAB = 1 << 22 };
 
-/* Each fills a zeroed model, which the caller closes after a failure. yarn_factor is 0 for the model's own.
- */
-idem_status load_gguf(const char *path, double yarn_factor, idem_model *model, idem_error *err);
-idem_status load_directory(const char *directory, double yarn_factor, idem_model *model, idem_error *err);
-idem_status load_random(const char *shape, double yarn_factor, idem_model *model, idem_error *err);
+struct adapter;
 
-/* Zeroed memory that lives as long as the model; NULL if there is none. */
-void *model_alloc(idem_model *model, size_t n_bytes);
+/* What is needed only while a model is being opened. */
+struct loader {
+    idem_model *model;
+    const struct architecture *architecture;
+    double yarn_factor;                 /* 0 for the model's own */
+    struct tensor_set *stored;          /* the model's */
+    struct adapter *adapter;            /* may be NULL */
+    struct pool *pool;                  /* NULL until loader_pool is called */
+    uint64_t type_bytes[TYPE_ID_LIMIT]; /* of the weights so far */
+};
+
+/* Each fills the loader's zeroed model, which the caller closes after a failure. */
+idem_status load_gguf(struct loader *loader, const char *path, idem_error *err);
+idem_status load_directory(struct loader *loader, const char *directory, idem_error *err);
+idem_status load_random(struct loader *loader, const char *shape, idem_error *err);
+
+/* Threads for converting weights, started when they are first needed. */
+static inline idem_status loader_pool(struct loader *loader, idem_error *err) {
+    return loader->pool ? IDEM_OK : pool_open(0, &loader->pool, err);
+}
 
 /* Makes config.n_layers layers, of which every interval-th is attention and the others are GDN. */
 idem_status model_add_layers(idem_model *model, int interval, idem_error *err);
@@ -26,9 +41,7 @@ idem_status model_add_ngrams(idem_model *model, const char *source, int64_t laye
 idem_status model_set_budget(idem_model *model, const char *source, int n_tokens, idem_error *err);
 /* Applies YaRN to config.max_context, and refuses what the back ends cannot run. rope.original_context is 0
  * if the source states none. `source` starts the messages. */
-idem_status model_settle_config(idem_model *model, const char *source, double yarn_factor, idem_error *err);
-/* Always fails, saying what is known of this architecture. */
-idem_status refuse_architecture(const char *source, const char *name, idem_error *err);
+idem_status model_settle_config(const struct loader *loader, const char *source, idem_error *err);
 /* Takes over the tokenizer, which may be NULL, and sets the sampling that goes with its chat template. */
 void model_set_tokenizer(idem_model *model, struct tokenizer *tokenizer);
 
@@ -112,11 +125,12 @@ struct weight_source {
 };
 
 /* Asks the source for every weight that the configuration and model->tied call for. */
-idem_status model_fill_weights(idem_model *model, const struct weight_source *source, idem_error *err);
+idem_status model_fill_weights(struct loader *loader, const struct weight_source *source, idem_error *err);
 
-/* The same from model->stored, which must hold nothing else that bears on the logits. These set model->tied.
+/* The same from loader->stored, which must hold nothing else that bears on the logits. These set model->tied.
  * `may_tie` lets the embedding stand for a head that is not stored. */
-idem_status weights_from_gguf(idem_model *model, const char *path, int n_draft_layers, idem_error *err);
-idem_status weights_from_safetensors(idem_model *model, const char *directory, bool may_tie, idem_error *err);
+idem_status weights_from_gguf(struct loader *loader, const char *path, int n_draft_layers, idem_error *err);
+idem_status weights_from_safetensors(struct loader *loader, const char *directory, bool may_tie,
+                                     idem_error *err);
 
 #endif

@@ -159,9 +159,9 @@ static void name_module(const char *prefix, struct weight weight, char module[MO
         snprintf(module, MODULE_BYTES, "%slayers.%d.%.*s", prefix, weight.layer, length, name);
 }
 
-idem_status adapter_find(struct adapter *adapter, struct weight weight, struct update *update,
+idem_status adapter_find(struct adapter *adapter, struct weight weight, struct lora_update *update,
                          idem_error *err) {
-    *update = (struct update){0};
+    *update = (struct lora_update){0};
     if (weight.role == ROLE_EMBEDDING || !role_name(weight.role)) return IDEM_OK;
     char module[MODULE_BYTES];
     struct stored_tensor *a = NULL, *b = NULL;
@@ -229,10 +229,15 @@ idem_status adapter_open(const char *directory, struct adapter **out, idem_error
     if (!*out) return FAIL_NO_MEMORY(err, "the adapter");
     idem_status status = read_files(*out, directory, err);
     if (status != IDEM_OK) {
+        if (adapter_check_file(*out, err) != IDEM_OK) status = IDEM_ERR_IO;
         adapter_close(*out);
         *out = NULL;
     }
     return status;
+}
+
+idem_status adapter_check_file(const struct adapter *adapter, idem_error *err) {
+    return tensor_set_check_files(&adapter->stored, err);
 }
 
 void adapter_close(struct adapter *adapter) {

@@ -11,10 +11,10 @@
 
 enum { LANES = 32, TASK_ROWS = 64 };
 
-struct merge {
+struct lora_merge {
     const struct gdn_shape *gdn;
     enum role role;
-    const struct update *update;
+    const struct lora_update *update;
     const struct tensor *base;
     int rank, width; /* width: the columns, rounded up to LANES */
     float *a;        /* [rank][width], in the model's order of columns */
@@ -33,7 +33,7 @@ static int untile(const struct gdn_shape *gdn, int index, int first, int size) {
 }
 
 /* Llama's permuted rows and fused tensors have been undone by now. */
-static int adapter_row(const struct merge *merge, int row) {
+static int adapter_row(const struct lora_merge *merge, int row) {
     switch (merge->role) {
     case ROLE_GDN_QKV:
         return untile(merge->gdn, row, 2 * merge->gdn->n_key_heads * GDN_HEAD_SIZE, GDN_HEAD_SIZE);
@@ -44,11 +44,11 @@ static int adapter_row(const struct merge *merge, int row) {
     }
 }
 
-static int adapter_column(const struct merge *merge, int column) {
+static int adapter_column(const struct lora_merge *merge, int column) {
     return merge->role == ROLE_GDN_OUT ? untile(merge->gdn, column, 0, GDN_HEAD_SIZE) : column;
 }
 
-static void decode_a(struct merge *merge) {
+static void decode_a(struct lora_merge *merge) {
     for (int k = 0; k < merge->rank; k++) {
         tensor_decode_row(&merge->update->a, k, merge->scratch);
         for (int j = 0; j < merge->base->n_cols; j++)
@@ -56,7 +56,7 @@ static void decode_a(struct merge *merge) {
     }
 }
 
-static void add_update(const struct merge *merge, const float *b, float *restrict weights) {
+static void add_update(const struct lora_merge *merge, const float *b, float *restrict weights) {
     float scale = merge->update->scale;
     for (int first = 0; first < merge->width; first += LANES) {
         float sums[LANES] = {0};
@@ -86,7 +86,7 @@ static bool encode_row(enum tensor_type type, const float *values, int n_values,
 }
 
 static void merge_rows(void *context, int index, int thread) {
-    struct merge *merge = context;
+    struct lora_merge *merge = context;
     const struct tensor *base = merge->base;
     float *weights = merge->scratch + (size_t)thread * (size_t)(merge->width + merge->rank);
     float *b = weights + merge->width;
@@ -100,9 +100,7 @@ static void merge_rows(void *context, int index, int thread) {
     }
 }
 
-static idem_status run_merge(struct merge *merge, idem_error *err) {
-    struct pool *pool;
-    TRY(pool_open(0, &pool, err));
+static idem_status run_merge(struct lora_merge *merge, struct pool *pool, idem_error *err) {
     merge->a = calloc((size_t)merge->rank * (size_t)merge->width, sizeof(float));
     merge->scratch = calloc((size_t)pool_size(pool) * (size_t)(merge->width + merge->rank), sizeof(float));
     bool allocated = merge->a && merge->scratch && merge->merged;
@@ -112,14 +110,13 @@ static idem_status run_merge(struct merge *merge, idem_error *err) {
     }
     free(merge->a);
     free(merge->scratch);
-    pool_close(pool);
     return allocated ? IDEM_OK : FAIL_NO_MEMORY(err, "the weights that the adapter changes");
 }
 
-idem_status adapter_merge(struct adapter *adapter, idem_model *model, struct weight weight,
-                          struct tensor *tensor, idem_error *err) {
-    struct update update;
-    TRY(adapter_find(adapter, weight, &update, err));
+idem_status adapter_merge(struct loader *loader, struct weight weight, struct tensor *tensor,
+                          idem_error *err) {
+    struct lora_update update;
+    TRY(adapter_find(loader->adapter, weight, &update, err));
     if (!update.stored) return IDEM_OK;
     const char *type = type_info(tensor->type)->name;
     if (!type_is_float(tensor->type))
@@ -127,14 +124,15 @@ idem_status adapter_merge(struct adapter *adapter, idem_model *model, struct wei
             err, IDEM_ERR_UNSUPPORTED,
             "%s: tensor '%s' adapts a weight that is quantized (%s); use the model in BF16, F16 or F32",
             update.stored->path, update.stored->name, type);
-    struct merge merge = {.gdn = &model->config.gdn,
-                          .role = weight.role,
-                          .update = &update,
-                          .base = tensor,
-                          .rank = update.a.n_rows,
-                          .width = ROUND_UP(tensor->n_cols, LANES),
-                          .merged = model_alloc(model, tensor_bytes(tensor))};
-    TRY(run_merge(&merge, err));
+    struct lora_merge merge = {.gdn = &loader->model->config.gdn,
+                               .role = weight.role,
+                               .update = &update,
+                               .base = tensor,
+                               .rank = update.a.n_rows,
+                               .width = ROUND_UP(tensor->n_cols, LANES),
+                               .merged = model_alloc(loader->model, tensor_bytes(tensor))};
+    TRY(loader_pool(loader, err));
+    TRY(run_merge(&merge, loader->pool, err));
     if (merge.not_finite)
         return FAIL(
             err, IDEM_ERR_NOT_FINITE,

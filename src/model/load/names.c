@@ -67,60 +67,80 @@ static const struct {
 
 const char *role_name(enum role role) { return NAMES[role].safetensors; }
 
-/* A tensor that holds two weights end to end. */
+enum { MAX_FUSED = 3 };
+
+/* A tensor that holds several weights end to end. */
 struct fusion {
     const char *safetensors, *gguf; /* NULL where they are never fused */
-    enum role second;
-    int n_first_rows, n_second_rows;
+    struct {
+        enum role role;
+        int n_rows; /* 0 after the last part */
+    } parts[MAX_FUSED];
 };
 
-static struct fusion find_fusion(const struct model_config *config, enum role role) {
-    const struct gdn_shape *gdn = &config->gdn;
-    switch (role) {
-    case ROLE_GDN_QKV:
-    case ROLE_GDN_Z:
-        return (struct fusion){NULL, "attn_qkv_gate.weight", ROLE_GDN_Z, gdn_conv_width(gdn),
-                               gdn_output_width(gdn)};
-    case ROLE_GDN_B:
-    case ROLE_GDN_A:
-        return (struct fusion){NULL, "ssm_beta_alpha.weight", ROLE_GDN_A, gdn->n_value_heads,
-                               gdn->n_value_heads};
-    case ROLE_EXPERT_GATE:
-    case ROLE_EXPERT_UP:
-        return (struct fusion){"mlp.experts.gate_up_proj", "ffn_gate_up_exps.weight", ROLE_EXPERT_UP,
-                               config->moe.ffn_size, config->moe.ffn_size};
-    case ROLE_MIXER_HC_DOWN:
-    case ROLE_MIXER_HC_INJECT:
-        return (struct fusion){NULL, "hc_attn_down_inject.weight", ROLE_MIXER_HC_INJECT, config->hc.rank,
-                               HC_WIDTH};
-    case ROLE_FFN_HC_DOWN:
-    case ROLE_FFN_HC_INJECT:
-        return (struct fusion){NULL, "hc_ffn_down_inject.weight", ROLE_FFN_HC_INJECT, config->hc.rank,
-                               HC_WIDTH};
-    case ROLE_INDEX_Q:
-    case ROLE_INDEX_K:
-        return (struct fusion){"self_attn.indexer.index_qk_proj.weight", NULL, ROLE_INDEX_K,
-                               QSA_HEADS * QSA_HEAD_SIZE, QSA_HEAD_SIZE};
-    default: return (struct fusion){0};
+/* Returns where the role starts in the fused tensor, or -1 if it is no part of it. */
+static int find_part(const struct fusion *fusion, enum role role, int *n_rows) {
+    int first_row = -1;
+    *n_rows = 0;
+    for (int i = 0; i < MAX_FUSED && fusion->parts[i].n_rows; i++) {
+        if (fusion->parts[i].role == role) first_row = *n_rows;
+        *n_rows += fusion->parts[i].n_rows;
     }
+    return first_row;
 }
 
 /* Does nothing without a name. Returns the end of the list. */
-static struct location *add_location(struct location *end, const char *stem, int n_stacked, int n_rows,
-                                     int first_row) {
+static struct weight_location *add_location(struct weight_location *end, const char *stem, int n_stacked,
+                                            int n_rows, int first_row) {
     if (!stem) return end;
-    *end = (struct location){.n_stacked = n_stacked, .n_rows = n_rows, .first_row = first_row};
+    *end = (struct weight_location){.n_stacked = n_stacked, .n_rows = n_rows, .first_row = first_row};
     snprintf(end->stem, sizeof end->stem, "%s", stem);
     return end + 1;
 }
 
-int list_locations(const struct reader *reader, struct weight weight,
-                   struct location locations[MAX_LOCATIONS]) {
-    const struct model_config *config = &reader->model->config;
+static struct weight_location *add_fusions(struct weight_location *end, const struct model_config *config,
+                                           bool is_gguf, enum role role, int n_stacked) {
+    const struct gdn_shape *gdn = &config->gdn;
+    const struct attention_shape *attention = &config->attention;
+    int kv_width = attention->n_kv_heads * attention->head_size, expert_size = config->moe.ffn_size;
+    const struct fusion fusions[] = {
+        {NULL,
+         "attn_qkv_gate.weight",
+         {{ROLE_GDN_QKV, gdn_conv_width(gdn)}, {ROLE_GDN_Z, gdn_output_width(gdn)}}},
+        {NULL, "ssm_beta_alpha.weight", {{ROLE_GDN_B, gdn->n_value_heads}, {ROLE_GDN_A, gdn->n_value_heads}}},
+        {NULL,
+         "attn_qkv.weight",
+         {{ROLE_Q, attention_query_width(attention)}, {ROLE_K, kv_width}, {ROLE_V, kv_width}}},
+        {"mlp.experts.gate_up_proj",
+         "ffn_gate_up_exps.weight",
+         {{ROLE_EXPERT_GATE, expert_size}, {ROLE_EXPERT_UP, expert_size}}},
+        {NULL,
+         "hc_attn_down_inject.weight",
+         {{ROLE_MIXER_HC_DOWN, config->hc.rank}, {ROLE_MIXER_HC_INJECT, HC_WIDTH}}},
+        {NULL,
+         "hc_ffn_down_inject.weight",
+         {{ROLE_FFN_HC_DOWN, config->hc.rank}, {ROLE_FFN_HC_INJECT, HC_WIDTH}}},
+        {"self_attn.indexer.index_qk_proj.weight",
+         NULL,
+         {{ROLE_INDEX_Q, QSA_HEADS * QSA_HEAD_SIZE}, {ROLE_INDEX_K, QSA_HEAD_SIZE}}},
+    };
+    for (const struct fusion *fusion = fusions; fusion < fusions + COUNT_OF(fusions); fusion++) {
+        int n_rows;
+        int first_row = find_part(fusion, role, &n_rows);
+        if (first_row >= 0)
+            return add_location(end, is_gguf ? fusion->gguf : fusion->safetensors, n_stacked, n_rows,
+                                first_row);
+    }
+    return end;
+}
+
+int list_locations(const struct weight_reader *reader, struct weight weight,
+                   struct weight_location locations[MAX_LOCATIONS]) {
+    const struct model_config *config = &reader->loader->model->config;
     enum role role = weight.role;
     bool gguf = reader->format == FORMAT_GGUF;
     int n_stacked = is_routed(role) ? config->moe.n_experts : 1;
-    struct location *end = locations;
+    struct weight_location *end = locations;
     if (gguf) {
         end = add_location(end, NAMES[role].gguf, n_stacked, weight.n_rows, 0);
         end = add_location(end, NAMES[role].gguf_alias, n_stacked, weight.n_rows, 0);
@@ -136,20 +156,18 @@ int list_locations(const struct reader *reader, struct weight weight,
     } else {
         end = add_location(end, NAMES[role].safetensors, 1, weight.n_rows, 0);
     }
-    struct fusion fusion = find_fusion(config, role);
-    end = add_location(end, gguf ? fusion.gguf : fusion.safetensors, n_stacked,
-                       fusion.n_first_rows + fusion.n_second_rows,
-                       role == fusion.second ? fusion.n_first_rows : 0);
+    end = add_fusions(end, config, gguf, role, n_stacked);
     return (int)(end - locations);
 }
 
-struct stored_tensor *find_stored(const struct reader *reader, int layer, const char *stem,
+struct stored_tensor *find_stored(const struct weight_reader *reader, int layer, const char *stem,
                                   char name[NAME_BYTES]) {
-    const char *prefix = strcmp(stem, NAMES[ROLE_HEAD].safetensors) == 0 ? "" : reader->prefix;
+    const char *prefix =
+        strcmp(stem, NAMES[ROLE_HEAD].safetensors) == 0 ? reader->head_prefix : reader->prefix;
     if (layer < 0)
         snprintf(name, NAME_BYTES, "%s%s", prefix, stem);
     else
         snprintf(name, NAME_BYTES, "%s%s.%d.%s", prefix, reader->format == FORMAT_GGUF ? "blk" : "layers",
                  layer, stem);
-    return tensor_set_find(&reader->model->stored, name);
+    return tensor_set_find(reader->loader->stored, name);
 }

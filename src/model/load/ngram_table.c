@@ -3,15 +3,10 @@
 #include "model/load/stored.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
 #define TABLE_STEM "ple.ple_embedding.ngram_embedding."
-
-static bool has_raw_type(const struct stored_tensor *stored, const char *type_name) {
-    return stored->raw && !strcmp(stored->type_name, type_name);
-}
 
 static idem_status check_raw_bytes(const struct stored_tensor *stored, uint64_t n_bytes, idem_error *err) {
     if (stored->n_raw_bytes == n_bytes) return IDEM_OK;
@@ -20,12 +15,12 @@ static idem_status check_raw_bytes(const struct stored_tensor *stored, uint64_t 
                 stored->path, stored->name, stored->n_raw_bytes, n_bytes);
 }
 
-static idem_status read_integers(const struct reader *reader, int layer, const char *stem, int n_values,
-                                 int64_t *values, idem_error *err) {
+static idem_status read_integers(const struct weight_reader *reader, int layer, const char *stem,
+                                 int n_values, int64_t *values, idem_error *err) {
     char name[NAME_BYTES];
     struct stored_tensor *stored = find_stored(reader, layer, stem, name);
     if (!stored) return refuse_missing(reader, name, err);
-    if (!has_raw_type(stored, "I64"))
+    if (!stored->raw || strcmp(stored->type_name, "I64") != 0)
         return FAIL(err, IDEM_ERR_FORMAT, "%s: tensor '%s' must be I64: any other type has lost its digits",
                     stored->path, stored->name);
     TRY(check_shape(stored, 1, 1, n_values, err));
@@ -35,9 +30,9 @@ static idem_status read_integers(const struct reader *reader, int layer, const c
     return IDEM_OK;
 }
 
-static idem_status read_constants(const struct reader *reader, int layer, struct ngram_table *table,
+static idem_status read_constants(const struct weight_reader *reader, int layer, struct ngram_table *table,
                                   idem_error *err) {
-    const struct ngram_config *config = &reader->model->config.ngrams;
+    const struct ngram_config *config = &reader->loader->model->config.ngrams;
     TRY(read_integers(reader, layer, "ple.ple_embedding.layer_multipliers", config->size, table->multipliers,
                       err));
     TRY(read_integers(reader, layer, "ple.ple_embedding.ngram_heads_vocab_sizes", ngram_heads(config),
@@ -46,24 +41,23 @@ static idem_status read_constants(const struct reader *reader, int layer, struct
                          table->head_starts, err);
 }
 
-static idem_status read_scale(const struct reader *reader, int layer, float *scale, idem_error *err) {
+/* GGUF leaves out a scale of 1. */
+static idem_status read_table_scale(const struct weight_reader *reader, int layer, float *scale,
+                                    idem_error *err) {
     char name[NAME_BYTES];
-    struct stored_tensor *stored = find_stored(reader, layer, TABLE_STEM "weight_scale", name);
-    if (!stored) return refuse_missing(reader, name, err);
-    if (!stored->data) return refuse_type(stored, err);
-    TRY(check_shape(stored, 1, 1, 1, err));
-    type_decode(stored->type, stored->data, 1, scale);
-    stored->taken = true;
-    if (isfinite(*scale)) return IDEM_OK;
-    return FAIL(err, IDEM_ERR_FORMAT, "%s: tensor '%s' is not finite; the file is damaged", stored->path,
-                stored->name);
+    bool is_gguf = reader->format == FORMAT_GGUF;
+    struct stored_tensor *stored = is_gguf ? find_stored(reader, -1, GGUF_TABLE_STEM "scale", name)
+                                           : find_stored(reader, layer, TABLE_STEM "weight_scale", name);
+    *scale = 1;
+    if (stored) return read_scale(stored, 1, 0, scale, err);
+    return is_gguf ? IDEM_OK : refuse_missing(reader, name, err);
 }
 
 /* A table that is whole counts as one shard. */
-static struct stored_tensor *find_shard(const struct reader *reader, int layer, int index,
+static struct stored_tensor *find_shard(const struct weight_reader *reader, int layer, int index,
                                         char name[NAME_BYTES]) {
     if (reader->format == FORMAT_GGUF)
-        return index ? NULL : find_stored(reader, -1, "per_layer_token_embd.weight", name);
+        return index ? NULL : find_stored(reader, -1, GGUF_TABLE_STEM "weight", name);
     struct stored_tensor *whole = find_stored(reader, layer, TABLE_STEM "weight", name);
     if (whole) return index ? NULL : whole;
     char stem[STEM_BYTES];
@@ -73,7 +67,7 @@ static struct stored_tensor *find_shard(const struct reader *reader, int layer, 
 
 static idem_status add_shard(struct stored_tensor *stored, int row_width, struct ngram_table *table,
                              idem_error *err) {
-    bool is_fp8 = has_raw_type(stored, "F8_E4M3");
+    bool is_fp8 = stored_is_fp8(stored);
     if (!stored->data && !is_fp8) return refuse_type(stored, err);
     uint64_t n_rows = stored->n_dims >= 2 ? stored->dims[stored->n_dims - 2] : 1;
     if (n_rows > INT32_MAX)
@@ -95,23 +89,23 @@ static idem_status add_shard(struct stored_tensor *stored, int row_width, struct
     return IDEM_OK;
 }
 
-static idem_status read_shards(const struct reader *reader, int layer, struct ngram_table *table,
+static idem_status read_shards(const struct weight_reader *reader, int layer, struct ngram_table *table,
                                idem_error *err) {
     char name[NAME_BYTES];
     int n_shards = 0;
     while (find_shard(reader, layer, n_shards, name)) n_shards++;
     if (!n_shards) return refuse_missing(reader, name, err);
-    table->shards = model_alloc(reader->model, (size_t)n_shards * sizeof *table->shards);
+    table->shards = model_alloc(reader->loader->model, (size_t)n_shards * sizeof *table->shards);
     if (!table->shards) return FAIL_NO_MEMORY(err, "the n-gram table's shards");
     for (int i = 0; i < n_shards; i++)
-        TRY(add_shard(find_shard(reader, layer, i, name), reader->model->config.ngrams.row_width, table,
-                      err));
-    return table->is_fp8 ? read_scale(reader, layer, &table->scale, err) : IDEM_OK;
+        TRY(add_shard(find_shard(reader, layer, i, name), reader->loader->model->config.ngrams.row_width,
+                      table, err));
+    return table->is_fp8 ? read_table_scale(reader, layer, &table->scale, err) : IDEM_OK;
 }
 
-static idem_status check_constants(const struct reader *reader, const struct ngram_table *table,
+static idem_status check_constants(const struct weight_reader *reader, const struct ngram_table *table,
                                    idem_error *err) {
-    const struct model_config *config = &reader->model->config;
+    const struct model_config *config = &reader->loader->model->config;
     /* Past that, the reference's signed arithmetic would wrap. */
     int64_t greatest = INT64_MAX / MAX(config->n_vocab - 1, 1), n_rows = ngram_table_rows(table);
     for (int i = 0; i < config->ngrams.size; i++)
@@ -132,7 +126,7 @@ static idem_status check_constants(const struct reader *reader, const struct ngr
 }
 
 idem_status read_table(void *context, int layer, struct ngram_table *table, idem_error *err) {
-    const struct reader *reader = context;
+    const struct weight_reader *reader = context;
     if (reader->format == FORMAT_SAFETENSORS) TRY(read_constants(reader, layer, table, err));
     TRY(read_shards(reader, layer, table, err));
     return check_constants(reader, table, err);

@@ -33,7 +33,7 @@ struct next_shape {
 static const struct next_shape FLASH_NEXT = {320, 2048, {3, 8, 160, 248044}, 20000000};
 static const struct next_shape TINY_NEXT = {32, 16, {3, 2, 32, 1}, 1000};
 
-struct shape {
+struct random_shape {
     const char *name;
     int n_layers, hidden_size, ffn_size, n_heads, n_kv_heads;
     int n_gdn_key_heads, n_gdn_value_heads; /* 0 for a Llama */
@@ -43,7 +43,7 @@ struct shape {
     const struct next_shape *next;
 };
 
-static const struct shape SHAPES[] = {
+static const struct random_shape SHAPES[] = {
     {"0.8b", 24, 1024, 3584, 8, 2, 16, 16, QWEN35_VOCAB, QWEN35_CONTEXT, true, 0, 0, NULL},
     {"2b", 24, 2048, 6144, 8, 2, 16, 16, QWEN35_VOCAB, QWEN35_CONTEXT, true, 0, 0, NULL},
     {"4b", 32, 2560, 9216, 16, 4, 16, 32, QWEN35_VOCAB, QWEN35_CONTEXT, true, 0, 0, NULL},
@@ -63,9 +63,9 @@ struct random_pool {
     struct random_pool *next;
 };
 
-struct generator {
+struct weight_generator {
     idem_model *model;
-    const struct shape *shape;
+    const struct random_shape *shape;
     struct type_mix mix;
     size_t pool_bytes;
     struct random_pool *pools;
@@ -90,7 +90,7 @@ static idem_status refuse_choice(const char *text, const char *what, struct buff
     return IDEM_ERR_ARGUMENT;
 }
 
-static idem_status parse_shape(const char *text, const struct shape **out, idem_error *err) {
+static idem_status parse_shape(const char *text, const struct random_shape **out, idem_error *err) {
     size_t size = strcspn(text, ":");
     for (size_t i = 0; i < COUNT_OF(SHAPES); i++) {
         *out = &SHAPES[i];
@@ -101,7 +101,7 @@ static idem_status parse_shape(const char *text, const struct shape **out, idem_
     return refuse_choice(text, "shape in this version", &choices, err);
 }
 
-static idem_status parse_type(const char *text, struct generator *generator, idem_error *err) {
+static idem_status parse_type(const char *text, struct weight_generator *generator, idem_error *err) {
     const char *colon = strchr(text, ':'), *name = colon ? colon + 1 : "BF16";
     if (!strcasecmp(name, MIX_NAME)) {
         generator->mix = (struct type_mix){TYPE_Q4_K, TYPE_Q6_K};
@@ -127,13 +127,13 @@ static uint64_t weight_seed(struct weight weight) {
 /* 1 / sqrt(n_cols) keeps a product's output as large as its input. Random mixers average over the context, so
  * their outputs make all tokens alike. Routers and indexers must see tokens that differ, or they would choose
  * the same for all: there the embedding is large enough to stay in front. */
-static float choose_deviation(const struct generator *generator, struct weight weight) {
+static float choose_deviation(const struct weight_generator *generator, struct weight weight) {
     const struct model_config *config = &generator->model->config;
     if (weight.role == ROLE_EMBEDDING && config->moe.n_experts) return sqrtf((float)config->n_layers);
     return weight.role == ROLE_NGRAM_TABLE ? 1 : 1 / sqrtf((float)weight.n_cols);
 }
 
-static const struct tensor *find_pool(struct generator *generator, struct weight weight) {
+static const struct tensor *find_pool(struct weight_generator *generator, struct weight weight) {
     enum tensor_type type = random_weight_type(generator->model, generator->mix, weight);
     float deviation = choose_deviation(generator, weight);
     struct random_pool *pool = generator->pools;
@@ -165,7 +165,7 @@ static idem_status make_matrix(void *context, struct weight weight, struct tenso
 }
 
 static idem_status make_table(void *context, int layer, struct ngram_table *table, idem_error *err) {
-    const struct generator *generator = context;
+    const struct weight_generator *generator = context;
     const struct model_config *config = &generator->model->config;
     int n_rows = (int)ngram_make_constants(&config->ngrams, config->n_vocab,
                                            generator->shape->next->least_head_rows, NGRAM_SEED, table);
@@ -202,12 +202,14 @@ static idem_status make_vector(void *context, struct weight weight, float *value
     return IDEM_OK;
 }
 
-static void configure(const struct shape *sizes, idem_model *model) {
+static void configure(const struct random_shape *sizes, struct loader *loader) {
     bool hybrid = sizes->n_gdn_key_heads;
-    model->architecture = sizes->next        ? ARCHITECTURE_FLASH_NEXT
-                          : sizes->n_experts ? ARCHITECTURE_QWEN35_MOE
-                          : hybrid           ? ARCHITECTURE_QWEN35
-                                             : ARCHITECTURE_LLAMA;
+    enum architecture_id id = sizes->next        ? ARCHITECTURE_FLASH_NEXT
+                              : sizes->n_experts ? ARCHITECTURE_QWEN35_MOE
+                              : hybrid           ? ARCHITECTURE_QWEN35
+                                                 : ARCHITECTURE_LLAMA;
+    loader->architecture = &ARCHITECTURES[id];
+    idem_model *model = loader->model;
     model->tied = sizes->tied;
     struct model_config *config = &model->config;
     *config = (struct model_config){
@@ -230,18 +232,19 @@ static void configure(const struct shape *sizes, idem_model *model) {
     config->ngrams = sizes->next->ngrams;
 }
 
-idem_status load_random(const char *shape, double yarn_factor, idem_model *model, idem_error *err) {
-    struct generator generator = {.model = model};
+idem_status load_random(struct loader *loader, const char *shape, idem_error *err) {
+    idem_model *model = loader->model;
+    struct weight_generator generator = {.model = model};
     TRY(parse_shape(shape, &generator.shape, err));
     TRY(parse_type(shape, &generator, err));
-    const struct shape *sizes = generator.shape;
+    const struct random_shape *sizes = generator.shape;
     generator.pool_bytes = sizes->n_vocab == QWEN35_VOCAB ? POOL_BYTES : SMALL_POOL_BYTES;
 
-    configure(sizes, model);
+    configure(sizes, loader);
     TRY(model_add_layers(model, sizes->n_gdn_key_heads ? MIN(GDN_INTERVAL, sizes->n_layers) : 1, err));
     if (sizes->next) TRY(model_add_ngrams(model, shape, PLE_LAYER, err));
-    TRY(model_settle_config(model, shape, yarn_factor, err));
-    TRY(model_fill_weights(model, &(struct weight_source){make_matrix, make_vector, make_table, &generator},
+    TRY(model_settle_config(loader, shape, err));
+    TRY(model_fill_weights(loader, &(struct weight_source){make_matrix, make_vector, make_table, &generator},
                            err));
     struct tokenizer *tokenizer;
     TRY(tokenizer_open_bytes(sizes->n_vocab, &tokenizer, err));

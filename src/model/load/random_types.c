@@ -59,7 +59,7 @@ static enum tensor_type flash_next_type(const idem_model *model, struct type_mix
 
 enum tensor_type random_weight_type(const idem_model *model, struct type_mix mix, struct weight weight) {
     if (type_is_float(mix.type)) return mix.type;
-    if (model->architecture == ARCHITECTURE_FLASH_NEXT) return flash_next_type(model, mix, weight);
+    if (model->config.hc.width) return flash_next_type(model, mix, weight);
     if (is_router(weight.role)) return TYPE_F32;
     enum tensor_type type = mixed_type(model, mix, weight);
     /* Rows that are not whole blocks: tiny-plain's attention output, which is 384 wide. */

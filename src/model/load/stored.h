@@ -1,39 +1,51 @@
-/* What the files that read a model's tensors share: stored_names.c knows where each format keeps a weight,
- * stored_weights.c takes them, and stored_table.c takes the n-gram tables. */
+/* What the files that read a model's tensors share: names.c knows where each format keeps a weight, tensors.c
+ * takes them, fp8.c widens those in FP8, and ngram_table.c takes the n-gram tables. */
 #ifndef IDEM_MODEL_LOAD_STORED_H
 #define IDEM_MODEL_LOAD_STORED_H
 
 #include "model/load/load.h"
 
+#define GGUF_TABLE_STEM "per_layer_token_embd."
+
 enum format { FORMAT_SAFETENSORS, FORMAT_GGUF };
 
-enum { STEM_BYTES = 64, NAME_BYTES = 128, MAX_LOCATIONS = 3 };
+enum { STEM_BYTES = 64, NAME_BYTES = 160, MAX_LOCATIONS = 3 };
 
-struct reader {
-    idem_model *model;
+struct weight_reader {
+    struct loader *loader;
     const char *source;
     enum format format;
-    const char *prefix; /* of safetensors names, but for the head's */
+    char prefix[STEM_BYTES];      /* of safetensors names, as "model." */
+    char head_prefix[STEM_BYTES]; /* the same for the head, which usually has none */
 };
 
 /* A tensor that may hold a weight: [n_stacked][n_rows][the weight's n_cols]. */
-struct location {
+struct weight_location {
     char stem[STEM_BYTES]; /* its name within the layer */
     int n_stacked, n_rows; /* a stack has an entry for each expert */
     int first_row;         /* of the weight, within its entry */
 };
 
 /* Lists where a weight may be, the usual place first, and returns how many there are. */
-int list_locations(const struct reader *reader, struct weight weight,
-                   struct location locations[MAX_LOCATIONS]);
+int list_locations(const struct weight_reader *reader, struct weight weight,
+                   struct weight_location locations[MAX_LOCATIONS]);
 /* Writes the whole name, whether or not the tensor is there. `layer` is -1 outside the layers. */
-struct stored_tensor *find_stored(const struct reader *reader, int layer, const char *stem,
+struct stored_tensor *find_stored(const struct weight_reader *reader, int layer, const char *stem,
                                   char name[NAME_BYTES]);
-idem_status refuse_missing(const struct reader *reader, const char *name, idem_error *err);
+idem_status refuse_missing(const struct weight_reader *reader, const char *name, idem_error *err);
 idem_status refuse_type(const struct stored_tensor *stored, idem_error *err);
 /* Dimensions of 1 may come and go. */
 idem_status check_shape(const struct stored_tensor *stored, int n_stacked, int n_rows, int n_cols,
                         idem_error *err);
+
+/* Reads entry `index` of a tensor of n_scales finite factors. */
+idem_status read_scale(struct stored_tensor *stored, int n_scales, int index, float *scale, idem_error *err);
+/* Makes a BF16 copy of a weight that a GGUF file stores in FP8 at this location, as `codes`. */
+idem_status widen_fp8(const struct weight_reader *reader, struct weight weight,
+                      const struct weight_location *at, const uint8_t *codes, struct tensor *out,
+                      idem_error *err);
+/* Fails if the host has no room for all such copies. */
+idem_status check_room_for_fp8(const struct weight_reader *reader, idem_error *err);
 
 /* weight_source.table, with a reader as its context. */
 idem_status read_table(void *context, int layer, struct ngram_table *table, idem_error *err);

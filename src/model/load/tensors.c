@@ -1,8 +1,10 @@
 /* Finds a model's weights among the tensors of its files, and undoes what each format did to them. */
 #include "base/numerics.h"
+#include "formats/safetensors.h"
 #include "model/load/stored.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,9 +12,11 @@
 enum { SHAPE_BYTES = 24 * STORED_MAX_DIMS };
 
 /* Vision towers and draft layers, which the text's logits do not depend on. */
-static const char *const SKIPPED_PREFIXES[] = {"model.visual.", "visual.", "mtp.", "v.", "mm."};
+static const char *const SKIPPED_MODULES[] = {"visual.", "mtp.", "v.", "mm."};
+/* In GGUF, factors for rounding activations and the KV to 8 bits or fewer, which idem does not do. */
+static const char *const SKIPPED_SCALES[] = {".input_scale", ".k_scale", ".v_scale"};
 
-idem_status refuse_missing(const struct reader *reader, const char *name, idem_error *err) {
+idem_status refuse_missing(const struct weight_reader *reader, const char *name, idem_error *err) {
     return FAIL(err, IDEM_ERR_FORMAT, "%s: tensor '%s' is missing", reader->source, name);
 }
 
@@ -51,21 +55,36 @@ idem_status check_shape(const struct stored_tensor *stored, int n_stacked, int n
                 stored->path, stored->name, found, wanted);
 }
 
-static idem_status take(const struct reader *reader, struct weight weight, struct tensor *out,
+idem_status read_scale(struct stored_tensor *stored, int n_scales, int index, float *scale, idem_error *err) {
+    if (!stored->data || !type_is_float(stored->type))
+        return FAIL(err, IDEM_ERR_FORMAT, "%s: tensor '%s' must be F32, F16 or BF16", stored->path,
+                    stored->name);
+    TRY(check_shape(stored, 1, 1, n_scales, err));
+    type_decode(stored->type, stored->data + type_bytes(stored->type, (size_t)index), 1, scale);
+    stored->taken = true;
+    if (isfinite(*scale)) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_FORMAT, "%s: tensor '%s' is not finite; the file is damaged", stored->path,
+                stored->name);
+}
+
+static idem_status take(const struct weight_reader *reader, struct weight weight, struct tensor *out,
                         idem_error *err) {
-    struct location locations[MAX_LOCATIONS];
+    struct weight_location locations[MAX_LOCATIONS];
     int n_locations = list_locations(reader, weight, locations);
     char name[NAME_BYTES];
-    for (const struct location *at = locations; at < locations + n_locations; at++) {
+    for (const struct weight_location *at = locations; at < locations + n_locations; at++) {
         struct stored_tensor *stored = find_stored(reader, weight.layer, at->stem, name);
         if (!stored) continue;
-        if (!stored->data) return refuse_type(stored, err);
+        bool is_fp8 = reader->format == FORMAT_GGUF && stored_is_fp8(stored);
+        if (!stored->data && !is_fp8) return refuse_type(stored, err);
         TRY(check_shape(stored, at->n_stacked, at->n_rows, weight.n_cols, err));
         stored->taken = true;
         size_t entry = at->n_stacked > 1 ? (size_t)weight.expert : 0;
+        size_t first_row = entry * (size_t)at->n_rows + (size_t)at->first_row;
+        if (is_fp8)
+            return widen_fp8(reader, weight, at, stored->raw + first_row * (size_t)weight.n_cols, out, err);
         *out = (struct tensor){.type = stored->type, .n_rows = weight.n_rows, .n_cols = weight.n_cols};
-        out->data =
-            stored->data + (entry * (size_t)at->n_rows + (size_t)at->first_row) * tensor_row_bytes(out);
+        out->data = stored->data + first_row * tensor_row_bytes(out);
         return IDEM_OK;
     }
     find_stored(reader, weight.layer, locations[0].stem, name);
@@ -87,11 +106,12 @@ static idem_status unpermute_heads(idem_model *model, struct tensor *tensor, ide
 }
 
 static idem_status read_matrix(void *context, struct weight weight, struct tensor *out, idem_error *err) {
-    const struct reader *reader = context;
+    const struct weight_reader *reader = context;
     TRY(take(reader, weight, out, err));
-    bool permuted = reader->format == FORMAT_GGUF && reader->model->architecture == ARCHITECTURE_LLAMA &&
+    bool permuted = reader->format == FORMAT_GGUF &&
+                    reader->loader->architecture == &ARCHITECTURES[ARCHITECTURE_LLAMA] &&
                     (weight.role == ROLE_Q || weight.role == ROLE_K);
-    return permuted ? unpermute_heads(reader->model, out, err) : IDEM_OK;
+    return permuted ? unpermute_heads(reader->loader->model, out, err) : IDEM_OK;
 }
 
 /* Of the vectors: every norm but GDN's own. */
@@ -101,13 +121,13 @@ static bool is_zero_centred(enum role role) {
 }
 
 static idem_status read_vector(void *context, struct weight weight, float *values, idem_error *err) {
-    const struct reader *reader = context;
+    const struct weight_reader *reader = context;
     struct tensor tensor;
     TRY(take(reader, weight, &tensor, err));
     for (int row = 0; row < weight.n_rows; row++)
         tensor_decode_row(&tensor, row, values + row * weight.n_cols);
     /* Conversion to GGUF has done the rest. */
-    if (reader->format == FORMAT_GGUF || !is_hybrid(reader->model->architecture)) return IDEM_OK;
+    if (reader->format == FORMAT_GGUF || !reader->loader->architecture->is_hybrid) return IDEM_OK;
     for (int i = 0; i < weight.n_cols; i++) {
         if (is_zero_centred(weight.role)) values[i] += 1;
         if (weight.role == ROLE_GDN_DECAY) values[i] = (float)-fixed_exp(values[i]);
@@ -121,9 +141,12 @@ static bool ends_with(const char *text, const char *end) {
     return strlen(text) >= strlen(end) && !strcmp(text + strlen(text) - strlen(end), end);
 }
 
-static bool is_skipped(const idem_model *model, const char *name, int n_draft_layers) {
-    for (size_t i = 0; i < COUNT_OF(SKIPPED_PREFIXES); i++)
-        if (starts_with(name, SKIPPED_PREFIXES[i])) return true;
+static bool is_skipped(const struct weight_reader *reader, const char *name, int n_draft_layers) {
+    const idem_model *model = reader->loader->model;
+    for (size_t i = 0; i < COUNT_OF(SKIPPED_MODULES); i++)
+        if (starts_with(safetensors_unwrap(name), SKIPPED_MODULES[i])) return true;
+    for (size_t i = 0; i < COUNT_OF(SKIPPED_SCALES) && reader->format == FORMAT_GGUF; i++)
+        if (ends_with(name, SKIPPED_SCALES[i])) return true;
     if (starts_with(name, "blk.")) {
         long layer = strtol(name + strlen("blk."), NULL, 10);
         return layer >= model->config.n_layers && layer < model->config.n_layers + n_draft_layers;
@@ -133,43 +156,59 @@ static bool is_skipped(const idem_model *model, const char *name, int n_draft_la
 
 static const char *leftover_reason(const char *name) {
     if (ends_with(name, ".bias")) return "biases are not supported";
-    if (ends_with(name, ".scale") || ends_with(name, ".input_scale"))
-        return "a scale for a whole tensor, as NVFP4 files may have, is not supported; use another "
-               "quantization";
+    if (ends_with(name, ".scale"))
+        return "a scale for a whole tensor, as NVFP4 files may have, is supported only with " FP8_NAME
+               "; use another quantization";
     if (starts_with(name, "rope_")) return "the only rope scaling supported is YaRN";
     return "it has no place in this configuration";
 }
 
 /* Running without a tensor that the model's makers put there would give wrong answers in silence. */
-static idem_status refuse_leftovers(const idem_model *model, int n_draft_layers, idem_error *err) {
-    for (size_t i = 0; i < model->stored.n_tensors; i++) {
-        const struct stored_tensor *stored = &model->stored.tensors[i];
-        if (stored->taken || is_skipped(model, stored->name, n_draft_layers)) continue;
+static idem_status refuse_leftovers(const struct weight_reader *reader, int n_draft_layers, idem_error *err) {
+    const struct tensor_set *set = reader->loader->stored;
+    for (size_t i = 0; i < set->n_tensors; i++) {
+        const struct stored_tensor *stored = &set->tensors[i];
+        if (stored->taken || is_skipped(reader, stored->name, n_draft_layers)) continue;
         return FAIL(err, IDEM_ERR_UNSUPPORTED, "%s: cannot use tensor '%s': %s", stored->path, stored->name,
                     leftover_reason(stored->name));
     }
     return IDEM_OK;
 }
 
-idem_status weights_from_gguf(idem_model *model, const char *path, int n_draft_layers, idem_error *err) {
-    struct reader reader = {model, path, FORMAT_GGUF, ""};
-    model->tied = !tensor_set_find(&model->stored, "output.weight");
-    TRY(model_fill_weights(model, &(struct weight_source){read_matrix, read_vector, read_table, &reader},
-                           err));
-    return refuse_leftovers(model, n_draft_layers, err);
+static idem_status read_weights(struct weight_reader *reader, int n_draft_layers, idem_error *err) {
+    const struct weight_source source = {read_matrix, read_vector, read_table, reader};
+    TRY(model_fill_weights(reader->loader, &source, err));
+    return refuse_leftovers(reader, n_draft_layers, err);
 }
 
-idem_status weights_from_safetensors(idem_model *model, const char *directory, bool may_tie,
+idem_status weights_from_gguf(struct loader *loader, const char *path, int n_draft_layers, idem_error *err) {
+    struct weight_reader reader = {loader, path, FORMAT_GGUF, "", ""};
+    loader->model->tied = !tensor_set_find(loader->stored, "output.weight");
+    TRY(check_room_for_fp8(&reader, err));
+    return read_weights(&reader, n_draft_layers, err);
+}
+
+/* Finds what stands before a role's name, and returns whether the role is stored at all. */
+static bool find_prefix(const struct tensor_set *set, enum role role, char prefix[STEM_BYTES]) {
+    for (size_t i = 0; i < set->n_tensors; i++) {
+        const char *name = set->tensors[i].name, *stem = safetensors_unwrap(name);
+        if (strcmp(stem, role_name(role)) != 0) continue;
+        snprintf(prefix, STEM_BYTES, "%.*s", (int)(stem - name), name);
+        return true;
+    }
+    return false;
+}
+
+idem_status weights_from_safetensors(struct loader *loader, const char *directory, bool may_tie,
                                      idem_error *err) {
-    if (tensor_set_find(&model->stored, "language_model.model.embed_tokens.weight"))
+    struct weight_reader reader = {loader, directory, FORMAT_SAFETENSORS, "model.", ""};
+    find_prefix(loader->stored, ROLE_EMBEDDING, reader.prefix);
+    /* MLX's converter has changed the norms and the convolutions too. */
+    if (!strcmp(reader.prefix, "language_model.model."))
         return FAIL(err, IDEM_ERR_UNSUPPORTED,
                     "%s: the tensors are in MLX's layout; use the original checkpoint or a GGUF file",
                     directory);
-    bool multimodal = tensor_set_find(&model->stored, "model.language_model.embed_tokens.weight");
-    struct reader reader = {model, directory, FORMAT_SAFETENSORS,
-                            multimodal ? "model.language_model." : "model."};
-    model->tied = may_tie && !tensor_set_find(&model->stored, role_name(ROLE_HEAD));
-    TRY(model_fill_weights(model, &(struct weight_source){read_matrix, read_vector, read_table, &reader},
-                           err));
-    return refuse_leftovers(model, 0, err);
+    bool has_head = find_prefix(loader->stored, ROLE_HEAD, reader.head_prefix);
+    loader->model->tied = may_tie && !has_head;
+    return read_weights(&reader, 0, err);
 }

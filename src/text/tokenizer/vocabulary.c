@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
+#include "text/tokenizer/digest.h"
+
 idem_status source_allocate(struct tokenizer_source *source, size_t n_tokens, size_t n_merges,
                             idem_error *err) {
     if (n_tokens > MAX_VOCABULARY || n_merges > MAX_VOCABULARY)
@@ -209,6 +211,7 @@ idem_status tokenizer_build(const struct tokenizer_source *source, int n_vocab, 
     *out = malloc(sizeof **out);
     if (!*out) return FAIL_NO_MEMORY(err, "the tokenizer");
     **out = (struct tokenizer){.n_vocab = n_vocab, .nfc = source->nfc, .chat_style = source->chat_style};
+    (*out)->digest = source_digest(source);
     struct token_index index = {0};
     idem_status status = build_tables(*out, source, &index, err);
     free(index.slots);

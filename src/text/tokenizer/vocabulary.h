@@ -68,6 +68,7 @@ struct tokenizer {
     bool nfc;
     enum chat_style chat_style;
     char *notes[N_NOTES];
+    uint64_t digest;
 };
 
 #endif

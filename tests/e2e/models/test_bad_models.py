@@ -135,6 +135,13 @@ def test_checkpoints_that_only_their_tensors_give_away(refused, directory, renam
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantized with fp8"),
         ({"attention_bias": True}, "attention_bias"),
+        ({"is_causal": False}, "bidirectional"),
+        ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ({"tie_word_embeddings": "no"}, "true or false"),
         ({"use_sliding_window": True}, "sliding-window"),
         ({"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
         ({"layer_types": ["full_attention"]}, "one entry for each layer"),
@@ -198,6 +205,21 @@ def test_safetensors_header(refused, directory, change, phrase):
     refused(directory, phrase)
 
 
+@pytest.mark.parametrize(
+    ("name", "phrase"), [("hadamard_packing.json", "Hadamard rotation"), ("adapter_config.json", "--lora")]
+)
+def test_side_files_that_change_the_weights(refused, directory, name, phrase):
+    (directory / name).write_text("{}")
+    refused(directory, name, phrase)
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json"])
+@pytest.mark.parametrize("content", ['{"a": 1,}', "[]", "null", "", "// note\n{}"])
+def test_malformed_side_files(refused, directory, name, content):
+    (directory / name).write_text(content)
+    refused(directory, name)
+
+
 def test_shards(refused, directory):
     shutil.move(directory / "model.safetensors", directory.parent / "outside.safetensors")
     for shard, phrase in [
@@ -226,6 +248,15 @@ def test_shards(refused, directory):
         ("llama", {"{arch}.block_count": "two"}, "'llama.block_count' is not an integer"),
         ("llama", {"{arch}.block_count": 1}, "cannot use tensor 'blk.1."),
         ("llama", {"general.sampling.top_p": 7.0}, "'general.sampling.top_p' is 7"),
+        (
+            "llama",
+            {"prism.hadamard.version": 1},
+            "'prism.hadamard.version' shows that",
+        ),
+        ("llama", {"{arch}.final_logit_softcapping": 30.0}, "'llama.final_logit_softcapping' may change"),
+        ("llama", {"{arch}.not_yet_invented": 1}, "'llama.not_yet_invented' may change"),
+        ("llama", {"{arch}.rope.scaling.yarn_truncate": False}, "yarn_truncate"),
+        ("llama", {"{arch}.pooling_type": 1}, "other than the last token"),
         ("llama", {"general.sampling.mirostat": 2}, "'general.sampling.mirostat' asks for"),
         ("llama", {"general.sampling.penalty_repeat": 1.1, "general.sampling.penalty_last_n": 64}, "last_n"),
         ("llama", {"tokenizer.ggml.suppress_tokens": [5]}, "suppress_tokens"),

@@ -48,6 +48,8 @@ def fused(file):
 def ollama(file):
     file.keys["{arch}.attention.head_count_kv"] = [0, 0, 0, 2]
     file.keys["{arch}.rope.dimension_sections"] = [11, 11, 10]
+    file.keys |= {"{arch}.mrope_sections": [11, 11, 10], "{arch}.rope.mrope_interleaved": True}
+    file.keys |= {"{arch}.vision.block_count": 27, "{arch}.image_token_id": 9}
     file.keys["{arch}.ssm.v_head_reordered"] = True
     file.tensors = {name.removesuffix(".bias"): values for name, values in file.tensors.items()}
     file.tensors["v.blk.0.attn_q.bias"] = file.tensors["mtp.norm.weight"] = np.ones(8, np.float32)
@@ -56,6 +58,14 @@ def ollama(file):
 def ollama_kinds_only_in_the_list(file):
     ollama(file)
     file.keys["{arch}.full_attention_interval"] = 2
+
+
+def with_notes(file):
+    file.keys |= {
+        "uploader.quantized_by": "someone",
+        "quantize.imatrix.chunks_count": 80,
+        "{arch}.pooling_type": 3,
+    }
 
 
 def merged_from_parts(file):
@@ -68,7 +78,16 @@ def plain_bits(idem, models, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "change", [draft_counted, draft_present, fused, ollama, ollama_kinds_only_in_the_list, merged_from_parts]
+    "change",
+    [
+        draft_counted,
+        draft_present,
+        fused,
+        ollama,
+        ollama_kinds_only_in_the_list,
+        with_notes,
+        merged_from_parts,
+    ],
 )
 def test_gguf_variant_gives_the_same_bits(idem, models, plain_bits, tmp_path, change):
     file = models("qwen3_5").to_gguf()
@@ -169,6 +188,19 @@ def test_generation_config_names_stop_tokens(idem, models, tmp_path):
     assert len(unstopped) == 3 and reply() == unstopped[:1]
 
 
+def test_gguf_names_the_end_of_a_turn(idem, models, tmp_path):
+    def reply():
+        options = ["--device", "cpu", "--raw", "--temperature", 0, "--max-tokens", 3, "--json"]
+        return json.loads(idem("run", "-m", file.write(tmp_path / "m.gguf"), *options, "the fox").stdout)[
+            "ids"
+        ]
+
+    file = models("qwen3").to_gguf()
+    unstopped = reply()
+    file.keys["tokenizer.ggml.eot_token_id"] = unstopped[0]
+    assert len(unstopped) == 3 and reply() == unstopped[:1]
+
+
 def test_model_without_a_tokenizer_takes_ids(idem, models, tmp_path):
     model = models("llama")
     shutil.copytree(
@@ -177,5 +209,7 @@ def test_model_without_a_tokenizer_takes_ids(idem, models, tmp_path):
     file = model.to_gguf()
     file.tokenizer = None
     for path in [tmp_path, file.write(tmp_path / "m.gguf")]:
-        assert bits(idem, path) == bits(idem, model.directory)
+        (scores, fingerprint), (usual_scores, usual) = bits(idem, path), bits(idem, model.directory)
+        assert scores == usual_scores
+        assert fingerprint != usual and fingerprint.partition("-")[0] == usual.partition("-")[0]
         assert "tokenizer" in idem("tokenize", "-m", path, stdin="text", status=1).stderr

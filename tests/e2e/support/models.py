@@ -201,6 +201,9 @@ class Gguf:
         if self.tokenizer:
             vocabulary.write_gguf(writer, self.tokenizer, N_VOCAB, self.pre)
         for name, values in self.tensors.items():
+            if values.dtype == np.int8:
+                writer.add_tensor(name, values)
+                continue
             kind = gguf.GGMLQuantizationType[type_name if _takes_the_type(name, values) else "F32"]
             writer.add_tensor(name, gguf.quants.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
         writer.write_header_to_file()
