@@ -165,9 +165,11 @@ static idem_status choose_gguf(const struct listing *listing, const char *repo_i
 
 idem_status choose_model(const struct listing *listing, const char *repo_id, const char *tag,
                          struct choice *choice, idem_error *err) {
-    static const char *const small_files[] = {"config.json",         "generation_config.json",
-                                              "tokenizer.json",      "tokenizer_config.json",
-                                              "chat_template.jinja", "open_jev_export.json"};
+    static const char *const small_files[] = {"config.json", "generation_config.json", "tokenizer.json",
+                                              "tokenizer_config.json", "chat_template.jinja",
+                                              "open_jev_export.json",
+                                              /* These two are fetched so that the loader can refuse them. */
+                                              "hadamard_packing.json", "adapter_config.json"};
     *choice = (struct choice){0};
     const struct hub_file *whole = listing_find(listing, "model.safetensors");
     const struct hub_file *index = listing_find(listing, "model.safetensors.index.json");
