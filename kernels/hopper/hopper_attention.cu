@@ -1,8 +1,13 @@
-/* Attention for heads of 256 on wgmma (see portable/attention.h). A tile of keys is one page.
+/* Attention for heads of 256 on wgmma. A tile of keys is one page.
  *
- * One wave copies pages into two stages each of keys and of values. Two warpgroups take 64 queries each. A
- * warpgroup issues the scores of one tile together with the weighted values of the one before, and the two
- * take turns at that, so that each computes its softmax while the matrix cores work for the other. */
+ * One producer wave copies pages into two stages each of keys and of values. Two consumer warpgroups take 64
+ * queries each. A warpgroup issues the scores of one tile together with the weighted values of the tile
+ * before. The two take turns at issuing, so that each computes its softmax while the matrix cores work for
+ * the other.
+ *
+ * Barriers: a stage's `full` completes when its bytes have landed, and its `empty` when every consumer wave
+ * has released it. Each flips its parity once for every two tiles. A warpgroup waits at its own TURN before
+ * it issues, and then arrives at the other's. */
 #include "hopper/wgmma.h"
 #include "portable/attention/softmax.h"
 
@@ -19,7 +24,8 @@ enum {
     QUERIES_LOADED = 3
 };
 
-/* Tiles are counted from the block's first. */
+/* Shared memory holds two tiles of queries, two of keys, two of values, and then the barriers. `tile` counts
+ * from the block's first. */
 DEVICE uint32_t tile_address(int kind, int tile) {
     return aligned_shared() + (2 + 2 * kind + (tile & 1)) * TILE_BYTES;
 }
@@ -34,16 +40,17 @@ DEVICE void release_tile(int kind, int tile) {
     if (lane_index() == 0) barrier_arrive(empty_barrier(kind, tile), 0);
 }
 
-/* Rows past n_valid are stale in the page and might be NaN, so they are not read, and zeros take their place.
- */
+/* Rows from n_valid on are stale and might be NaN, so they are not read, and zeros take their place. */
 DEVICE void load_tile(int kind, int tile, const h16 *page, int n_valid) {
     uint32_t to = tile_address(kind, tile), full = full_barrier(kind, tile);
     const uint8_t *from = (const uint8_t *)page + kind * TILE_BYTES;
     barrier_wait(empty_barrier(kind, tile), (tile >> 1 & 1) ^ 1);
     if (n_valid < PAGE_TOKENS) {
-        struct words4 zeros = {{0}},
-                      *panel = (struct words4 *)shared_pointer(to + lane_index() / 8 * PANEL_BYTES);
-        NO_UNROLL for (int row = n_valid; row < PAGE_TOKENS; row++) panel[row * 8 + lane_index() % 8] = zeros;
+        struct words4 zeros = {{0}};
+        struct words4 *panel = (struct words4 *)shared_pointer(to + lane_index() / 8 * PANEL_BYTES);
+        NO_UNROLL for (int row = n_valid; row < PAGE_TOKENS; row++) {
+            panel[row * 8 + lane_index() % 8] = zeros;
+        }
         publish_shared();
     }
     wave_sync();
@@ -54,7 +61,7 @@ DEVICE void load_tile(int kind, int tile, const h16 *page, int n_valid) {
     }
 }
 
-/* In the order of use: a tile's keys, then the values of the one before. */
+/* Loads tiles in the order of their use: a tile's keys, then the values of the tile before. */
 DEVICE void produce(const struct attention_args *a, struct assignment job) {
     const h16 *earlier = NULL;
     int tile = 0;
@@ -96,18 +103,19 @@ DEVICE void issue_values(struct softmax *s, const struct frag_a weights[PAGE_TIL
     uint64_t values = transposed_descriptor(tile_address(VALUES, tile), PANEL_BYTES);
     await_tile(VALUES, tile);
     wgmma_begin();
-    UNROLL for (int t = 0; t < PAGE_TILES; t++)
+    UNROLL for (int t = 0; t < PAGE_TILES; t++) {
         wgmma_step_transposed(s->values, SIZE, weights[t], values + 128 * t);
+    }
     wgmma_commit();
 }
 
 DEVICE void round_weights(struct frag_a weights[PAGE_TILES], const struct acc scores[PAGE_TILES]) {
-    UNROLL for (int t = 0; t < PAGE_TILES; t++) weights[t] = acc_to_a(scores[t]);
+    UNROLL for (int t = 0; t < PAGE_TILES; t++) { weights[t] = acc_to_a(scores[t]); }
 }
 
 /* An item that takes all its segments keeps its running result as it lies in the registers, so that each load
  * and store is one run of memory: for a wave, its tiles of values, and then each row's maximum and sum. */
-enum { HEAD_TILES = SIZE / TILE, CARRY_AHEAD = 6 /* tiles that are on their way at once */ };
+enum { HEAD_TILES = SIZE / TILE, CARRY_AHEAD = 6 /* tiles in flight */ };
 
 DEVICE struct floats4 *carried_totals(float *carried) {
     return (struct floats4 *)(carried + TILE * SIZE) + slot_row(0);
@@ -116,7 +124,7 @@ DEVICE struct floats4 *carried_totals(float *carried) {
 DEVICE void fold_carried(struct softmax *s, float *carried) {
     struct floats4 totals = *carried_totals(carried);
     struct acc earlier[HEAD_TILES];
-    UNROLL for (int d = 0; d < CARRY_AHEAD; d++) earlier[d] = load_lanes(carried + d * TILE * TILE);
+    UNROLL for (int d = 0; d < CARRY_AHEAD; d++) { earlier[d] = load_lanes(carried + d * TILE * TILE); }
     struct fold_weights weights[ACC_SLOTS];
     struct shrink later;
     UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) {
@@ -127,15 +135,16 @@ DEVICE void fold_carried(struct softmax *s, float *carried) {
     }
     shrink_values(s, later, SIZE); /* the two steps of `fold`, which spill if they are taken together */
     UNROLL for (int d = 0; d < HEAD_TILES; d++) {
-        UNROLL for (int e = 0; e < ACC_SIZE; e++) s->values[d].v[e] =
-            fmaf(earlier[d].v[e], weights[acc_slot(e)].earlier, s->values[d].v[e]);
+        UNROLL for (int e = 0; e < ACC_SIZE; e++) {
+            s->values[d].v[e] = fmaf(earlier[d].v[e], weights[acc_slot(e)].earlier, s->values[d].v[e]);
+        }
         if (d + CARRY_AHEAD < HEAD_TILES)
             earlier[d + CARRY_AHEAD] = load_lanes(carried + (d + CARRY_AHEAD) * TILE * TILE);
     }
 }
 
 DEVICE void store_carried(const struct softmax *s, float *carried) {
-    UNROLL for (int d = 0; d < HEAD_TILES; d++) store_lanes(carried + d * TILE * TILE, s->values[d]);
+    UNROLL for (int d = 0; d < HEAD_TILES; d++) { store_lanes(carried + d * TILE * TILE, s->values[d]); }
     struct floats4 totals = {{s->max[0], s->max[1], s->sum[0], s->sum[1]}};
     wave_sync(); /* a row's lanes all read its totals before any of them writes */
     *carried_totals(carried) = totals;
@@ -144,8 +153,9 @@ DEVICE void store_carried(const struct softmax *s, float *carried) {
 DEVICE void consume(const struct attention_args *a, struct assignment job, int group, bool paired) {
     load_queries(a, job, group);
     int positions[ACC_SLOTS], tile = 0;
-    UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) positions[slot] =
-        wave_query(a, job, slot_row(slot)).position;
+    UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) {
+        positions[slot] = wave_query(a, job, slot_row(slot)).position;
+    }
     int carried_rows = job.item.first_partial * a->n_kv_heads +
                        job.kv_head * ((job.item.n_queries + TILE - 1) & -TILE) + wave_index() * TILE;
     bool has_queries = uniform(wave_index() * TILE < job.item.n_queries);
@@ -182,7 +192,7 @@ DEVICE void consume(const struct attention_args *a, struct assignment job, int g
             pin_sums(s.values, SIZE / TILE);
         }
         issue_values(&s, weights, tile);
-        UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) s.sum[slot] = row_sum(s.sum[slot]);
+        UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) { s.sum[slot] = row_sum(s.sum[slot]); }
         WGMMA_WAIT(0);
         pin_sums(s.values, SIZE / TILE);
         release_tile(VALUES, tile);
@@ -192,13 +202,20 @@ DEVICE void consume(const struct attention_args *a, struct assignment job, int g
             if (has_queries) store_carried(&s, carried);
             continue;
         }
-        struct assignment again = find_assignment(a); /* it was not worth its registers */
-        UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++)
+        struct assignment again = find_assignment(a); /* keeping `job` would cost registers */
+        UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) {
             store_query(a, again, &s, slot, again.item.segment < 0, SIZE);
+        }
     }
     if (paired && group == 0) named_sync(TURN, 2 * GROUP_THREADS); /* takes the turn that is left over */
 }
 
+/* hopper_attention: as attention_256 of portable/attention/attention.c.
+ * Grid:   x = item * n_kv_heads + KV head. Waves 0 to 7 are the consumers, and wave 8 is the producer.
+ * Reads:  the prepared queries in `out`; the span's 16-bit pages; the gates in `in`.
+ * Writes: the outputs over the queries, with `partials` as scratch; for an item of one segment, its partial
+ *         results for attention_fold.
+ * Order:  as in portable/attention/attention.h, with tiles of 64 keys. */
 KERNEL(hopper_attention, HOPPER_ATTENTION_THREADS, 1, attention_args) {
     struct assignment job = find_assignment(a);
     int wave = uniform(wave_index()), n_groups = job.item.n_queries > GROUP_ROWS ? 2 : 1;

@@ -1,17 +1,20 @@
-/* The serial part of Gated DeltaNet on wgmma, and its gate (see portable/gdn.h). Block (value head and half
- * of its columns, span), a head's two blocks being a cluster.
+/* The scan of Gated DeltaNet on wgmma, with its gate. portable/gdn/gdn.h has the formulas.
  *
- * One warpgroup walks the chunks, its state and results always the operand in registers; all its tiles are
- * [value][position]. Two more, the servers, keep everything else out of that chain: they load the chunks, and
- * norm, gate and store the outputs as gdn_gate would. That is slower than a step of the chain, so they take
- * chunks in turn. */
+ * The scan warpgroup walks the chunks. Its state and results are always wgmma's operand in registers, and all
+ * its tiles are [value][position]. Two epilogue warpgroups keep everything else off that serial chain: they
+ * load the chunks, and norm, gate and store the outputs. That takes longer than a step of the scan, so they
+ * take chunks in turn.
+ *
+ * Barriers: a stage's `full` completes when its chunk has landed. Its `done` completes when the scan has left
+ * the chunk's outputs; an epilogue then takes them, and loads the stage again. A mailbox's `received`
+ * completes when the other block's sums of squares have landed. */
 #include "hopper/wgmma.h"
 #include "portable/gdn/gdn.h"
 
 enum {
     N_STAGES = HOPPER_SCAN_STAGES,
-    N_SERVERS = HOPPER_SCAN_EPILOGUES,
-    N_MAILBOXES = 2 * N_SERVERS,
+    N_EPILOGUES = HOPPER_SCAN_EPILOGUES,
+    N_MAILBOXES = 2 * N_EPILOGUES,
     PANEL_BYTES = PANEL * PANEL * 2,
     OUT_STRIDE = GDN_SCAN_COLS + SHARED_PAD
 };
@@ -29,7 +32,7 @@ DEVICE void load_chunk(const struct gdn_args *a, struct scan s, int chunk, struc
                sizeof stage->mix, full);
 }
 
-/* Step k of x m', where m has 64 rows in panels. */
+/* Step k of x times the transpose of m, which has 64 rows in panels. */
 DEVICE void issue_step(struct acc d[CHUNK_TILES], const struct frag_a *x, const h16 *m, int k, bool adds) {
     wgmma_held_step(d, x[k], tile_descriptor(shared_address(m)) + k / 4 * (PANEL_BYTES >> 4) + k % 4 * 2,
                     adds);
@@ -38,8 +41,9 @@ DEVICE void issue_step(struct acc d[CHUNK_TILES], const struct frag_a *x, const 
 DEVICE int wave_col(void) { return wave_index() * TILE + named_col(); }
 
 DEVICE void transpose_outputs(const struct acc o[CHUNK_TILES], h16 *rows) {
-    UNROLL for (int t = 0; t < CHUNK_TILES; t++)
+    UNROLL for (int t = 0; t < CHUNK_TILES; t++) {
         store_transposed(rows + (t * TILE + named_row()) * OUT_STRIDE + wave_col(), acc_to_a(o[t]));
+    }
 }
 
 DEVICE struct hopper_scan_shared *scan_shared(void) {
@@ -49,18 +53,18 @@ DEVICE struct hopper_scan_stage *stage_at(int slot) { return &scan_shared()->sta
 DEVICE uint32_t full_barrier(int slot) { return shared_address(&scan_shared()->full[slot]); }
 DEVICE uint32_t done_barrier(int slot) { return shared_address(&scan_shared()->done[slot]); }
 
-/* A thread of a server takes one run of four rows of each of its chunks. */
+/* An epilogue thread takes the same run of columns in four rows of each chunk. */
 enum { ROW_LANES = GDN_SCAN_COLS / RUN, ROW_STEP = GDN_THREADS / ROW_LANES, OWN_ROWS = GDN_CHUNK / ROW_STEP };
 
-DEVICE int server_thread(void) { return thread_index() % GDN_THREADS; }
-DEVICE int own_col(void) { return server_thread() % ROW_LANES * RUN; }
+DEVICE int group_thread(void) { return thread_index() % GDN_THREADS; }
+DEVICE int own_col(void) { return group_thread() % ROW_LANES * RUN; }
 
-/* Of one of its rows, from the span's first. */
+/* How far this thread's row r of a chunk lies from the span's first row. */
 DEVICE int own_offset(struct scan s, int chunk, int r) {
-    return s.start + chunk * GDN_CHUNK + r * ROW_STEP + server_thread() / ROW_LANES - s.span.position;
+    return s.start + chunk * GDN_CHUNK + r * ROW_STEP + group_thread() / ROW_LANES - s.span.position;
 }
 
-/* Rows outside the span load its nearest. */
+/* A row outside the span loads the gates of the nearest row inside it. */
 DEVICE void load_gates(const struct gdn_args *a, struct scan s, int chunk, struct words4 z[OWN_ROWS]) {
     const h16 *first =
         gdn_input_row(a, s.span, s.span.position) + (gdn_n_heads(a) + s.head) * GDN_HEAD_SIZE + s.first_col;
@@ -70,10 +74,11 @@ DEVICE void load_gates(const struct gdn_args *a, struct scan s, int chunk, struc
     }
 }
 
-/* A thread's sums of squares go to the same thread of the block with the head's other half. A server has two
- * mailboxes, and one is used again only after its reader has sent for its next chunk, and so has read it. */
+/* A thread's sums of squares go to the same thread of the block with the head's other half. An epilogue has
+ * two mailboxes. It writes one again only after the other block has sent the next chunk's sums, and so has
+ * read this one. */
 DEVICE const struct floats4 *other_squares(int chunk) {
-    return (const struct floats4 *)scan_shared()->squares[chunk & (N_MAILBOXES - 1)][server_thread()];
+    return (const struct floats4 *)scan_shared()->squares[chunk & (N_MAILBOXES - 1)][group_thread()];
 }
 DEVICE uint32_t received_barrier(int chunk) {
     return shared_address(&scan_shared()->received[chunk & (N_MAILBOXES - 1)]);
@@ -87,30 +92,33 @@ DEVICE struct floats4 take_outputs(const struct gdn_args *a, struct scan s, int 
     barrier_wait(done_barrier(slot), chunk / N_STAGES & 1);
     UNROLL for (int r = 0; r < OWN_ROWS; r++) {
         outputs[r] = scale_output(
-            load_run(&scan_shared()->outputs[slot][server_thread() / ROW_LANES + r * ROW_STEP][own_col()]));
+            load_run(&scan_shared()->outputs[slot][group_thread() / ROW_LANES + r * ROW_STEP][own_col()]));
         squares.v[r] = add_squares(0, outputs[r]);
     }
     send_floats(shared_address(other_squares(chunk)), squares, received_barrier(chunk), ~block_x() & 1);
-    named_sync(1 + (unsigned)chunk % N_SERVERS, GDN_THREADS);
-    if (server_thread() == 0) barrier_expect(received_barrier(chunk), GDN_THREADS * sizeof squares);
-    if (server_thread() == WAVE && chunk + N_STAGES < n_chunks)
+    named_sync(1 + (unsigned)chunk % N_EPILOGUES, GDN_THREADS);
+    if (group_thread() == 0) barrier_expect(received_barrier(chunk), GDN_THREADS * sizeof squares);
+    if (group_thread() == WAVE && chunk + N_STAGES < n_chunks)
         load_chunk(a, s, s.first_chunk + chunk + N_STAGES, stage_at(slot), full_barrier(slot));
     wave_sync();
     return squares;
 }
 
-/* `z` holds this chunk's gates, and gets those of the server's next. */
+/* `z` holds this chunk's gates, and gets those of this warpgroup's next chunk. */
 DEVICE void finish_chunk(const struct gdn_args *a, struct scan s, int chunk, int n_chunks, struct run weights,
                          struct words4 z[OWN_ROWS]) {
     struct run outputs[OWN_ROWS], gates[OWN_ROWS];
     struct floats4 squares = take_outputs(a, s, chunk, n_chunks, outputs);
-    UNROLL for (int r = 0; r < OWN_ROWS; r++) gates[r] = activate_gate(a, unpack_run(z[r]));
-    load_gates(a, s, chunk + N_SERVERS, z);
+    UNROLL for (int r = 0; r < OWN_ROWS; r++) { gates[r] = activate_gate(a, unpack_run(z[r])); }
+    load_gates(a, s, chunk + N_EPILOGUES, z);
     barrier_wait(received_barrier(chunk), (unsigned)chunk / N_MAILBOXES & 1);
     struct floats4 other = *other_squares(chunk);
-    UNROLL for (int r = 0; r < OWN_ROWS; r++) squares.v[r] = lanes_sum(squares.v[r] + other.v[r], ROW_LANES);
-    UNROLL for (int r = 0; r < OWN_ROWS; r++) outputs[r] =
-        gate_output(a, outputs[r], squares.v[r], weights, gates[r]);
+    UNROLL for (int r = 0; r < OWN_ROWS; r++) {
+        squares.v[r] = lanes_sum(squares.v[r] + other.v[r], ROW_LANES);
+    }
+    UNROLL for (int r = 0; r < OWN_ROWS; r++) {
+        outputs[r] = gate_output(a, outputs[r], squares.v[r], weights, gates[r]);
+    }
     UNROLL for (int r = 0; r < OWN_ROWS; r++) {
         int offset = own_offset(s, chunk, r), row = s.span.first_row + offset;
         if ((unsigned)offset < (unsigned)s.span.n_rows)
@@ -120,26 +128,29 @@ DEVICE void finish_chunk(const struct gdn_args *a, struct scan s, int chunk, int
     }
 }
 
-/* The kernels that read the ring have ended, so a span's blocks share out its refilling. */
+/* Saves the open chunk's raw inputs in the slot's ring, whose readers have ended. A span's blocks share the
+ * work. */
 DEVICE void refill_ring(const struct gdn_args *a, struct scan s) {
     int first = first_kept_position(s.span), row_runs = a->ring_stride / RUN;
-    for (int i = block_x() * GDN_THREADS + server_thread(); i < (s.end - first) * row_runs;
+    for (int i = block_x() * GDN_THREADS + group_thread(); i < (s.end - first) * row_runs;
          i += gridDim.x * GDN_THREADS)
         keep_run(a, s.span, first + i / row_runs, i % row_runs * RUN);
 }
 
-DEVICE void serve(const struct gdn_args *a, struct scan s, int server, int n_chunks) {
-    for (int i = 0; server == 0 && server_thread() == 0 && i < min_int(n_chunks, N_STAGES); i++)
+DEVICE void run_epilogue(const struct gdn_args *a, struct scan s, int epilogue, int n_chunks) {
+    for (int i = 0; epilogue == 0 && group_thread() == 0 && i < min_int(n_chunks, N_STAGES); i++)
         load_chunk(a, s, s.first_chunk + i, stage_at(i), full_barrier(i));
     struct run weights = load_run_f32(a->norm + s.first_col + own_col());
     struct words4 z[OWN_ROWS];
-    load_gates(a, s, server, z);
-    if (server == N_SERVERS - 1) refill_ring(a, s);
+    load_gates(a, s, epilogue, z);
+    if (epilogue == N_EPILOGUES - 1) refill_ring(a, s);
     wave_sync();
-    NO_UNROLL for (int i = server; i < n_chunks; i += N_SERVERS) finish_chunk(a, s, i, n_chunks, weights, z);
+    NO_UNROLL for (int i = epilogue; i < n_chunks; i += N_EPILOGUES) {
+        finish_chunk(a, s, i, n_chunks, weights, z);
+    }
 }
 
-DEVICE void advance(struct scan s, int n_chunks) {
+DEVICE void run_scan(struct scan s, int n_chunks) {
     struct acc state[DIM_TILES];
     load_state(state, s);
 
@@ -151,7 +162,7 @@ DEVICE void advance(struct scan s, int n_chunks) {
         if (i > 0 && position + GDN_CHUNK > s.end) move_state(state, s.state, true);
         struct frag_a held[DIM_TILES], rest[CHUNK_TILES], updates[CHUNK_TILES], decayed[CHUNK_TILES];
         struct acc u[CHUNK_TILES], o[CHUNK_TILES];
-        UNROLL for (int d = 0; d < DIM_TILES; d++) held[d] = acc_to_a(state[d]);
+        UNROLL for (int d = 0; d < DIM_TILES; d++) { held[d] = acc_to_a(state[d]); }
         barrier_wait(full_barrier(slot), parity);
         uint32_t v[CHUNK_TILES][4];
         UNROLL for (int t = 0; t < CHUNK_TILES; t++) {
@@ -160,22 +171,25 @@ DEVICE void advance(struct scan s, int n_chunks) {
         decay_state(state, decays);
         /* The chain needs k S first, and works on it while q S runs. */
         wgmma_begin();
-        UNROLL for (int k = 0; k < DIM_TILES; k++) issue_step(u, held, stage->k, k, k > 0);
+        UNROLL for (int k = 0; k < DIM_TILES; k++) { issue_step(u, held, stage->k, k, k > 0); }
         wgmma_commit();
-        UNROLL for (int k = 0; k < DIM_TILES; k++) issue_step(o, held, stage->q, k, k > 0);
+        UNROLL for (int k = 0; k < DIM_TILES; k++) { issue_step(o, held, stage->q, k, k > 0); }
         wgmma_commit();
         WGMMA_WAIT(1);
         pin_sums(u, CHUNK_TILES);
-        UNROLL for (int t = 0; t < CHUNK_TILES; t++) rest[t] =
-            delta_residual(widen_quarters(v[t]), u[t], decays, t);
+        UNROLL for (int t = 0; t < CHUNK_TILES; t++) {
+            rest[t] = delta_residual(widen_quarters(v[t]), u[t], decays, t);
+        }
         wgmma_begin();
-        UNROLL for (int k = 0; k < CHUNK_TILES; k++)
+        UNROLL for (int k = 0; k < CHUNK_TILES; k++) {
             issue_step(u, rest, stage->mix.matrices[MATRIX_T], k, k > 0);
+        }
         wgmma_commit();
         WGMMA_WAIT(1);
         pin_sums(o, CHUNK_TILES);
-        UNROLL for (int t = 0; t < CHUNK_TILES; t++) o[t] =
-            scale_columns(o[t], decays->from_start + t * TILE);
+        UNROLL for (int t = 0; t < CHUNK_TILES; t++) {
+            o[t] = scale_columns(o[t], decays->from_start + t * TILE);
+        }
         WGMMA_WAIT(0);
         pin_sums(u, CHUNK_TILES);
         UNROLL for (int t = 0; t < CHUNK_TILES; t++) {
@@ -203,6 +217,14 @@ DEVICE void advance(struct scan s, int n_chunks) {
     if (s.end % GDN_CHUNK == 0) move_state(state, s.state, true);
 }
 
+/* hopper_gdn_scan: gdn_scan and gdn_gate in one kernel.
+ * Grid:   x = 2 * value head + half of its 128 columns; y = span. A head's two blocks are a cluster.
+ * Reads:  each chunk's q, k and v from gdn_conv, and its T, P and decays from gdn_solve; the gates z in the
+ *         input; S from the slot, or zero in a sequence's first chunk.
+ * Writes: the normed and gated outputs of the span's own rows; batch.saturated; the slot's ring; S, only if
+ *         the span completes a chunk. The old S is then gone.
+ * Order:  f32 sums, K ascending in steps of 16. S and u are rounded to h16 as operands. For the norm, a run's
+ *         squares are added to those of the same run of the other half, and then lanes_sum adds the runs. */
 EARLY_KERNEL(hopper_gdn_scan, HOPPER_SCAN_THREADS, 1, gdn_args) {
     if (thread_index() < N_STAGES) {
         barrier_init(full_barrier(thread_index()), 1);
@@ -217,9 +239,9 @@ EARLY_KERNEL(hopper_gdn_scan, HOPPER_SCAN_THREADS, 1, gdn_args) {
     int group = uniform(thread_index() / GDN_THREADS);
     if (group == 0) {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-        advance(s, n_chunks);
+        run_scan(s, n_chunks);
     } else {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 136;");
-        serve(a, s, group - 1, n_chunks);
+        run_epilogue(a, s, group - 1, n_chunks);
     }
 }

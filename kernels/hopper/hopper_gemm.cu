@@ -1,9 +1,13 @@
-/* The product of portable/gemm.c on wgmma and TMA, in the same order and so with the same bits.
+/* The product of portable/gemm/gemm.c on wgmma and TMA.
  *
- * Blocks are persistent. One thread for each operand feeds a ring of stages, running ahead into the next tile
- * while the warpgroups, multiply and store. The host chooses the tiles, and which operand
+ * Blocks are persistent. One producer thread for each operand feeds a ring of stages, and runs ahead into the
+ * next tile while the consumer warpgroups multiply and store. The host chooses the tiles, and which operand
  * is left, so that they fill the card with little waste. The blocks of a cluster take adjacent tiles, and
- * those that share an operand take turns at loading its panels for all of them. */
+ * those that share an operand take turns at multicasting its panels.
+ *
+ * Barriers: a stage's `full` completes when both producers have arrived and their bytes have landed. Its
+ * `empty` completes when every consumer wave of the cluster has released it, since a multicast overwrites the
+ * stage in all blocks. Parities flip once for each turn of the ring. */
 #include "hopper/columns.h"
 #include "hopper/pipeline.h"
 #include "hopper/wgmma.h"
@@ -19,8 +23,11 @@ DEVICE int cluster_size(const struct hopper_gemm_args *a) {
     return a->left.cluster_tiles * a->right.cluster_tiles;
 }
 
-/* Divides by 1, 2 or 4. */
-DEVICE int share(int n, int n_parts) { return n >> n_parts / 2; }
+/* n / n_parts, for n_parts of 1, 2 or 4, without a division. */
+DEVICE int share(int n, int n_parts) {
+    int log2_parts = n_parts / 2;
+    return n >> log2_parts;
+}
 
 /* Ranks count a cluster's left tiles first. */
 DEVICE struct tile_place place_in_cluster(const struct hopper_gemm_args *a) {
@@ -56,11 +63,13 @@ DEVICE int right_offset(const struct hopper_gemm_args *a) {
     return a->panel_bytes - a->right.tile_rows * HOPPER_LINE_BYTES;
 }
 
-/* Sees to one operand of every stage. */
+/* Loads one operand's part of every stage. Of the n_sharers blocks that need a panel, one loads it for all of
+ * `ranks`; `wait` counts the panels until this block's turn. */
 DEVICE void produce(const struct hopper_gemm_args *a, struct pipeline p, bool is_right) {
     const struct hopper_operand *operand = is_right ? &a->right : &a->left;
     struct tile_place within = place_in_cluster(a);
-    int n_sharers = (is_right ? a->left : a->right).cluster_tiles, wait = is_right ? within.row : within.col;
+    int n_sharers = (is_right ? a->left : a->right).cluster_tiles;
+    int wait = is_right ? within.row : within.col;
     int ranks = 0, n_down = a->left.cluster_tiles;
     for (int i = 0; n_sharers > 1 && i < n_sharers; i++)
         ranks |= 1 << (is_right ? within.col * n_down + i : i * n_down + within.row);
@@ -97,7 +106,7 @@ DEVICE void multiply_tile(const struct hopper_gemm_args *a, struct pipeline *p, 
                           int n_layers, int cols) {
     enum { LAYER_BYTES = GROUP_ROWS * HOPPER_LINE_BYTES };
     int previous = -1, panel = 0;
-    UNROLL for (int layer = 0; layer < n_layers; layer++) pin_sums(sums->tiles[layer], cols / TILE);
+    UNROLL for (int layer = 0; layer < n_layers; layer++) { pin_sums(sums->tiles[layer], cols / TILE); }
     NO_UNROLL for (int to_go = a->n_steps * a->n_panels; to_go > 0; to_go--) {
         uint32_t address = p->stages + (p->stage * a->n_panels + panel) * a->panel_bytes;
         uint64_t left = tile_descriptor(address + group * n_layers * LAYER_BYTES);
@@ -105,8 +114,10 @@ DEVICE void multiply_tile(const struct hopper_gemm_args *a, struct pipeline *p, 
         if (panel == 0) barrier_wait(p->full + 8 * p->stage, p->parity);
         wgmma_begin();
         UNROLL for (int k = 0; k < HOPPER_DEPTH / TILE; k++) {
-            UNROLL for (int layer = 0; layer < n_layers; layer++) wgmma_step(
-                sums->tiles[layer], cols, left + layer * (LAYER_BYTES >> 4) + 2 * k, right + 2 * k);
+            UNROLL for (int layer = 0; layer < n_layers; layer++) {
+                wgmma_step(sums->tiles[layer], cols, left + layer * (LAYER_BYTES >> 4) + 2 * k,
+                           right + 2 * k);
+            }
         }
         wgmma_commit();
         WGMMA_WAIT(1);
@@ -117,22 +128,22 @@ DEVICE void multiply_tile(const struct hopper_gemm_args *a, struct pipeline *p, 
         next_stage(p, a->n_stages);
     }
     WGMMA_WAIT(0);
-    UNROLL for (int layer = 0; layer < n_layers; layer++) pin_sums(sums->tiles[layer], cols / TILE);
+    UNROLL for (int layer = 0; layer < n_layers; layer++) { pin_sums(sums->tiles[layer], cols / TILE); }
     release_stage(a, *p, previous);
 }
 
-/* Its stores follow loads that the input's producer made after its wait, so it need not wait for earlier
- * kernels. */
+/* Consumers need not await earlier kernels: their stores depend on loads that the input's producer made after
+ * its own wait. */
 DEVICE void consume(const struct hopper_gemm_args *a, struct pipeline p, h16 *staging, int n_layers,
                     int max_cols) {
     int wave = uniform(wave_index());
     for (int index = first_tile(a); index < end_tile(a); index += tile_step(a)) {
         struct tile_place tile = block_tile(a, index);
-        asm volatile(""
-                     : "+r"(tile.row), "+r"(tile.col)); /* its divisions pass while the first stage loads */
+        /* Forces block_tile's divisions to happen here, while the first stage loads. */
+        asm volatile("" : "+r"(tile.row), "+r"(tile.col));
         struct sums sums;
         UNROLL for (int layer = 0; layer < n_layers; layer++) {
-            UNROLL for (int t = 0; t < max_cols / TILE; t++) sums.tiles[layer][t] = acc_zero();
+            UNROLL for (int t = 0; t < max_cols / TILE; t++) { sums.tiles[layer][t] = acc_zero(); }
         }
         switch (a->right.tile_rows) {
 #define WIDTH(cols)                                                                                          \
@@ -179,6 +190,11 @@ DEVICE void hopper_gemm(const struct hopper_gemm_args *a, int rows, int max_cols
     if (cluster_size(a) > 1) cluster_sync();
 }
 
+/* hopper_gemm_ROWS: out[i][j] = sum over k of in[i][k] * weights[j][k], in tiles of ROWS left rows.
+ * Grid:   x = as many whole clusters as run at once. Clusters take tiles in turn.
+ * Reads:  both operands through their tensor maps. Constant weights are read before earlier kernels end.
+ * Writes: out.values and out.saturated, as portable/gemm/gemm.c does.
+ * Order:  one f32 accumulator for each output, K ascending in steps of 16, as in the portable product. */
 EARLY_KERNEL(hopper_gemm_64, 192, 1, hopper_gemm_args) { hopper_gemm(a, HOPPER_64); }
 EARLY_KERNEL(hopper_gemm_128, 320, 1, hopper_gemm_args) { hopper_gemm(a, HOPPER_128); }
 EARLY_KERNEL(hopper_gemm_192, 448, 1, hopper_gemm_args) { hopper_gemm(a, HOPPER_192); }

@@ -1,10 +1,10 @@
-/* The tiled part of attention (see attention.h). Block (item and KV head); a wave takes 16 queries. */
+/* The tiled part of dense attention. attention.h gives the order of sums. */
 #include "portable/attention/softmax.h"
 #include "portable/kv/kv_int8.h"
 
 enum { KEY_TILES = ATTENTION_KEYS / TILE };
 
-/* A tile of an int8 page. Its loaders leave in shared memory what those of 16-bit pages would. */
+/* A tile of keys in an int8 page. It reaches shared memory in the same form as a tile of a 16-bit page. */
 struct coded_tile {
     uint8_t *page;
     int n_parts, first_part, first_token, n_keys;
@@ -16,7 +16,7 @@ DEVICE struct coded_run load_coded(struct coded_tile tile, int kind, int row, in
         row < tile.n_keys);
 }
 
-/* The keys, and with n_kinds of 2 the values after them, a row for each token. */
+/* Dequantizes the keys into shared memory, a row for each token. With n_kinds of 2, the values follow. */
 DEVICE void widen_rows(h16 *to, struct coded_tile tile, int n_kinds, int size) {
     enum { MAX_RUNS = 2 * ATTENTION_KEYS * MAX_HEAD_TILES * TILE / RUN / ATTENTION_THREADS };
     int lanes = size / RUN, step = ATTENTION_THREADS / lanes;
@@ -36,8 +36,8 @@ DEVICE void widen_rows(h16 *to, struct coded_tile tile, int n_kinds, int size) {
  * by the other block that shares the processor. Values are transposed on their way in, once for all waves. */
 enum { N_STAGES = 1, VALUE_STRIDE = ATTENTION_KEYS + SHARED_PAD };
 
-/* Zeros take the place of what lies past the sequence's end, as below. A thread moves a run of four values.
- */
+/* Copies a tile's keys, and its values transposed, four tokens to a thread. What lies past the sequence's end
+ * is stale and might be NaN, so zeros take its place. */
 DEVICE void load_keys(h16 *to, const h16 *page, int key, int end, int size) {
     int lanes = size / RUN, row = thread_index() / lanes, col = thread_index() % lanes * RUN;
     const h16 *from = page + key % PAGE_TOKENS * PANEL;
@@ -49,8 +49,9 @@ DEVICE void load_keys(h16 *to, const h16 *page, int key, int end, int size) {
     col = thread_index() / (ATTENTION_KEYS / 4) * RUN;
     if (col >= size) return;
     struct words4 runs[4];
-    UNROLL for (int r = 0; r < 4; r++) runs[r] =
-        load_or_zeros(from + PAGE_TOKENS * size + panel_place(row + r, col), key + row + r < end);
+    UNROLL for (int r = 0; r < 4; r++) {
+        runs[r] = load_or_zeros(from + PAGE_TOKENS * size + panel_place(row + r, col), key + row + r < end);
+    }
     store_transposed(to + ATTENTION_KEYS * (size + SHARED_PAD) + col * VALUE_STRIDE + row, VALUE_STRIDE,
                      runs);
 }
@@ -60,7 +61,7 @@ DEVICE void widen_keys(h16 *to, struct coded_tile tile, int size) {
     int row = thread_index() % (ATTENTION_KEYS / 4) * 4, col = thread_index() / (ATTENTION_KEYS / 4) * RUN;
     if (col >= size) return;
     struct words4 runs[4];
-    UNROLL for (int r = 0; r < 4; r++) runs[r] = widen_codes(load_coded(tile, 1, row + r, col, size));
+    UNROLL for (int r = 0; r < 4; r++) { runs[r] = widen_codes(load_coded(tile, 1, row + r, col, size)); }
     store_transposed(to + ATTENTION_KEYS * (size + SHARED_PAD) + col * VALUE_STRIDE + row, VALUE_STRIDE,
                      runs);
 }
@@ -99,7 +100,7 @@ DEVICE void take_own_key(struct softmax *s, struct acc *weights, const h16 *keys
 DEVICE void load_queries(const struct attention_args *a, struct assignment job, struct lean_a *q, int size) {
     int row = min_int(slot_row(0), job.item.n_queries - 1 - wave_index() * TILE);
     const h16 *query = query_output(a, wave_query(a, job, row));
-    UNROLL for (int d = 0; d < size / TILE; d++) q[d] = load_lean_a(query + d * TILE);
+    UNROLL for (int d = 0; d < size / TILE; d++) { q[d] = load_lean_a(query + d * TILE); }
 }
 
 #else
@@ -138,17 +139,18 @@ DEVICE void load_queries(const struct attention_args *a, struct assignment job, 
     copy_commit();
     copy_wait(0);
     wave_sync();
-    UNROLL for (int d = 0; d < size / TILE; d++) q[d] = load_a(tile + d * TILE, stride);
+    UNROLL for (int d = 0; d < size / TILE; d++) { q[d] = load_a(tile + d * TILE, stride); }
     block_sync();
 }
 
 #endif
 
+/* Adds one tile of keys, the first at position `key`, to the running softmax of the wave's queries. */
 DEVICE void take_tile(struct softmax *s, const struct lean_a *q, const h16 *keys, int key,
                       const int positions[ACC_SLOTS], float scale, int size) {
     int stride = size + SHARED_PAD;
     struct acc scores[KEY_TILES];
-    UNROLL for (int t = 0; t < KEY_TILES; t++) scores[t] = acc_zero();
+    UNROLL for (int t = 0; t < KEY_TILES; t++) { scores[t] = acc_zero(); }
     UNROLL for (int d = 0; d < size / TILE; d++) {
         pace(d * KEY_TILES);
         struct frag_a query = lean_to_a(q[d]);
@@ -163,8 +165,8 @@ DEVICE void take_tile(struct softmax *s, const struct lean_a *q, const h16 *keys
     /* Each sum takes its steps in the same order, but the loop follows the order of the values in memory. */
     struct frag_a weights[KEY_TILES];
     UNROLL for (int i = 0; i < KEY_TILES * size / TILE; i++) {
-        int t = WAVE_RDNA ? i % KEY_TILES : i / (size / TILE),
-            d = WAVE_RDNA ? i / KEY_TILES : i % (size / TILE);
+        int t = WAVE_RDNA ? i % KEY_TILES : i / (size / TILE);
+        int d = WAVE_RDNA ? i / KEY_TILES : i % (size / TILE);
         pace(i);
         if (d == 0) weights[t] = acc_to_a(scores[t]);
         acc_step(&s->values[d], weights[t], load_values(keys, t, d, size));
@@ -174,11 +176,12 @@ DEVICE void take_tile(struct softmax *s, const struct lean_a *q, const h16 *keys
 DEVICE void attend(const struct attention_args *a, int size, bool is_int8) {
     enum { AHEAD = (N_STAGES - 1) * ATTENTION_KEYS };
     struct assignment job = find_assignment(a);
-    /* A wave skips the tiles from here on, which none of its queries sees. */
+    /* None of this wave's queries sees a key from wave_end on. */
     int wave_end = wave_index() * TILE < job.item.n_queries ? wave_query(a, job, TILE - 1).position + 1 : 0;
     int positions[ACC_SLOTS], stage_size = 2 * ATTENTION_KEYS * (size + SHARED_PAD), filled = 0;
-    UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) positions[slot] =
-        wave_query(a, job, slot_row(slot)).position;
+    UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) {
+        positions[slot] = wave_query(a, job, slot_row(slot)).position;
+    }
     struct lean_a q[MAX_HEAD_TILES];
     load_queries(a, job, q, size);
 
@@ -213,10 +216,20 @@ DEVICE void attend(const struct attention_args *a, int size, bool is_int8) {
     }
 }
 
+/* attention_SIZE: causal softmax attention for an item of up to ATTENTION_QUERIES queries of one KV head.
+ * Grid:   x = item * n_kv_heads + KV head. A wave takes 16 queries.
+ * Reads:  the queries that attention_prepare left in `out`; the span's keys and values up to the item's last
+ *         position, or those of its one segment; the gates in `in`.
+ * Writes: if the item takes all segments, the gated outputs over its queries, with `partials` as scratch.
+ *         Otherwise the segment's partial results, for attention_fold.
+ * Order:  a score sums over the head in ascending steps of 16, in f32. Weights are rounded to h16, and a
+ *         value sums over the keys in ascending steps of 16. attention.h gives the tiles and segments. */
 KERNEL(attention_64, ATTENTION_THREADS, 2, attention_args) { attend(a, 64, false); }
 KERNEL(attention_128, ATTENTION_THREADS, 1, attention_args) { attend(a, 128, false); }
 KERNEL(attention_256, ATTENTION_THREADS, 1, attention_args) { attend(a, 256, false); }
-/* Every block widens the keys for itself, so these are for few queries. */
+
+/* attention_int8_SIZE: the same from int8 pages, with the bits that gathered pages would give. Every block
+ * dequantizes the keys for itself, which pays only for few queries. */
 KERNEL(attention_int8_64, ATTENTION_THREADS, 2, attention_args) { attend(a, 64, true); }
 KERNEL(attention_int8_128, ATTENTION_THREADS, 1, attention_args) { attend(a, 128, true); }
 KERNEL(attention_int8_256, ATTENTION_THREADS, 1, attention_args) { attend(a, 256, true); }

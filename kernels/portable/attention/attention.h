@@ -14,8 +14,7 @@
 #include "args/attention.h"
 #include "portable/values.h"
 
-/* The maximum before any key is seen. It is finite, so that the difference of two of them is 0 and not NaN.
- */
+/* The maximum before any key is seen. It is finite, so that NO_SCORE - NO_SCORE is 0 and not NaN. */
 #define NO_SCORE (-1e30f)
 
 struct query {
@@ -61,14 +60,14 @@ DEVICE float fold(struct fold_weights weights, float earlier, float later) {
     return fmaf(earlier, weights.earlier, later * weights.later);
 }
 
-/* Adding zero gives -0 and +0, which an unseen tile can exchange, one spelling. */
+/* Adding zero turns -0 into +0, since a masked tile can change the sign of a zero. */
 DEVICE float finish_value(float value, float sum, bool gated, float gate) {
     value = value * fast_rcp(sum) + 0.0f;
     return value * sigmoid(gated ? gate : INFINITY);
 }
 
-/* Folds partial results that lie `step` apart into the query's output value number thread_index(). Each holds
- * `size` values, among them that one. */
+/* Folds n_segments partial results, `step` floats apart, into column thread_index() of the query's output.
+ * A partial result holds `size` columns, then its maximum and its sum. */
 DEVICE void fold_value(const struct attention_args *a, struct query query, const float *partial, size_t step,
                        int n_segments, int size) {
     int place = (thread_index() & (size - TILE)) + column_place(thread_index() % TILE);

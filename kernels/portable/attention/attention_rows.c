@@ -2,9 +2,12 @@
 #include "portable/attention/attention.h"
 #include "portable/attention/rope.h"
 
-/* Normalizes and rotates q and k, leaves q in `out`, and appends k and v to the pages. Block (row, part). A
- * thread takes the same columns of PREPARE_HEADS heads, which share its trips to the lists and to the angles.
- */
+/* attention_prepare: normalizes and rotates q and k, and appends k and v to the pages.
+ * Grid:   x = row; y = part of the row. A thread takes one run of columns in PREPARE_HEADS heads, which share
+ *         its lookups of the span, the page and the angles.
+ * Reads:  `in`: h16 query heads (each followed by its gate, if gated), key heads, value heads.
+ * Writes: q to `out`; k and v to the row's position in its page; batch.saturated.
+ * Order:  a lane sums the squares of its run ascending, and lanes_sum adds a head's lanes. */
 KERNEL(attention_prepare, PREPARE_THREADS, 8, attention_args) {
     int row = block_x(), size = a->head_size, n_heads = a->n_heads + 2 * a->n_kv_heads;
     int i = (block_y() * PREPARE_THREADS + thread_index()) * RUN, col = i & (size - 1);
@@ -12,8 +15,8 @@ KERNEL(attention_prepare, PREPARE_THREADS, 8, attention_args) {
     struct words4 raw[PREPARE_HEADS];
     UNROLL for (int h = 0; h < PREPARE_HEADS; h++) {
         /* Lanes past the end repeat the last head, since they must take part in the exchanges. */
-        int head = min_int(first_head + h, n_heads - 1),
-            gates_before = a->gated ? min_int(head, a->n_heads) : 0;
+        int head = min_int(first_head + h, n_heads - 1);
+        int gates_before = a->gated ? min_int(head, a->n_heads) : 0;
         raw[h] =
             *(const struct words4 *)(a->in + (size_t)row * a->in_stride + (head + gates_before) * size + col);
     }
@@ -40,8 +43,12 @@ KERNEL(attention_prepare, PREPARE_THREADS, 8, attention_args) {
     }
 }
 
-/* Folds the partial results of items that were split by segment. `items` lists their first segments.
- * Block (query and KV head, item); a thread takes one value. */
+/* attention_fold: finishes the items that were split by segment.
+ * Grid:   x = query * n_kv_heads + KV head; y = entry of `items`, which lists the items' first segments.
+ *         A thread takes one column.
+ * Reads:  the partial results of the segments that the query sees; its gate.
+ * Writes: the query's output.
+ * Order:  segments ascending, by `fold`, as a block that takes them all does. */
 KERNEL(attention_fold, 256, 1, attention_args) {
     struct attention_item item = a->items[block_y()];
     int number = block_x() / a->n_kv_heads, kv_head = block_x() % a->n_kv_heads, size = a->head_size;

@@ -4,8 +4,7 @@
 
 #include "portable/values.h"
 
-/* Lane n of a head holds its values 8n to 8n + 7, and so finds the other halves of its pairs in another lane.
- */
+/* Lane n of a head holds columns 8n to 8n + 7. Lane `partner` holds the other halves of their pairs. */
 struct rotation {
     bool turns;
     int partner;

@@ -1,4 +1,4 @@
-/* A wave's 16 queries on their way through the keys (see attention.h), whatever multiplies them. */
+/* The online softmax of a wave's 16 queries (see attention.h), shared by every attention kernel. */
 #ifndef IDEM_KERNELS_PORTABLE_ATTENTION_SOFTMAX_H
 #define IDEM_KERNELS_PORTABLE_ATTENTION_SOFTMAX_H
 
@@ -7,11 +7,11 @@
 
 enum {
     MAX_HEAD_TILES = 256 / TILE,
-    TILES_AHEAD =
-        WAVE_RDNA ? 3 : MAX_HEAD_TILES /* of a row, that there are registers to load before their use */
+    /* Tiles of a row that there are registers to load ahead of their use. */
+    TILES_AHEAD = WAVE_RDNA ? 3 : MAX_HEAD_TILES
 };
 
-/* What a block has to do. */
+/* The queries and keys of one block. */
 struct assignment {
     struct attention_item item;
     struct span_info span;
@@ -50,7 +50,7 @@ DEVICE void start_segment(struct softmax *s, int size) {
         s->max[slot] = NO_SCORE;
         s->sum[slot] = 0;
     }
-    UNROLL for (int d = 0; d < size / TILE; d++) s->values[d] = acc_zero();
+    UNROLL for (int d = 0; d < size / TILE; d++) { s->values[d] = acc_zero(); }
 }
 
 /* A row keeps its maximum until a score exceeds it by this much, so that it seldom has to shrink its values.
@@ -62,7 +62,7 @@ struct shrink {
 };
 
 /* Turns the scores of a tile of keys, the first at position `key`, into weights, and adds them to the sums.
- * The values must be shrunk by the result before the tile's own are added. */
+ * Pass the result to shrink_values before adding this tile's weighted values. */
 DEVICE struct shrink weigh_scores(struct softmax *s, struct acc *scores, int n_tiles, int key,
                                   const int positions[ACC_SLOTS], float scale) {
     if (key + n_tiles * TILE - 1 > positions[0]) {
@@ -95,10 +95,10 @@ DEVICE struct shrink weigh_scores(struct softmax *s, struct acc *scores, int n_t
 
 DEVICE void shrink_values(struct softmax *s, struct shrink shrink, int size) {
     bool needed = false;
-    UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) needed |= shrink.factor[slot] != 1;
+    UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) { needed |= shrink.factor[slot] != 1; }
     if (!wave_any(needed)) return;
     UNROLL for (int d = 0; d < size / TILE; d++) {
-        UNROLL for (int e = 0; e < ACC_SIZE; e++) s->values[d].v[e] *= shrink.factor[acc_slot(e)];
+        UNROLL for (int e = 0; e < ACC_SIZE; e++) { s->values[d].v[e] *= shrink.factor[acc_slot(e)]; }
     }
 }
 
@@ -106,8 +106,9 @@ DEVICE void shrink_values(struct softmax *s, struct shrink shrink, int size) {
 DEVICE void fold_earlier(struct softmax *s, int slot, const float *partial, int size) {
     float earlier_max = partial[size], earlier_sum = partial[size + 1];
     struct acc earlier[MAX_HEAD_TILES];
-    UNROLL for (int d = 0; d < min_int(size / TILE, TILES_AHEAD); d++) earlier[d] =
-        load_columns(partial + d * TILE);
+    UNROLL for (int d = 0; d < min_int(size / TILE, TILES_AHEAD); d++) {
+        earlier[d] = load_columns(partial + d * TILE);
+    }
     struct fold_weights weights = weigh_fold(earlier_max, s->max[slot]);
     s->max[slot] = weights.max;
     s->sum[slot] = fold(weights, earlier_sum, s->sum[slot]);
@@ -122,7 +123,7 @@ DEVICE void fold_earlier(struct softmax *s, int slot, const float *partial, int 
 }
 
 DEVICE void store_partial(const struct softmax *s, int slot, float *partial, int size) {
-    UNROLL for (int d = 0; d < size / TILE; d++) store_columns(partial + d * TILE, s->values[d], slot);
+    UNROLL for (int d = 0; d < size / TILE; d++) { store_columns(partial + d * TILE, s->values[d], slot); }
     partial[size] = s->max[slot];
     partial[size + 1] = s->sum[slot];
 }
@@ -133,8 +134,9 @@ DEVICE void store_result(const struct attention_args *a, struct softmax *s, int 
     h16 *to = query_output(a, query) + first_col;
     const h16 *gate = a->gated ? query_gate(a, query) + first_col : to;
     struct acc gates[MAX_HEAD_TILES];
-    UNROLL for (int d = 0; d < min_int(size / TILE, TILES_AHEAD); d++)
+    UNROLL for (int d = 0; d < min_int(size / TILE, TILES_AHEAD); d++) {
         load_slot(&gates[d], gate + d * TILE, slot);
+    }
     UNROLL for (int d = 0; d < size / TILE; d++) {
         if (d + TILES_AHEAD < size / TILE)
             load_slot(&gates[d + TILES_AHEAD], gate + (d + TILES_AHEAD) * TILE, slot);
@@ -158,9 +160,9 @@ DEVICE void store_query(const struct attention_args *a, struct assignment job, s
         store_partial(s, slot, partial_result(a, job.item.first_partial + number, job.kv_head), size);
 }
 
-/* Ends the segment that starts at key `first`: folds the earlier ones in, and stores either the partial
- * result or, after the last, the outputs. The block's assignment is read again, to keep it out of registers.
- */
+/* Ends the segment that starts at key `first`: folds the earlier segments in, and stores the partial result,
+ * or after the last segment the outputs. It finds the assignment again, to keep that out of registers
+ * meanwhile. */
 DEVICE void end_segment(const struct attention_args *a, struct softmax *s, int first, int size) {
     struct assignment job = find_assignment(a);
     bool finishes = job.item.segment < 0 && first + a->segment_keys >= job.end;

@@ -15,20 +15,22 @@ enum { DOT_MAX_ROWS = 8 };
 DEVICE void dot_panel(struct acc sums[][2], int n_down, const h16 *in, const h16 *weights) {
     NO_UNROLL for (int k = 0; k < PANEL; k += RUN) {
         struct words4 rows[DOT_MAX_ROWS];
-        UNROLL for (int i = 0; i < n_down; i++) rows[i] =
-            run_at(in + i * TILE * PANEL + swizzled_place(slot_row(0), k));
+        UNROLL for (int i = 0; i < n_down; i++) {
+            rows[i] = run_at(in + i * TILE * PANEL + swizzled_place(slot_row(0), k));
+        }
         UNROLL for (int e = 0; e < ACC_SIZE; e++) {
             UNROLL for (int j = 0; j < 2; j++) {
                 struct words4 column = run_at(weights + j * TILE * PANEL + swizzled_place(acc_col(e), k));
-                UNROLL for (int i = 0; i < n_down; i++) sums[i][j].v[e] =
-                    dot_run(rows[i], column, sums[i][j].v[e]);
+                UNROLL for (int i = 0; i < n_down; i++) {
+                    sums[i][j].v[e] = dot_run(rows[i], column, sums[i][j].v[e]);
+                }
             }
         }
     }
 }
 
-/* In the products with strips, a lane has a row of weights and its accumulator's columns are input rows.
- * These are taken in three lots, so that few rows cost little. */
+/* In the quantized products a lane has one row of weights, and its accumulator's columns are input rows. The
+ * columns are taken in three lots, and a lot without rows is skipped. */
 enum { DOT_LOTS = 3 };
 
 DEVICE int lot_start(int lot) { return lot < 2 ? lot : 4 * (lot - 1); }
@@ -39,8 +41,8 @@ DEVICE struct words4 operand_run(struct frag_a a, int run) {
     return words;
 }
 
-/* n_steps of each of n_strips with the first n_rows of a tile of input. That starts at `in`, or, unless
- * panel_k is negative, at that column of the swizzled panel there. */
+/* Multiplies n_steps of each of n_strips of weights with the first n_rows of a tile of input. If panel_k is
+ * negative, the tile starts at `in`. Otherwise it starts at that column of the swizzled panel `in`. */
 DEVICE void dot_steps(struct acc *sums, int n_strips, const struct frag_a *weights, int n_steps,
                       const h16 *in, int stride, int panel_k, int n_rows) {
     UNROLL for (int lot = 0; lot < DOT_LOTS; lot++) {
@@ -56,7 +58,7 @@ DEVICE void dot_steps(struct acc *sums, int n_strips, const struct frag_a *weigh
                 }
             }
         }
-        UNROLL for (int i = 0; i < n_strips; i++) settle(&sums[i]);
+        UNROLL for (int i = 0; i < n_strips; i++) { settle(&sums[i]); }
     }
 }
 

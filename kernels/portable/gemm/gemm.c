@@ -1,6 +1,9 @@
-/* out[i][j] = sum over k of in[i][k] * weights[j][k], with 16-bit weights.
- * Order: one f32 accumulator for each output takes the matrix steps k = 0..15, 16..31, ... ascending, a last
- *        short step filled with zeros. K is never split, so the three tile sizes give the same bits. */
+/* gemm_narrow, gemm_medium, gemm_wide: out[i][j] = sum over k of in[i][k] * weights[j][k].
+ * Grid:   x = tile of outputs, numbered by place_tile. args/gemm.h has the three tile sizes.
+ * Reads:  in: h16 [n_rows][n_cols]; weights: h16 [n_weight_rows][n_cols].
+ * Writes: out.values, in h16 or f32, after SwiGLU if asked, and perhaps the rows' padding; out.saturated.
+ * Order:  one f32 accumulator for each output takes the matrix steps k = 0..15, 16..31, ... ascending, a last
+ *         short step filled with zeros. K is never split, so the three tile sizes give the same bits. */
 #include "portable/gemm/product.h"
 
 #if WAVE_RDNA
@@ -9,6 +12,8 @@
 #if WAVE_RDNA == 2
 #include "portable/gemm/dots.h"
 #endif
+
+enum { BAND_ROWS = 2048 }; /* of the input, which stay in L2 while the weights pass (place_tile) */
 
 /* The most tiles of one wave. */
 enum { MAX_DOWN = WAVE_RDNA == 2 ? 8 : 4, MAX_ACROSS = WAVE_RDNA == 2 ? 2 : 4 };
@@ -76,7 +81,7 @@ DEVICE void multiply_stage(struct acc sums[][MAX_ACROSS], int tiles_down, int ti
         UNROLL for (int i = 0; i < tiles_down; i++) {
             struct frag_a left =
                 load_a_swizzled(stage + (k / PANEL * rows + wave_row + i * TILE) * PANEL, k % PANEL);
-            UNROLL for (int j = 0; j < tiles_across; j++) acc_step(&sums[i][j], left, b[j]);
+            UNROLL for (int j = 0; j < tiles_across; j++) { acc_step(&sums[i][j], left, b[j]); }
         }
     }
 #endif
@@ -84,7 +89,7 @@ DEVICE void multiply_stage(struct acc sums[][MAX_ACROSS], int tiles_down, int ti
 
 DEVICE struct tile_place place_block(const struct gemm_args *a, int rows, int cols) {
     return place_tile(block_x(), (a->out.n_rows + rows - 1) / rows, (a->n_weight_rows + cols - 1) / cols,
-                      2048 / rows);
+                      BAND_ROWS / rows);
 }
 
 /* A wave computes tiles_down x tiles_across tiles. Waves for which no tile is left only help to load. */
@@ -97,14 +102,14 @@ DEVICE void gemm_block(const struct gemm_args *a, int tiles_down, int tiles_acro
     int wave_col = wave_index() % waves_across * tiles_across * TILE;
     bool computes = wave_row < rows && first_row + wave_row < a->out.n_rows;
 #if !WAVE_RDNA
-    const h16 *in = a->in + (size_t)first_row * a->n_cols,
-              *weights = a->weights + (size_t)first_col * a->n_cols;
+    const h16 *in = a->in + (size_t)first_row * a->n_cols;
+    const h16 *weights = a->weights + (size_t)first_col * a->n_cols;
 #endif
     h16 *shared = (h16 *)shared_memory();
 
     struct acc sums[MAX_DOWN][MAX_ACROSS];
     UNROLL for (int i = 0; i < tiles_down; i++) {
-        UNROLL for (int j = 0; j < tiles_across; j++) sums[i][j] = acc_zero();
+        UNROLL for (int j = 0; j < tiles_across; j++) { sums[i][j] = acc_zero(); }
     }
 #if WAVE_RDNA
     struct words4 held[HELD_RUNS] = {{{0}}};
@@ -159,8 +164,9 @@ DEVICE void dot_block(const struct gemm_args *a, int rows, int cols, int depth, 
         turn_stage(a, held, step, first_row, first_col, rows, cols, depth, threads);
         NO_UNROLL for (int k = 0; step >= 0 && n_rows > 0 && k < depth; k += PANEL) {
             struct words4 own[PANEL / RUN];
-            UNROLL for (int r = 0; r < PANEL / RUN; r++) own[r] =
-                run_at(weights + k * cols + swizzled_place(lane_index(), r * RUN));
+            UNROLL for (int r = 0; r < PANEL / RUN; r++) {
+                own[r] = run_at(weights + k * cols + swizzled_place(lane_index(), r * RUN));
+            }
             UNROLL for (int i = 0; i < OWN; i++) {
                 if (i * WAVES >= n_rows) continue;
                 UNROLL for (int r = 0; r < PANEL / RUN; r++) {
@@ -171,8 +177,8 @@ DEVICE void dot_block(const struct gemm_args *a, int rows, int cols, int depth, 
             }
         }
     }
-    int first_output = a->out.swiglu ? first_col / 2 : first_col,
-        n_outputs = min_int(a->out.n_outputs - first_output, a->out.swiglu ? TILE : WAVE);
+    int first_output = a->out.swiglu ? first_col / 2 : first_col;
+    int n_outputs = min_int(a->out.n_outputs - first_output, a->out.swiglu ? TILE : WAVE);
     UNROLL for (int i = 0; i < OWN; i++) {
         float up = lane_read_float(sums[i], lane_index() | TILE);
         if (i * WAVES < n_rows && lane_index() < n_outputs)

@@ -1,6 +1,6 @@
-/* AMD's pipeline. Shared memory has room for one stage, and nothing copies into it
- * in the background. So the block loads the next stage into registers before it works on this one, and writes
- * it out between two barriers. */
+/* AMD's pipeline. Shared memory has room for one stage, and there are no asynchronous copies. So a block
+ * *holds* the next stage in registers while it works on this one, and then *lands* it in shared memory
+ * between two barriers. */
 #ifndef IDEM_KERNELS_PORTABLE_GEMM_HELD_H
 #define IDEM_KERNELS_PORTABLE_GEMM_HELD_H
 
@@ -12,7 +12,7 @@ DEVICE void hold_rows(struct words4 *held, const h16 *from, int n_rows, int n_va
                       int first_col, int depth, int threads) {
     int lanes = depth / RUN, step = threads / lanes, row = thread_index() / lanes,
         col = thread_index() % lanes * RUN;
-    /* A base that the lanes share and a 32-bit offset are a load's own form of address. */
+    /* A load takes a base that the lanes share and a 32-bit offset, with no further arithmetic. */
     uint32_t offset = (uint32_t)(row * n_cols + col) * sizeof(h16);
     const h16 *base = from + first_col;
     if (n_valid_rows >= n_rows && first_col + depth <= n_cols) {
@@ -27,7 +27,7 @@ DEVICE void hold_rows(struct words4 *held, const h16 *from, int n_rows, int n_va
     }
 }
 
-/* Writes them into swizzled panels. */
+/* Writes what hold_rows loaded into swizzled panels. */
 DEVICE void land_rows(h16 *to, const struct words4 *held, int n_rows, int depth, int threads) {
     int lanes = depth / RUN, step = threads / lanes, row = thread_index() / lanes,
         col = thread_index() % lanes * RUN;
@@ -38,8 +38,8 @@ DEVICE void land_rows(h16 *to, const struct words4 *held, int n_rows, int depth,
     }
 }
 
-/* The same for n_bytes of one run of memory, with zeros after n_valid. n_lanes share them, n_held pieces each
- * at most. */
+/* Starts loading n_bytes of contiguous memory, with zeros after n_valid. Each of n_lanes takes at most n_held
+ * pieces of 16 bytes. */
 DEVICE void hold_bytes(struct words4 *held, int n_held, const uint8_t *from, int n_bytes, int n_valid,
                        int lane, int n_lanes) {
     UNROLL for (int i = 0; i < n_held; i++) {

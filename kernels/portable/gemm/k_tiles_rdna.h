@@ -1,4 +1,4 @@
-/* The products of strips.h on AMD cards. The next K tile waits in registers, as in held.h. */
+/* The products of quant/quant_gemm.h on AMD cards. The next K tile waits in registers, as in held.h. */
 #ifndef IDEM_KERNELS_PORTABLE_GEMM_K_TILES_RDNA_H
 #define IDEM_KERNELS_PORTABLE_GEMM_K_TILES_RDNA_H
 
@@ -39,8 +39,9 @@ DEVICE void multiply_k_tile(int type, const uint8_t *slot, const void *grid, con
 #if WAVE_RDNA == 2
             dot_steps(&sums[t], 1, weights, STEPS, values, STRIDE, -1, n_rows - t * TILE);
 #else
-            UNROLL for (int h = 0; h < STEPS; h++)
+            UNROLL for (int h = 0; h < STEPS; h++) {
                 acc_step(&sums[t], weights[h], load_b(values + h * TILE, STRIDE));
+            }
 #endif
         }
     }

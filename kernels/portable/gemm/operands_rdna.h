@@ -1,6 +1,5 @@
-/* Quantized weights as operands on AMD cards, where their type is a variable and is chosen again for each few
- * groups. That costs some scalar instructions, and leaves one copy of a kernel's loops instead of one for
- * each type. */
+/* Quantized weights as operands on AMD cards. The block type is a run-time value, switched on for every few
+ * groups. That costs some scalar instructions, but saves a copy of a kernel's loops for each type. */
 #ifndef IDEM_KERNELS_PORTABLE_GEMM_OPERANDS_RDNA_H
 #define IDEM_KERNELS_PORTABLE_GEMM_OPERANDS_RDNA_H
 
@@ -22,9 +21,11 @@ DEVICE void decode_groups(int type, const uint8_t *slot, const void *grid, int f
 
 DEVICE void saturate_steps(struct lean_a *steps, int n_steps) {
     uint32_t seen = 0;
-    UNROLL for (int i = 0; i < 4 * n_steps; i++) seen = note_not_finite(steps[i / 4].r[i % 4], seen);
+    UNROLL for (int i = 0; i < 4 * n_steps; i++) { seen = note_not_finite(steps[i / 4].r[i % 4], seen); }
     if (seen == 0) return;
-    UNROLL for (int i = 0; i < 4 * n_steps; i++) steps[i / 4].r[i % 4] = saturate_pair(steps[i / 4].r[i % 4]);
+    UNROLL for (int i = 0; i < 4 * n_steps; i++) {
+        steps[i / 4].r[i % 4] = saturate_pair(steps[i / 4].r[i % 4]);
+    }
 }
 
 /* Two steps for each of n_groups, which is a constant. */
@@ -38,11 +39,12 @@ DEVICE void decode_steps(int type, const uint8_t *slot, const void *grid, int fi
         EACH_BLOCK_TYPE(DECODE)
 #undef DECODE
     default:
-        UNROLL for (int i = 0; i < n_groups; i++)
+        UNROLL for (int i = 0; i < n_groups; i++) {
             decode_operands(BLOCK_H16, slot, grid, first + i, steps + 2 * i);
+        }
     }
     if (WAVE_F16 && type != BLOCK_H16) saturate_steps(steps, 2 * n_groups);
-    UNROLL for (int h = 0; h < 2 * n_groups; h++) weights[h] = lean_to_a(steps[h]);
+    UNROLL for (int h = 0; h < 2 * n_groups; h++) { weights[h] = lean_to_a(steps[h]); }
 }
 
 #endif

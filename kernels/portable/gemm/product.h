@@ -21,7 +21,7 @@ DEVICE struct tile_place place_tile(int index, int n_rows, int n_cols, int band)
 DEVICE float swiglu(float gate, float up) { return silu(gate) * up; }
 
 DEVICE struct acc swiglu_tile(struct acc gate, struct acc up) {
-    UNROLL for (int e = 0; e < ACC_SIZE; e++) gate.v[e] = swiglu(gate.v[e], up.v[e]);
+    UNROLL for (int e = 0; e < ACC_SIZE; e++) { gate.v[e] = swiglu(gate.v[e], up.v[e]); }
     return gate;
 }
 

@@ -1,16 +1,19 @@
-/* Staging KV pages (see kv.h). The pass's own tokens arrive in the scratch, and go the other way.
- *
- * backend.h defines the scales and codes of int8. The pass's own tokens take the values of their codes too,
- * so no cut shows. */
+/* Gathering one layer's KV pages, from int8 or from host memory, into the 16-bit scratch pages that attention
+ * reads (see args/kv_gather.h). backend.h defines the scales and codes of int8. No kernel here has a sum. */
 #include "args/qsa.h"
 #include "portable/kv/kv_int8.h"
 #include "portable/kv/pages.h"
 
-enum { TOGETHER = 4, GROUP_RUNS = KV_INT8_GROUP / RUN }; /* a thread has TOGETHER loads on their way */
+enum {
+    TOGETHER = 4, /* loads that a thread has in flight */
+    GROUP_RUNS = KV_INT8_GROUP / RUN,
+    BF16_NAN = 0x7FC0
+};
 
-#define ROUNDER 12582912.0f /* adding it rounds to an integer, and leaves that in the low bits */
+#define ROUNDER 12582912.0f    /* adding it rounds to an integer, and leaves that in the low bits */
+#define LEAST_MAGNITUDE 1e-30f /* a group with no larger value gets a scale of 0 */
 
-/* A run of one token. It is stored in one of the first two. */
+/* Where a run of one token is stored, as `plain` or as `coded`, and where it lies in the scratch. */
 struct place {
     struct words4 *plain;
     struct coded_place coded;
@@ -26,16 +29,16 @@ DEVICE struct place find_place(const struct gather_args *a, int number, int part
     return place;
 }
 
-/* A place may come twice. */
+/* Copies stored runs to the scratch. `places` may repeat one. */
 DEVICE void fetch_runs(const struct gather_args *a, const struct place places[TOGETHER]) {
     if (!a->is_int8) {
         struct words4 words[TOGETHER];
-        UNROLL for (int i = 0; i < TOGETHER; i++) words[i] = run_at(places[i].plain);
+        UNROLL for (int i = 0; i < TOGETHER; i++) { words[i] = run_at(places[i].plain); }
         UNROLL for (int i = 0; i < TOGETHER; i++) { *places[i].gathered = words[i]; }
         return;
     }
     struct coded_run runs[TOGETHER];
-    UNROLL for (int i = 0; i < TOGETHER; i++) runs[i] = load_codes(places[i].coded, true);
+    UNROLL for (int i = 0; i < TOGETHER; i++) { runs[i] = load_codes(places[i].coded, true); }
     UNROLL for (int i = 0; i < TOGETHER; i++) { *places[i].gathered = widen_codes(runs[i]); }
 }
 
@@ -49,9 +52,10 @@ DEVICE void quantize_group(const struct place places[GROUP_RUNS]) {
             poison = fmaf(x[r].v[i], 0, poison);
         }
     }
-    uint32_t scale = largest > 1e-30f ? (float_to_bits(largest / 127) + 0xFFFF) >> 16 : 0;
+    /* The scale is rounded up to bf16, so that no code exceeds 127. */
+    uint32_t scale = largest > LEAST_MAGNITUDE ? (float_to_bits(largest / 127) + 0xFFFF) >> 16 : 0;
     float inverse = scale ? 1 / bits_to_float(scale << 16) : 0;
-    if (poison != 0) scale = 0x7FC0;
+    if (poison != 0) scale = BF16_NAN;
     *places[0].coded.scale = (uint16_t)scale;
     UNROLL for (int r = 0; r < GROUP_RUNS; r++) {
         struct coded_run run = {{{0}}, scale};
@@ -65,7 +69,9 @@ DEVICE void quantize_group(const struct place places[GROUP_RUNS]) {
 
 DEVICE void store_group(const struct gather_args *a, int number, int part, int token, int col) {
     struct place places[GROUP_RUNS];
-    UNROLL for (int r = 0; r < GROUP_RUNS; r++) places[r] = find_place(a, number, part, token, col + r * RUN);
+    UNROLL for (int r = 0; r < GROUP_RUNS; r++) {
+        places[r] = find_place(a, number, part, token, col + r * RUN);
+    }
     if (a->is_int8) {
         quantize_group(places);
         return;
@@ -73,7 +79,12 @@ DEVICE void store_group(const struct gather_args *a, int number, int part, int t
     UNROLL for (int r = 0; r < GROUP_RUNS; r++) { *places[r].plain = *places[r].gathered; }
 }
 
-/* Block (live page, part). */
+/* gather_pages: brings a page's old tokens into the scratch, and stores its new ones.
+ * Grid:   x = live page; y = part (a KV head's keys or values).
+ * Reads:  the stored page's first n_old tokens; the scratch page's tokens from there to n_tokens, which
+ *         attention_prepare wrote.
+ * Writes: the old tokens to the scratch, and the new ones to the stored page. In int8 the scratch's new
+ *         tokens are then replaced by the values of their codes, so this pass sees what later passes will. */
 KERNEL(gather_pages, GATHER_THREADS, 4, gather_args) {
     struct live_page live = a->live[block_x()];
     int size = a->head_size, shift = count_bits((uint32_t)size - 1), n_old = live.n_old * size;
@@ -92,8 +103,10 @@ KERNEL(gather_pages, GATHER_THREADS, 4, gather_args) {
     }
 }
 
-/* Fetches the blocks that some rows have selected. Rows that share one write the same bytes.
- * Block (entry of `rows`, then GATHER_BLOCKS of its list and part). */
+/* gather_blocks: brings only the blocks that some rows have selected into the scratch.
+ * Grid:   x = entry of `rows`; y = group of GATHER_BLOCKS entries of the row's list * n_parts + part.
+ * Reads:  the row's list, and those blocks of the stored pages.
+ * Writes: the same blocks of the scratch pages. Rows that share a block write the same bytes. */
 KERNEL(gather_blocks, GATHER_THREADS, 4, gather_args) {
     enum { BLOCK_SIZE = QSA_BLOCK * SPARSE_HEAD_SIZE };
     int row = a->rows[block_x()], first = block_y() / a->n_parts * GATHER_BLOCKS;
@@ -111,19 +124,26 @@ KERNEL(gather_blocks, GATHER_THREADS, 4, gather_args) {
     fetch_runs(a, places);
 }
 
-/* Copies the index's keys, which are never quantized. Block (live page). */
+/* gather_keys: copies a page's block keys, which are never quantized.
+ * Grid:   x = live page. A thread takes 16 bytes.
+ * Reads:  the stored page's keys.
+ * Writes: entry x of the scratch. */
 KERNEL(gather_keys, GATHER_THREADS, 4, gather_args) {
     const struct words4 *from = (const struct words4 *)page_address(&a->stored, a->live[block_x()].page);
     struct words4 *to = (struct words4 *)a->gathered + (size_t)block_x() * GATHER_THREADS;
     to[thread_index()] = from[thread_index()];
 }
 
-/* A thread takes 16 bytes. */
+/* move_mapped: copies n_bytes, a multiple of 16, where either side may be mapped host memory.
+ * Grid:   a thread for each 16 bytes.
+ * Reads:  `from`, and with `exchanges` also `to`.
+ * Writes: `to`, and with `exchanges` also `from`. */
 KERNEL(move_mapped, GATHER_THREADS, 4, mapped_args) {
     size_t i = (size_t)block_x() * GATHER_THREADS + thread_index();
     if (i * sizeof(struct words4) >= a->n_bytes) return;
-    struct words4 *to = (struct words4 *)a->to + i, *from = (struct words4 *)a->from + i,
-                  words = run_at(from);
+    struct words4 *to = (struct words4 *)a->to + i;
+    struct words4 *from = (struct words4 *)a->from + i;
+    struct words4 words = run_at(from);
     if (a->exchanges) *from = run_at(to);
     *to = words;
 }

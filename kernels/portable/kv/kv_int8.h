@@ -1,5 +1,5 @@
-/* Reading an int8 page (see kv.h). The 16-bit value of a code is code * scale, which is exact in f32,
- * rounded. */
+/* Reading an int8 page (layout in args/kv_gather.h). A code's value is code * scale, which is exact in f32,
+ * rounded to h16. */
 #ifndef IDEM_KERNELS_PORTABLE_KV_KV_INT8_H
 #define IDEM_KERNELS_PORTABLE_KV_KV_INT8_H
 
@@ -28,7 +28,7 @@ DEVICE struct coded_place find_codes(uint8_t *page, int n_parts, int size, int p
     return place;
 }
 
-/* Zeros unless it exists. */
+/* Returns zeros, and reads nothing, unless `exists`. */
 DEVICE struct coded_run load_codes(struct coded_place place, bool exists) {
     struct coded_run run = {{{0}}, 0};
     if (exists) {
@@ -38,10 +38,10 @@ DEVICE struct coded_run load_codes(struct coded_place place, bool exists) {
     return run;
 }
 
-/* A code plus 128, as the low byte of 2^23, is a float at once. */
+/* Placing code + 128 in the low byte of the float 2^23 gives 2^23 + 128 + code, with no conversion. */
 DEVICE float code_value(struct coded_run run, int i) {
     uint32_t shifted = select_bytes(run.codes.w[i / 4] ^ 0x80808080, 0x4B000000, 0x7440 + i % 4);
-    return (bits_to_float(shifted) - 8388736.0f) * bits_to_float(run.scale << 16);
+    return (bits_to_float(shifted) - (0x1p23f + 128)) * bits_to_float(run.scale << 16);
 }
 
 DEVICE struct words4 widen_codes(struct coded_run run) {

@@ -1,5 +1,5 @@
-/* Finding, fetching and caching the experts that a pass has routed to, without the host. These kernels decide
- * where a record's bytes lie, and so no result. */
+/* Finding, fetching and caching the offloaded experts that a pass has routed to, without the host. These
+ * kernels only decide where an expert's bytes lie, so they cannot change a result. */
 #include "args/expert_cache.h"
 #include "portable/counting.h"
 
@@ -11,8 +11,8 @@ enum { ENTERING, LEAVING };
 DEVICE int as_field(bool value, int which) { return (int)value << which * FIELD_BITS; }
 DEVICE int field(int word, int which) { return word >> which * FIELD_BITS & ((1 << FIELD_BITS) - 1); }
 
-/* The slots go to the largest shares among the experts that are on the card now, ties to the lower expert. As
- * many enter as leave, since all slots are always taken. */
+/* Gives the slots to the experts with the largest shares among those that are cached or were just fetched,
+ * ties to the lower expert. As many enter as leave, since all slots are always taken. */
 DEVICE void admit(const struct locate_args *a, int slot, bool missed, const uint8_t *record) {
     struct locate_shared *shared = (struct locate_shared *)shared_memory();
     int expert = thread_index(), rank = 0;
@@ -30,21 +30,27 @@ DEVICE void admit(const struct locate_args *a, int slot, bool missed, const uint
     block_sync();
     struct record_moves *admissions = &a->traffic->admissions;
     if (enters) {
-        slot = a->usage->slots[expert] = shared->free_slots[field(before, ENTERING)];
+        slot = shared->free_slots[field(before, ENTERING)];
+        a->usage->slots[expert] = slot;
         struct record_move move = {record, a->slots + (uint64_t)slot * a->record_bytes};
         admissions->list[field(before, ENTERING)] = move;
     }
     if (expert == 0) admissions->count = field(sum_first(shared->totals[1], N_WAVES), ENTERING);
 }
 
-/* Fills in the table and both lists of moves. One block, with a thread for each expert. */
+/* locate_experts: plans one layer's traffic for this pass.
+ * Grid:   one block, with a thread for each expert.
+ * Reads:  `counts`, the rows that chose each expert; the layer's usage.
+ * Writes: traffic->table, each chosen expert's address on the card; the lists of fetches and admissions, for
+ *         move_records; the totals; the usage's new shares and slots. */
 KERNEL(locate_experts, MAX_EXPERTS, 1, locate_args) {
     struct locate_shared *shared = (struct locate_shared *)shared_memory();
     struct expert_traffic *traffic = a->traffic;
     int expert = thread_index(), count = expert < a->n_experts ? a->counts[expert] : 0;
     int slot = a->usage->slots[expert];
     bool outside = slot == NO_SLOT, missed = outside && count > 0;
-    float share = a->usage->shares[expert] = fmaf(a->fade, a->usage->shares[expert], a->gain * (float)count);
+    float share = fmaf(a->fade, a->usage->shares[expert], a->gain * (float)count);
+    a->usage->shares[expert] = share;
     shared->shares[expert] = outside && !missed ? -1 : share;
     int before = threads_before(
         as_field(outside, OUTSIDE) + as_field(missed, MISSED) + as_field(count > 0, USED), shared->totals[0]);
@@ -68,7 +74,10 @@ KERNEL(locate_experts, MAX_EXPERTS, 1, locate_args) {
     admit(a, slot, missed, record);
 }
 
-/* All blocks share each record, so that even one keeps the bus busy. */
+/* move_records: carries out a list of moves.
+ * Grid:   n_blocks. All of them share each record, so that even a single move keeps the bus busy.
+ * Reads:  the list, and record_bytes at each `from`.
+ * Writes: record_bytes at each `to`. */
 KERNEL(move_records, MOVE_THREADS, 4, move_args) {
     uint64_t n_pieces = a->record_bytes / sizeof(struct words4), step = (uint64_t)a->n_blocks * MOVE_THREADS;
     int count = a->moves->count;

@@ -1,11 +1,4 @@
-/* Attention over a row's selected blocks and the tokens after its last whole block.
- *
- * A block of threads takes one row and KV head, whose query heads are the rows of a tile. Each of its two
- * waves loads and multiplies one half of the heads' values; they add their halves of each score, and so both
- * hold the same softmax.
- *
- * Order: as in attention.h, but over the row's own list of keys, by position: tiles of 16 and segments of
- * segment_keys, of which the last also takes the tail. Nothing depends on another row. */
+/* Attention over a row's selected blocks, and over its tail: the tokens after its last whole block. */
 #include "args/qsa.h"
 #include "portable/attention/softmax.h"
 
@@ -20,7 +13,7 @@ struct sparse_row {
     struct query first_query;
     int kv_head, n_queries;
     int n_keys;     /* 0 if the row sees every token, which the dense kernel has dealt with */
-    bool is_spoilt; /* its list is not followed, and its result is NaN */
+    bool is_spoilt; /* its index query is not finite, so its list is ignored and its result is NaN */
 };
 
 DEVICE struct sparse_row find_row(const struct sparse_args *a, int row, int kv_head) {
@@ -59,8 +52,9 @@ DEVICE void find_places(const struct sparse_args *a, struct sparse_row r, int be
             int entry = first + i * SPARSE_THREADS, block = selected[min_int(entry, a->n_kept - 1)];
             blocks[i] = entry >= a->n_kept || r.is_spoilt ? r.first_query.position / QSA_BLOCK : block;
         }
-        UNROLL for (int i = 0; i < TOGETHER; i++) pages[i] =
-            a->attention.batch.pages[r.span.first_page + blocks[i] / QSA_PAGE_BLOCKS];
+        UNROLL for (int i = 0; i < TOGETHER; i++) {
+            pages[i] = a->attention.batch.pages[r.span.first_page + blocks[i] / QSA_PAGE_BLOCKS];
+        }
         UNROLL for (int i = 0; i < TOGETHER; i++) {
             if (first + i * SPARSE_THREADS <= last)
                 places[first + i * SPARSE_THREADS] = pages[i] * QSA_PAGE_BLOCKS + blocks[i] % QSA_PAGE_BLOCKS;
@@ -72,15 +66,15 @@ DEVICE void find_places(const struct sparse_args *a, struct sparse_row r, int be
 
 typedef struct rdna_sparse_shared block_memory;
 
-/* The next tile waits in registers (held.h). A lane takes one run of each panel of a block's four lines. */
+/* The next tile waits in registers (gemm/held.h). A lane takes a run of each panel of four tokens. */
 struct held_tile {
     struct words4 runs[2][SPARSE_PART / PANEL][QSA_BLOCK]; /* keys, values */
 };
 
 DEVICE void hold_tile(const struct sparse_args *a, struct sparse_row r, const int32_t *places, int key,
                       struct held_tile *held) {
-    int block = lane_index() % TILE_BLOCKS,
-        col = wave_index() * SPARSE_PART + lane_index() / TILE_BLOCKS * RUN;
+    int block = lane_index() % TILE_BLOCKS;
+    int col = wave_index() * SPARSE_PART + lane_index() / TILE_BLOCKS * RUN;
     uint32_t place = (uint32_t)places[key / QSA_BLOCK + block];
     const h16 *page = (const h16 *)(a->attention.pages + place / QSA_PAGE_BLOCKS * a->attention.page_bytes);
     UNROLL for (int line = 0; line < QSA_BLOCK; line++) {
@@ -98,8 +92,8 @@ DEVICE void hold_tile(const struct sparse_args *a, struct sparse_row r, const in
 
 DEVICE void land_tile(block_memory *shared, const struct held_tile *held) {
     UNROLL for (int panel = 0; panel < SPARSE_PART / PANEL; panel++) {
-        int key = lane_index() % TILE_BLOCKS * QSA_BLOCK,
-            col = panel * PANEL + lane_index() / TILE_BLOCKS * RUN;
+        int key = lane_index() % TILE_BLOCKS * QSA_BLOCK;
+        int col = panel * PANEL + lane_index() / TILE_BLOCKS * RUN;
         UNROLL for (int line = 0; line < QSA_BLOCK; line++) {
             *(struct words4 *)&shared->keys[wave_index()][key + line][col] = held->runs[0][panel][line];
         }
@@ -111,8 +105,9 @@ DEVICE void land_tile(block_memory *shared, const struct held_tile *held) {
 /* Rows past the last query repeat it, and are never stored. */
 DEVICE void load_queries(const struct sparse_args *a, struct sparse_row r, struct lean_a *q) {
     const h16 *query = query_output(&a->attention, nth_query(r, min_int(slot_row(0), r.n_queries - 1)));
-    UNROLL for (int d = 0; d < PART_TILES; d++) q[d] =
-        load_lean_a(query + wave_index() * SPARSE_PART + d * TILE);
+    UNROLL for (int d = 0; d < PART_TILES; d++) {
+        q[d] = load_lean_a(query + wave_index() * SPARSE_PART + d * TILE);
+    }
 }
 
 DEVICE const h16 *tile_keys(const block_memory *shared, int stage) {
@@ -162,7 +157,7 @@ DEVICE void load_queries(const struct sparse_args *a, struct sparse_row r, h16 *
     copy_commit();
     copy_wait(0);
     wave_sync();
-    UNROLL for (int d = 0; d < PART_TILES; d++) q[d] = load_a(tile + d * TILE, PART_STRIDE);
+    UNROLL for (int d = 0; d < PART_TILES; d++) { q[d] = load_a(tile + d * TILE, PART_STRIDE); }
 }
 
 DEVICE const h16 *tile_keys(const block_memory *shared, int stage) {
@@ -175,7 +170,8 @@ DEVICE struct frag_b load_values(const block_memory *shared, int stage, int d) {
 
 #endif
 
-/* Two chains of steps, the even and the odd, halve the wait for the sum. */
+/* Order: a wave sums its even steps and its odd steps apart, which halves the wait, and adds the two. Then
+ * it adds the other wave's sum. */
 DEVICE struct acc score_tile(const struct lean_a *q, const h16 *keys,
                              float exchange[SPARSE_WAVES][TILE * TILE]) {
     struct acc chains[2] = {acc_zero(), acc_zero()};
@@ -183,11 +179,11 @@ DEVICE struct acc score_tile(const struct lean_a *q, const h16 *keys,
         pace(d);
         acc_step(&chains[d % 2], lean_to_a(q[d]), load_b(keys + d * TILE, PART_STRIDE));
     }
-    UNROLL for (int e = 0; e < ACC_SIZE; e++) chains[0].v[e] += chains[1].v[e];
+    UNROLL for (int e = 0; e < ACC_SIZE; e++) { chains[0].v[e] += chains[1].v[e]; }
     store_lanes(exchange[wave_index()], chains[0]);
     block_sync();
     struct acc other = load_lanes(exchange[1 - wave_index()]);
-    UNROLL for (int e = 0; e < ACC_SIZE; e++) chains[0].v[e] += other.v[e];
+    UNROLL for (int e = 0; e < ACC_SIZE; e++) { chains[0].v[e] += other.v[e]; }
     return chains[0];
 }
 
@@ -207,16 +203,24 @@ DEVICE void finish_segment(const struct sparse_args *a, struct sparse_row r, str
     }
 }
 
-/* Block (row, then KV head and segment if split). Neighbouring rows select much the same blocks, so they run
- * together. */
+/* sparse_attention: the output of each row that sees more than n_kept whole blocks.
+ * Grid:   x = row, so that neighbouring rows, which select much the same blocks, run together;
+ *         y = segment * n_kv_heads + KV head, with only segment 0 unless `split`.
+ *         The KV head's query heads are the rows of a tile. Each of the two waves takes half of the columns.
+ *         They add their halves of each score, and so both hold the same softmax.
+ * Reads:  the row's queries in `out`, its list in `selected`, those blocks' and the tail's KV, the gates.
+ * Writes: the outputs over the queries; if `split`, the segment's partial results for sparse_fold.
+ * Order:  as in attention.h, but over the row's own list of keys, by position: tiles of 16 and segments of
+ *         segment_keys, of which the last also takes the tail. score_tile gives the order within a score. */
 KERNEL(sparse_attention, SPARSE_THREADS, 5, sparse_args) {
     block_memory *shared = (block_memory *)shared_memory();
     struct sparse_row r = find_row(a, block_x(), block_y() % a->attention.n_kv_heads);
     if (r.n_keys == 0) return;
     int segment = block_y() / a->attention.n_kv_heads, segment_keys = a->attention.segment_keys;
     int begin = segment * segment_keys, last_segment = a->split ? segment : a->n_segments - 1;
-    int end = last_segment + 1 < a->n_segments ? begin + segment_keys : r.n_keys, last_keys[ACC_SLOTS];
-    UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) last_keys[slot] = r.n_keys - 1;
+    int end = last_segment + 1 < a->n_segments ? begin + segment_keys : r.n_keys;
+    int last_keys[ACC_SLOTS];
+    UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) { last_keys[slot] = r.n_keys - 1; }
     float scale = r.is_spoilt ? INFINITY * 0 : a->attention.scale;
     find_places(a, r, begin, end, shared->places);
     struct lean_a q[PART_TILES];
@@ -259,7 +263,11 @@ KERNEL(sparse_attention, SPARSE_THREADS, 5, sparse_args) {
     }
 }
 
-/* Folds the segments of a split launch. Block (row, head); a thread takes one value. */
+/* sparse_fold: finishes a split launch of sparse_attention.
+ * Grid:   x = row; y = query head. A thread takes one column.
+ * Reads:  the row's n_segments partial results; its gate.
+ * Writes: the output, unless the row is dense.
+ * Order:  segments ascending, by `fold`. */
 KERNEL(sparse_fold, SPARSE_HEAD_SIZE, 1, sparse_args) {
     struct query query = {block_x(), block_y(), 0};
     if (find_row(a, query.row, 0).n_keys == 0) return;

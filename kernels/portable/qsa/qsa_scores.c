@@ -1,8 +1,4 @@
-/* The scorer of sparse attention. Block (SCORE_PAGES pages, chunk of up to 64 queries).
- *
- * A wave holds the keys of two pages in registers, and every head of every query of the chunk passes them.
- * Order: a head's product takes its 8 matrix steps ascending from zero, as a product with the keys as weights
- * does; the heads' positive parts are added ascending from +0. */
+/* The scores by which sparse attention chooses blocks. */
 #include "args/qsa.h"
 #include "portable/values.h"
 
@@ -63,16 +59,16 @@ DEVICE void load_queries(const struct select_args *a, int first_row, int n_rows)
 
 DEVICE void score_tile(const h16 *queries, struct frag_b keys[SCORE_WAVE_PAGES][DIM_STEPS],
                        struct acc scores[SCORE_WAVE_PAGES]) {
-    UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++) scores[i] = acc_zero();
+    UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++) { scores[i] = acc_zero(); }
     NO_UNROLL for (int head = 0; head < QSA_HEADS; head++, queries += TILE * QSA_HEAD_SIZE) {
         struct acc products[SCORE_WAVE_PAGES];
-        UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++) products[i] = acc_zero();
+        UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++) { products[i] = acc_zero(); }
         UNROLL for (int k = 0; k < DIM_STEPS; k++) {
             struct frag_a query = load_a_swizzled(queries + k * TILE / PANEL * PIECE_SIZE, k * TILE % PANEL);
-            UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++) acc_step(&products[i], query, keys[i][k]);
+            UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++) { acc_step(&products[i], query, keys[i][k]); }
         }
         UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++) {
-            UNROLL for (int e = 0; e < ACC_SIZE; e++) scores[i].v[e] += fmaxf(products[i].v[e], 0);
+            UNROLL for (int e = 0; e < ACC_SIZE; e++) { scores[i].v[e] += fmaxf(products[i].v[e], 0); }
         }
     }
 }
@@ -94,6 +90,14 @@ DEVICE void store_scores(const struct select_args *a, struct acc scores, int pag
     }
 }
 
+/* score_blocks: score[row][block] = sum over heads of max(query[row][head] . key[block], 0).
+ * Grid:   x = group of SCORE_PAGES pages; y = chunk of up to 64 rows, from first_chunk. A wave holds the keys
+ *         of two pages in registers, and every head of every query of the chunk passes them.
+ * Reads:  the queries and block keys of index_rows.
+ * Writes: `scores` and `maxima` of each page in which a row sees a whole block. A chunk whose rows are all
+ *         dense writes nothing.
+ * Order:  a head's product takes its 8 matrix steps ascending from zero, as a product with the keys as
+ *         weights does. The heads' positive parts are added ascending from +0. */
 KERNEL(score_blocks, SCORE_THREADS, 2, select_args) {
     struct chunk_info chunk = a->batch.chunks[a->first_chunk + block_y()];
     int position = chunk.position < chunk.span.position ? chunk.span.position : chunk.position;
@@ -114,7 +118,8 @@ KERNEL(score_blocks, SCORE_THREADS, 2, select_args) {
         if (wave_page(0) * QSA_PAGE_BLOCKS >= n_blocks) continue;
         struct acc scores[SCORE_WAVE_PAGES];
         score_tile((const h16 *)shared_memory() + row * QUERY_WIDTH, keys, scores);
-        UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++)
+        UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++) {
             store_scores(a, scores[i], wave_page(i), first_row + row, n_rows - row, position + row);
+        }
     }
 }

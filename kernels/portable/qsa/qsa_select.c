@@ -1,4 +1,4 @@
-/* The exact choice of a row's best blocks, ties to the lower block. A block of threads for each row.
+/* The exact choice of a row's best blocks, ties to the lower block.
  *
  * The best k blocks lie in the k pages with the best maxima, ties again to the lower: every page that beats a
  * block's own holds a block that beats it. So one selection over the pages and one over their blocks suffice,
@@ -15,7 +15,7 @@ struct cut {
     int n_equal;
 };
 
-/* Settles one digit at a time. Thread t counts the values whose digit is 255 - t. */
+/* A radix select, from the highest digit down. Bin t of the histogram counts the digit 255 - t. */
 DEVICE struct cut find_cut(struct select_shared *s, const uint32_t *values, int n, int k) {
     struct cut cut = {0, k};
     NO_UNROLL for (int shift = 32 - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
@@ -38,8 +38,8 @@ DEVICE struct cut find_cut(struct select_shared *s, const uint32_t *values, int 
     return cut;
 }
 
-/* Lists the best k of n values in rising order: as their indices, or, with `of_pages`, as the blocks that
- * those stand for in s->pages. Each wave takes a run of them. */
+/* Lists the indices of the best k of n values, ascending. With `of_pages` the values are the scores of the
+ * pages in s->pages, and the list gets block numbers. Each wave takes one range of the values. */
 DEVICE void list_best(struct select_shared *s, const uint32_t *values, int n, int k, bool of_pages,
                       int32_t *list) {
     struct cut cut = find_cut(s, values, n, k);
@@ -73,6 +73,12 @@ DEVICE void list_best(struct select_shared *s, const uint32_t *values, int n, in
     }
 }
 
+/* select_blocks: lists a row's n_kept best blocks.
+ * Grid:   x = row - first_row.
+ * Reads:  the row's `maxima`, the `scores` of its n_kept best pages, and the first value of its query.
+ * Writes: selected[row][n_kept], ascending, with QSA_SPOILT as the first entry if the query is NaN. Nothing
+ *         for a row that sees no more than n_kept blocks.
+ * Order:  only integers are added, so the order of the atomic counts cannot show. */
 KERNEL(select_blocks, SELECT_THREADS, 5, select_args) {
     enum { PAGE_LANES = QSA_PAGE_BLOCKS / 4 };
     struct select_shared *s = (struct select_shared *)shared_memory();

@@ -1,5 +1,4 @@
-/* Choosing the tiles of Hopper's product (kernels/hopper/hopper_gemm.cu). They decide speed only, never a
- * bit. */
+/* Choosing the tiles of kernels/hopper/hopper_gemm.cu. They change speed, never a bit. */
 #include <math.h>
 #include <string.h>
 
@@ -20,6 +19,34 @@ static const int CLUSTERS[][2] = {{1, 1}, {2, 1}, {1, 2}, {2, 2}, {4, 1}, {1, 4}
 
 enum { MAX_PANELS = 8, MIN_STAGES = 3, BAND_ROWS = 2048 };
 
+/* The cost model, in cycles. It is fitted to an H100's timings of 16 shapes at 14 row counts, where its
+ * choice is on average 1% slower than the best tiling. */
+static const struct {
+    /* For one panel. */
+    double matrix_outputs_a_cycle;
+    double shared_read_row, shared_write_row;
+    double l2_input_row, l2_weight_row;
+    double memory_weight_row;
+    double issue_chain;
+    /* For one stage. */
+    double barrier, load_latency;
+    /* For one output of a tile; with the weights on the left, the store has to transpose it. */
+    double store, transposed_store;
+    /* For a launch. */
+    double clusters;
+} COST = {.matrix_outputs_a_cycle = 32,
+          .shared_read_row = 0.75,
+          .shared_write_row = 0.24,
+          .l2_input_row = 1.69,
+          .l2_weight_row = 3.33,
+          .memory_weight_row = 10.4,
+          .issue_chain = 165,
+          .barrier = 113,
+          .load_latency = 2210,
+          .store = 0.029,
+          .transposed_store = 0.088,
+          .clusters = 1060};
+
 static struct hopper_operand cut_operand(int n_rows, int tile_rows, int cluster_tiles) {
     return (struct hopper_operand){.n_rows = n_rows,
                                    .tile_rows = tile_rows,
@@ -34,7 +61,7 @@ static int other_bytes(const struct hopper_gemm_args *h, struct tiling t) {
     return MAX((t.kernel->threads / WAVE - 2) * STORE_BYTES, overhang) + HOPPER_SHARED_EXTRA;
 }
 
-/* All but the operands' maps. */
+/* Fills in the kernel's arguments, except for the operands' tensor maps. */
 static void describe(const struct gpu *gpu, const struct gemm_args *args, struct tiling t,
                      struct hopper_gemm_args *h) {
     int n_rows = args->out.n_rows, n_weight_rows = ROUND_UP(args->n_weight_rows, TILE);
@@ -92,9 +119,7 @@ static void launch_tiling(struct gpu *gpu, const struct gemm_args *args, bool we
     card_launch(&gpu->card, launch, &h);
 }
 
-/* Cycles until the last block ends. A panel takes a little longer than the slowest of its limits. The
- * constants are fitted to an H100's timings of 16 shapes at 14 row counts, where the choice averages 1% from
- * the best. */
+/* Cycles until the last block ends. A panel takes the 4-norm of its limits, a little over the slowest. */
 static double estimate(const struct gpu *gpu, const struct gemm_args *args, struct tiling t) {
     struct hopper_gemm_args h;
     describe(gpu, args, t, &h);
@@ -102,21 +127,25 @@ static double estimate(const struct gpu *gpu, const struct gemm_args *args, stru
     if (h.n_stages < MIN_STAGES || n_panels % t.n_panels != 0) return INFINITY;
     const struct hopper_operand *in = t.weights_are_left ? &h.right : &h.left;
     const struct hopper_operand *weights = t.weights_are_left ? &h.left : &h.right;
-    int n_clusters = h.left.n_clusters * h.right.n_clusters,
-        n_rounds = CEIL_DIV(n_clusters, running_clusters(gpu, &h));
-    double area = h.left.tile_rows * h.right.tile_rows, share = 1.0 / n_rounds / gpu->card.n_processors;
+    int n_clusters = h.left.n_clusters * h.right.n_clusters;
+    int n_rounds = CEIL_DIV(n_clusters, running_clusters(gpu, &h));
+    double area = h.left.tile_rows * h.right.tile_rows;
+    double share = 1.0 / n_rounds / gpu->card.n_processors; /* of the card's total time */
+    double shared_reads = h.left.tile_rows + area / 64; /* in rows: each 64 left rows read all right rows */
+    double cluster_l2 = COST.l2_input_row * in->box_rows * in->cluster_tiles +
+                        COST.l2_weight_row * weights->box_rows * weights->cluster_tiles;
     const double limits[] = {
-        area / 32,                                                                         /* matrix steps */
-        0.75 * (h.left.tile_rows + area / 64) + 0.24 * (in->box_rows + weights->box_rows), /* shared memory */
-        (1.69 * in->box_rows * in->cluster_tiles + 3.33 * weights->box_rows * weights->cluster_tiles) *
-            n_clusters * share,                  /* L2 */
-        10.4 * weights->n_rows * share,          /* device memory */
-        165 + 113.0 / t.n_panels,                /* the chain of steps and barriers */
-        2210.0 / ((h.n_stages - 1) * t.n_panels) /* the latency of loads */
+        area / COST.matrix_outputs_a_cycle,
+        COST.shared_read_row * shared_reads + COST.shared_write_row * (in->box_rows + weights->box_rows),
+        cluster_l2 * n_clusters * share,
+        COST.memory_weight_row * weights->n_rows * share,
+        COST.issue_chain + COST.barrier / t.n_panels,
+        COST.load_latency / ((h.n_stages - 1) * t.n_panels),
     };
-    double sum = 0, stores = (t.weights_are_left ? 0.088 : 0.029) * area;
+    double sum = 0;
     for (size_t i = 0; i < COUNT_OF(limits); i++) sum += limits[i] * limits[i] * (limits[i] * limits[i]);
-    return n_rounds * (sqrt(sqrt(sum)) * n_panels + stores) + (cluster_size(&h) > 1 ? 1060 : 0);
+    double stores = (t.weights_are_left ? COST.transposed_store : COST.store) * area;
+    return n_rounds * (sqrt(sqrt(sum)) * n_panels + stores) + (cluster_size(&h) > 1 ? COST.clusters : 0);
 }
 
 struct search {
@@ -151,7 +180,7 @@ static struct tiling search(const struct gpu *gpu, const struct gemm_args *args)
     return search.best;
 }
 
-/* A search takes longer than a short product, and a pass has only a few different ones. */
+/* Remembers recent choices: a search takes longer than a short product, and a pass has few shapes. */
 static struct tiling choose_tiling(struct gpu *gpu, const struct gemm_args *args) {
     struct tilings *recent = &gpu->tilings;
     int key[] = {args->out.n_rows, args->n_weight_rows, args->n_cols,
@@ -164,7 +193,8 @@ static struct tiling choose_tiling(struct gpu *gpu, const struct gemm_args *args
     int oldest = recent->next;
     recent->next = (oldest + 1) % N_TILINGS;
     memcpy(recent->keys[oldest], key, sizeof key);
-    return recent->choices[oldest] = search(gpu, args);
+    recent->choices[oldest] = search(gpu, args);
+    return recent->choices[oldest];
 }
 
 void gpu_hopper_gemm(struct gpu *gpu, const struct gemm_args *args, bool weights_are_constant) {
