@@ -6,6 +6,7 @@ project(idem VERSION ${version} LANGUAGES C
 
 option(IDEM_CUDA "Compile and embed the NVIDIA kernels if nvcc is found" ON)
 option(IDEM_AMD "Compile and embed the AMD kernels if clang-19 is found, and emulate them in tests" ON)
+option(IDEM_XGRAMMAR "Fetch and build XGrammar, for structured output" ON)
 option(IDEM_TESTS "Build the tests and the GPU emulator" ${PROJECT_IS_TOP_LEVEL})
 option(IDEM_WERROR "Treat warnings as errors" OFF)
 option(IDEM_FUZZ "Link the targets of tests/fuzz with libFuzzer, which needs Clang" OFF)
@@ -41,12 +42,14 @@ list(REMOVE_ITEM library_sources ${front_sources})
 add_library(idem_objects OBJECT ${library_sources})
 include(cmake/Kernels.cmake)
 include(cmake/AmdKernels.cmake)
+set(library_objects $<TARGET_OBJECTS:idem_objects>)
+include(cmake/XGrammar.cmake)
 
 # The executable and the unit tests link everything statically, so that they need only glibc.
-add_library(idem_static STATIC $<TARGET_OBJECTS:idem_objects>)
+add_library(idem_static STATIC ${library_objects})
 target_link_libraries(idem_static PUBLIC ${IDEM_STATIC_LIBRARIES})
 
-add_library(idem_shared SHARED $<TARGET_OBJECTS:idem_objects>)
+add_library(idem_shared SHARED ${library_objects})
 target_link_libraries(idem_shared PRIVATE ${IDEM_SHARED_LIBRARIES})
 set_target_properties(idem_shared PROPERTIES OUTPUT_NAME idem EXPORT_NAME idem VERSION ${PROJECT_VERSION}
                                              SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

@@ -35,6 +35,9 @@ foreach(package libjansson-dev libpcre2-dev libutf8proc-dev libxxhash-dev libssl
   get_filename_component(notice /usr/share/doc/${package}/copyright REALPATH)
   install(FILES ${notice} DESTINATION ${CMAKE_INSTALL_DOCDIR}/notices RENAME ${package} OPTIONAL)
 endforeach()
+if(IDEM_XGRAMMAR_FOLDER)
+  install(DIRECTORY ${IDEM_XGRAMMAR_FOLDER}/notices TYPE DOC)
+endif()
 
 set(CPACK_GENERATOR TGZ)
 find_program(DPKG_SHLIBDEPS dpkg-shlibdeps)

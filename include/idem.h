@@ -468,6 +468,55 @@ typedef struct {
 
 idem_statistics idem_engine_statistics(const idem_engine *engine);
 
+/* ---- Structured output, and a budget for reasoning ---- */
+
+/* Compiles the grammars of one model, and keeps the latest. Threads may share one. */
+typedef struct idem_grammar_compiler idem_grammar_compiler;
+/* The rules for a reply. Read-only once open, so jobs and threads may share one. */
+typedef struct idem_grammar idem_grammar;
+/* Keeps one job within a grammar, computing its masks on a thread of its own. */
+typedef struct idem_matcher idem_matcher;
+
+typedef enum {
+    IDEM_FORMAT_TEXT,   /* any answer */
+    IDEM_FORMAT_JSON,   /* `text` is a JSON Schema, or NULL for any object */
+    IDEM_FORMAT_REGEX,  /* it is a regular expression that the whole answer matches */
+    IDEM_FORMAT_CHOICE, /* it is a JSON list of strings, one of which is the answer */
+    IDEM_FORMAT_GBNF    /* it is a grammar as llama.cpp takes them */
+} idem_format;
+
+/* What it points to must live until the grammar is closed. */
+typedef struct {
+    idem_format
+        format; /* of the answer, which follows the reasoning; with tools, calls may stand in its place */
+    const char *text;
+    idem_reply_options reply; /* with which the reply is read */
+    /* For each of reply.tools' definitions, whether its calls must satisfy its schema; NULL is none. A call
+     * that must be made follows its schema too, if that can be enforced. */
+    const bool *strict;
+    bool single_call; /* the reply ends after its first call, if the grammar has rules */
+    bool limits_reasoning;
+    int32_t max_reasoning_tokens; /* after which the reasoning is ended for the model */
+} idem_grammar_options;
+
+idem_status idem_grammar_compiler_open(const idem_model *model, idem_grammar_compiler **out, idem_error *err);
+void idem_grammar_compiler_close(idem_grammar_compiler *compiler); /* after its grammars */
+
+/* Refuses, by name, a keyword that cannot be enforced. In a build without XGrammar, a format or a strict tool
+ * is IDEM_ERR_UNSUPPORTED. */
+idem_status idem_grammar_open(idem_grammar_compiler *compiler, const idem_grammar_options *options,
+                              idem_grammar **out, idem_error *err);
+bool idem_grammar_has_rules(const idem_grammar *grammar); /* for what follows the reasoning */
+void idem_grammar_close(idem_grammar *grammar);           /* after its matchers */
+
+/* Sets the mask hooks of a request that is otherwise complete. If the job finishes with IDEM_FINISH_STOP, its
+ * answer and its strict calls are valid. What no grammar can promise, such as `uniqueItems` for strings, is
+ * checked, and fails the job with IDEM_ERR_CHECK. With ignore_eos, the reply ends only where the rules allow
+ * nothing more. */
+idem_status idem_matcher_open(const idem_grammar *grammar, idem_request *request, idem_matcher **out,
+                              idem_error *err);
+void idem_matcher_close(idem_matcher *matcher); /* after its job */
+
 /* ---- Profiling and self-test ---- */
 
 typedef struct {

@@ -45,6 +45,10 @@ find_missing() {
         want lld-19 has_program ld.lld-19
         if [[ ${1:-} == --python ]]; then want llvm-19 has_program llvm-objdump-19; fi
     fi
+    if [[ ${CMAKE_FLAGS:-} != *IDEM_XGRAMMAR=OFF* ]]; then
+        want g++ has_program g++
+        want python3-venv has_venv
+    fi
     if [[ ${1:-} == --fuzz ]] && ! fuzz_compiler >/dev/null; then missing+=(clang-19 libclang-rt-19-dev); fi
     if [[ ${1:-} == --python ]]; then need python3-venv has_venv; fi
 }

@@ -9,7 +9,7 @@ PATH=$(printf '%s:' "$venv"/lib/python*/site-packages/clang_{format,tidy}/data/b
 # Prints the project's files whose names match an extended regular expression.
 files() { find . \( -path ./build -o -name '.?*' \) -prune -o -type f -printf '%P\n' | grep -E "$1" | sort; }
 
-check_c_format() { files '\.(c|h|cu|cuh)$' | xargs -d '\n' clang-format --dry-run --Werror; }
+check_c_format() { files '\.(c|h|cc|cu|cuh)$' | xargs -d '\n' clang-format --dry-run --Werror; }
 
 # Every source that the host compiler builds, with its own flags; headers are checked through them.
 check_c() {
