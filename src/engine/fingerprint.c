@@ -6,14 +6,14 @@
 
 #include "base/numerics.h"
 #include "engine/devices.h"
-
-/* The code that renders prompts, constrains replies and parses them. It can change without moving a logit. */
-static const char *const TEXT_LIBRARIES[] = {IDEM_VERSION};
+#include "grammar/xgrammar.h"
 
 static uint64_t hash_text(const idem_model *model) {
+    /* The code that renders prompts, constrains replies and parses them can change without moving a logit. */
+    const char *const versions[] = {IDEM_VERSION, xgrammar_version() ? xgrammar_version() : "no XGrammar"};
     uint64_t hash = model_text_hash(model);
-    for (size_t i = 0; i < COUNT_OF(TEXT_LIBRARIES); i++)
-        hash = XXH3_64bits_withSeed(TEXT_LIBRARIES[i], strlen(TEXT_LIBRARIES[i]), hash);
+    for (size_t i = 0; i < COUNT_OF(versions); i++)
+        hash = XXH3_64bits_withSeed(versions[i], strlen(versions[i]), hash);
     return hash;
 }
 
