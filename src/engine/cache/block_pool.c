@@ -66,7 +66,8 @@ static void *address(const struct block_pool *pool, const struct block_pool_part
     return part->mapped + (size_t)(block->index - first_mapped) * part->block_bytes;
 }
 
-/* The last mark keeps a device from being charged for its wait until the pass reaches it. */
+/* Copies or swaps two blocks of the device's tier. The closing mark keeps the time that a device then waits
+ * for the pass out of this stage's profile. */
 static void transfer(const struct block_pool *pool, const struct block *to, const struct block *from,
                      bool exchanges) {
     for (const struct block_pool_part *part = pool->parts; part < pool->parts + pool->n_parts; part++) {
@@ -92,8 +93,8 @@ void block_pool_exchange(const struct block_pool *pool, struct block *a, struct 
     b->index = index;
 }
 
-static void cross(const struct block_pool *pool, const struct block *on_device, const struct block *on_host,
-                  bool to_host) {
+static void copy_between_tiers(const struct block_pool *pool, const struct block *on_device,
+                               const struct block *on_host, bool to_host) {
     uint8_t *host = pool->host_memory + (size_t)on_host->index * pool->block_bytes;
     for (const struct block_pool_part *part = pool->parts; part < pool->parts + pool->n_parts; part++) {
         struct backend *backend = part->backend;
@@ -111,7 +112,7 @@ void block_pool_move(struct block_pool *pool, struct block *block) {
     bool to_host = block->tier == &pool->device;
     struct tier *from = block->tier, *to = to_host ? &pool->host : &pool->device;
     struct block *place = take_free(to);
-    cross(pool, to_host ? block : place, to_host ? place : block, to_host);
+    copy_between_tiers(pool, to_host ? block : place, to_host ? place : block, to_host);
 
     if (block->n_pins) {
         from->n_pinned--;
@@ -129,13 +130,15 @@ void block_pool_move(struct block_pool *pool, struct block *block) {
 }
 
 void block_pin(struct block *block) {
-    if (block->n_pins++) return;
+    block->n_pins++;
+    if (block->n_pins > 1) return;
     TAILQ_REMOVE(&block->tier->idle, block, link);
     block->tier->n_pinned++;
 }
 
 void block_unpin(struct block *block) {
-    if (--block->n_pins) return;
+    block->n_pins--;
+    if (block->n_pins) return;
     block->tier->n_pinned--;
     if (LIST_EMPTY(&block->nodes))
         make_free(block);

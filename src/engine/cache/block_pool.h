@@ -1,10 +1,10 @@
-/* Blocks of one size, KV pages or recurrent states, on the device and in host memory.
+/* A pool of blocks of one size, KV pages or recurrent states, on the device and in host memory.
  *
- * A block is free, pinned by running jobs, or idle: only nodes of the prefix tree refer to it, and it may be
- * evicted. It keeps its identity when it moves between the device and the host.
+ * A block is free, pinned by running jobs, or idle. Only nodes of the prefix tree refer to an idle block, and
+ * it may be evicted. A `struct block` keeps its address when its bytes move between the device and the host.
  *
- * With several devices a block has a part on each, at the same index. The device's last pages may lie in
- * mapped host memory, where passes can use them (settle.h). */
+ * With several devices a block has a part on each, at the same index. The last pages of the device's tier may
+ * lie in mapped host memory, where passes can still use them (residency.h). */
 #ifndef IDEM_ENGINE_CACHE_BLOCK_POOL_H
 #define IDEM_ENGINE_CACHE_BLOCK_POOL_H
 
@@ -20,11 +20,11 @@ struct block {
     int n_pins;
     LIST_HEAD(, node) nodes;
     TAILQ_ENTRY(block) link; /* in its tier's free or idle queue, unless it is pinned */
-    /* What eviction goes by (space.h). Zero when the block is taken. */
+    /* What eviction goes by (eviction.h). Zero when the block is taken. */
     struct usage {
         int n_saved;     /* tokens that would have to be read again without it */
         int n_hits;      /* jobs that resumed from it */
-        bool is_likely;  /* a snapshot lies where prompts often fork or go on */
+        bool is_likely;  /* this snapshot lies where prompts often fork or go on */
         uint64_t stamp;  /* the space's clock when it was last used */
         uint64_t author; /* the job that made a snapshot */
     } usage;
@@ -53,10 +53,10 @@ struct block_pool {
     struct tier device, host;
 };
 
-/* Adds a device's part to a zeroed store. Its memory stays the caller's. */
+/* Adds a device's part to a zeroed pool. The part's memory stays the caller's. */
 void block_pool_add_part(struct block_pool *pool, struct block_pool_part part);
-/* Of the n_device blocks, the last n_mapped are mapped; then n_host is 0. Close the store after a failure
- * too. It must not move once open. */
+/* The last n_mapped of the n_device blocks are mapped, and if any are, n_host must be 0. Close the pool after
+ * a failure too. It must not move once open. */
 idem_status block_pool_open(struct block_pool *pool, int n_device, int n_mapped, int n_host, idem_error *err);
 void block_pool_close(struct block_pool *pool);
 
@@ -65,11 +65,11 @@ static inline bool block_pool_is_mapped(const struct block_pool *pool, const str
     return block->index >= pool->device.capacity - pool->n_mapped;
 }
 
-/* Pins a free block of the device, of which there must be one. */
+/* Pins a free block of the device's tier, which must have one. */
 struct block *block_pool_take(struct block_pool *pool);
 /* Queues a copy between two blocks on the device. */
 void block_pool_copy(const struct block_pool *pool, const struct block *to, const struct block *from);
-/* Has two blocks of the device's tier trade places, and so indices. */
+/* Swaps the bytes and the indices of two blocks of the device's tier. */
 void block_pool_exchange(const struct block_pool *pool, struct block *a, struct block *b);
 /* Moves a block to the other tier, which must have a free one. No running job may be using it. */
 void block_pool_move(struct block_pool *pool, struct block *block);
@@ -77,7 +77,7 @@ void block_pool_move(struct block_pool *pool, struct block *block);
 void block_pin(struct block *block);
 /* A block with neither pins nor nodes becomes free. */
 void block_unpin(struct block *block);
-/* Call it after taking a node off block->nodes. */
+/* Call it after taking a node off block->nodes. It frees an idle block that has no node left. */
 void block_lost_node(struct block *block);
 
 #endif

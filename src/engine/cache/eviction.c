@@ -3,9 +3,10 @@
 #include <assert.h>
 
 enum {
-    LIKELY_ODDS = 4,      /* against a snapshot that is only on the way */
-    MAX_COUNTED_HITS = 8, /* or a snapshot that was popular once would stay for ever */
-    /* A 9B model's snapshot should cross PCIe twice in about the time of a quarter of a pass. */
+    LIKELY_ODDS = 4,      /* the weight of a likely snapshot, and of each hit; any other snapshot has 1 */
+    MAX_COUNTED_HITS = 8, /* so that a snapshot that was once popular does not stay for ever */
+    /* A block is spilled if it saves this share of a pass: about the time in which a 9B model's snapshot
+     * crosses PCIe twice. */
     SPILLED_PASS_SHARE = 4
 };
 
@@ -24,7 +25,7 @@ idem_status space_open(struct space *space, const struct forward_memory *memorie
                            err);
 }
 
-/* Takes a block away from its nodes. A snapshot is of no use without its page. */
+/* Takes a block away from its nodes. Their snapshots go too, since a snapshot is useless without its page. */
 static void forget(struct space *space, enum block_kind kind, struct block *block) {
     for (struct node *node; (node = LIST_FIRST(&block->nodes));) {
         node_tie(node, STATE_BLOCK, NULL);
@@ -45,16 +46,19 @@ static bool is_wanted(const struct block *snapshot) { return LIST_FIRST(&snapsho
 
 static uint64_t value_of(const struct block *snapshot) {
     const struct usage *usage = &snapshot->usage;
-    int odds = usage->n_hits ? usage->n_hits * LIKELY_ODDS : usage->is_likely ? LIKELY_ODDS : 1;
+    int odds = usage->is_likely ? LIKELY_ODDS : 1;
+    if (usage->n_hits) odds = usage->n_hits * LIKELY_ODDS;
     return usage->stamp + (uint64_t)usage->n_saved * (uint64_t)odds;
 }
 
+/* The tokens between the node's end and the snapshot before it. */
 static int count_saved(const struct node *node) {
     const struct node *before = node->parent;
     while (before->parent && !before->blocks[STATE_BLOCK]) before = before->parent;
     return node->end - before->end;
 }
 
+/* The idle snapshot of the least value. Those that a waiting job wants rank after all others. */
 static struct block *find_cheapest(const struct tier *tier) {
     struct block *cheapest = NULL;
     uint64_t least = UINT64_MAX;
@@ -67,7 +71,8 @@ static struct block *find_cheapest(const struct tier *tier) {
     return cheapest;
 }
 
-/* A snapshot saves more once those before it are gone. That is found out here, where it matters. */
+/* A snapshot saves more tokens once earlier snapshots are gone. So the cheapest one is counted again, and the
+ * search repeats if its value has risen. */
 static struct block *choose_victim(const struct tier *tier, enum block_kind kind) {
     if (kind == KV_BLOCK) return TAILQ_FIRST(&tier->idle);
     for (struct block *block; (block = find_cheapest(tier));) {

@@ -1,9 +1,12 @@
-/* The memory that running jobs and the prefix cache share, and what gives way when it is full.
+/* The blocks that running jobs and the prefix cache share, and which of them is evicted when none is free.
  *
- * Pages go in the order in which they were last used, and a sequence's later pages before its earlier ones.
- * Snapshots go by value, as in the GreedyDual policy: the tokens that one saves over the snapshot before it,
- * times its odds of being used, plus a clock that rises to the value of each victim, so that old ones fade.
- * What saves enough to pay for the copies is spilled to host memory, and dropped from there by the same
+ * Pages go in the order of their last use, and a sequence's later pages before its earlier ones.
+ *
+ * Snapshots go by value, as in the GreedyDual policy. A snapshot's value is the tokens that it saves over the
+ * snapshot before it, times its odds of being used, plus the clock at its last use. The clock rises to the
+ * value of each victim, so old snapshots fade.
+ *
+ * A victim that saves enough tokens to pay for the copies is spilled to host memory, which evicts by the same
  * rules. */
 #ifndef IDEM_ENGINE_CACHE_EVICTION_H
 #define IDEM_ENGINE_CACHE_EVICTION_H
@@ -29,19 +32,21 @@ static inline int space_room(const struct space *space, enum block_kind kind) {
     return space->pools[kind].device.capacity - space->pools[kind].device.n_pinned;
 }
 
-/* Each of these three needs room for one block, unless it is given one that is on the device and has no other
- * pin than the caller's. */
+/* Each of the next three functions needs space_room() > 0, unless it is given a block that is on the device
+ * and pinned only by the caller. */
 
 /* Returns a pinned block on the device. */
 struct block *space_take(struct space *space, enum block_kind kind);
 /* Brings a pinned block to the device, unless it is there. */
 void space_fetch(struct space *space, enum block_kind kind, struct block *block);
-/* Trades a pin on a cached block for a pinned copy of it on the device. */
+/* Unpins `source`, which the caller has pinned, and returns a pinned copy on the device. With no room for a
+ * copy, it takes `source` out of the cache and returns that. */
 struct block *space_take_copy(struct space *space, enum block_kind kind, struct block *source);
 
-/* Makes a pinned state the snapshot of a node that has none. Of `usage` it takes is_likely and the author. */
+/* Makes a pinned state the snapshot of a node that has none. `usage` gives is_likely and the author. */
 void space_set_snapshot(struct space *space, struct node *node, struct block *state, struct usage usage);
-/* The same with a copy of the state, unless all the room is worth more. */
+/* As space_set_snapshot, with a copy of the state. It does nothing if every slot is pinned, or if the copy
+ * would evict a snapshot that a waiting job wants while no job wants this one. */
 void space_copy_snapshot(struct space *space, struct node *node, const struct block *state,
                          struct usage usage);
 

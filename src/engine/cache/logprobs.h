@@ -1,18 +1,18 @@
-/* What a job learns about its tokens besides their KV, on its way into the prefix tree and out of it. */
+/* Copying prompt logprobs from a job into the prefix tree, and from the tree into later jobs. */
 #ifndef IDEM_ENGINE_CACHE_LOGPROBS_H
 #define IDEM_ENGINE_CACHE_LOGPROBS_H
 
 #include "engine/cache/tree.h"
 #include "engine/job.h"
 
-/* Could the job's prompt logprobs come from the cache? One that wants the logits themselves must read. */
+/* Could the job's prompt logprobs come from the cache? Not if it wants whole rows of logits. */
 static inline bool logprobs_are_reusable(const idem_job *job) {
     return job->request.prompt_logprobs && !job->request.on_logits;
 }
 
-/* Gives a node on the job's path the logprobs that the job has for it, unless it has as many. */
+/* Copies the job's logprobs into a node on its path, unless the node has as many tokens and alternatives. */
 void logprobs_keep(struct node *node, const idem_job *job);
-/* Gives the job those of its next prompt logprobs that a node on its path has. */
+/* Copies the job's next missing prompt logprobs from a node on its path, and advances job->next_read. */
 void logprobs_reuse(const struct node *node, idem_job *job);
 
 #endif

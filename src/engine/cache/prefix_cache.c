@@ -15,7 +15,7 @@ void cache_close(struct cache *cache) { space_close(&cache->space); }
 
 /* ---- Entering and leaving the tree ---- */
 
-/* Moves one of a job's marks, which lie on its path, to another node or to none. */
+/* Moves a job's `wanted` or `awaited` mark to another node of its path, or to none. */
 static void set_mark(struct node **mark, struct node *node) {
     if (*mark) (*mark)->n_wanted--;
     if (node) node->n_wanted++;
@@ -28,8 +28,8 @@ static struct node *node_at(struct cache *cache, const idem_job *job, struct nod
     return tree_reach(&cache->space.tree, later, job->ids, position, NULL);
 }
 
-/* The latest position from which a job gets all that it wants, if its first n_shared tokens are cached with
- * their logprobs. The logprob of the first token that is not needs the row before it. */
+/* The latest position at which the job could resume and still get every result, if its first n_shared tokens
+ * were cached with their logprobs. The first missing logprob needs the row before it. */
 static int latest_resume(const idem_job *job, int n_shared) {
     int first_read = logprobs_are_reusable(job) ? MAX(job->next_read, n_shared) : job->next_read;
     return MIN(n_shared, first_read - 1);
@@ -51,8 +51,8 @@ idem_status cache_add(struct cache *cache, idem_job *job, const char *salt, idem
     return IDEM_OK;
 }
 
-/* What other jobs have built on, or are waiting for, is theirs too. It was finite, or it would not be here.
- */
+/* Removes a failed job's pages and snapshots, from `node` towards the root. Those that another job has built
+ * on, used or is waiting for stay. That is safe, since only finite work enters the tree. */
 static void withdraw(struct cache *cache, const idem_job *job, struct node *node) {
     while (node && node->author == job->serial && !node->children && !node->n_holds) {
         node_tie(node, KV_BLOCK, NULL);
@@ -80,13 +80,15 @@ void cache_remove(struct cache *cache, idem_job *job) {
 
 static bool ends_page(const struct node *node) { return node->end % PAGE_TOKENS == 0; }
 
-/* Another job's reading helps only if it leaves the logprobs that this one needs. */
+/* Where the job could resume once the reader of `claimed` has read that node. The reader helps with logprobs
+ * only if it keeps as many alternatives as the job needs. */
 static int resume_after(const idem_job *job, const struct node *claimed) {
     const idem_request *reader = &claimed->reader->request;
     bool leaves_scores = reader->prompt_logprobs && reader->n_top >= job->request.n_top;
     return leaves_scores ? latest_resume(job, claimed->end) : MIN(claimed->end, job->next_read - 1);
 }
 
+/* Marks the node to wait for, if a running job will bring this one further than `position`. */
 static void await_reader(struct cache *cache, idem_job *job, int position) {
     struct place *place = &job->place;
     struct node *node = place->leaf;
@@ -125,8 +127,8 @@ static void set_page(idem_job *job, int index, struct block *block) {
     job->pages[index] = block->index;
 }
 
-/* All that the job resumes from is pinned before any room is made. Whole pages are shared. The page that it
- * will write to is copied. */
+/* Gives the job the cached work up to `last`. It shares whole pages, and copies the state and the page that
+ * it will write. Every source is pinned first, so that making room for one cannot evict another. */
 static void resume(struct cache *cache, idem_job *job, const struct node *last) {
     struct space *space = &cache->space;
     struct place *place = &job->place;
@@ -134,8 +136,10 @@ static void resume(struct cache *cache, idem_job *job, const struct node *last) 
     for (const struct node *node = last; node->parent; node = node->parent) {
         if (node != last && !ends_page(node)) continue;
         int index = node->start / PAGE_TOKENS;
-        block_pin(job->blocks[index] = node->blocks[KV_BLOCK]);
-        job_note_saturated(job, index, node->saturated & UINT64_MAX >> (-node->end & (PAGE_TOKENS - 1)));
+        job->blocks[index] = node->blocks[KV_BLOCK];
+        block_pin(job->blocks[index]);
+        int n_unused = ROUND_UP(node->end, PAGE_TOKENS) - node->end; /* positions of the page */
+        job_note_saturated(job, index, node->saturated & (UINT64_MAX >> n_unused));
     }
     if (cache->has_state) {
         block_pin(last->blocks[STATE_BLOCK]);
@@ -150,7 +154,8 @@ static void resume(struct cache *cache, idem_job *job, const struct node *last) 
         set_page(job, n_whole, space_take_copy(space, KV_BLOCK, job->blocks[n_whole]));
 }
 
-/* A reader that leaves logprobs serves more jobs than one that does not. */
+/* Makes the job the reader of the nodes that it has yet to read. If it keeps logprobs it replaces another
+ * reader, since it then serves more jobs. */
 static void claim(idem_job *job) {
     for (struct node *node = job->place.leaf; node != job->place.cursor; node = node->parent)
         if (!node->reader || job->request.prompt_logprobs) node->reader = job;
@@ -165,7 +170,8 @@ void cache_start(struct cache *cache, idem_job *job, struct offer offer) {
     struct place *place = &job->place;
     struct node *last = offer.position ? node_at(cache, job, place->leaf, offer.position) : NULL;
     place->cursor = last ? last : place->root;
-    place->last_snapshot = job->position = last ? last->end : 0;
+    job->position = last ? last->end : 0;
+    place->last_snapshot = job->position;
     if (last)
         resume(cache, job, last);
     else if (cache->has_state)
@@ -177,7 +183,8 @@ void cache_start(struct cache *cache, idem_job *job, struct offer offer) {
 }
 
 void cache_grow(struct cache *cache, idem_job *job) {
-    set_page(job, job->n_pages++, space_take(&cache->space, KV_BLOCK));
+    set_page(job, job->n_pages, space_take(&cache->space, KV_BLOCK));
+    job->n_pages++;
 }
 
 /* ---- Keeping ---- */
@@ -201,8 +208,8 @@ static void keep_node(struct node *node, const idem_job *job) {
 }
 
 /* Puts all that the job has read in the tree, and returns the node that ends there, or NULL if memory ran
- * out. The job's pages replace any that the nodes had, back to the start of a page: they hold the same bits,
- * and they cannot be evicted from under the nodes that follow while it runs. */
+ * out. The job's pages replace any that the nodes had, back to the start of a page. They hold the same bits,
+ * and being pinned they cannot be evicted from under later nodes while the job runs. */
 static struct node *commit(struct cache *cache, idem_job *job) {
     struct place *place = &job->place;
     struct node *last = tree_reach(&cache->space.tree, place->cursor, job->ids, job->position, NULL);
@@ -216,10 +223,11 @@ static struct node *commit(struct cache *cache, idem_job *job) {
     for (struct node *node = last; node->end > first; node = node->parent) keep_node(node, job);
     /* The last row gave the logprob of the token after it, which a job that resumes here will not read. */
     if (last != place->leaf) logprobs_keep(tree_child(last, job->ids), job);
-    return place->cursor = last;
+    place->cursor = last;
+    return last;
 }
 
-/* Generated tokens enter the tree only with a snapshot, or it would get a node for each. */
+/* Generated tokens enter the tree only at a snapshot's position, or the tree would get a node for each. */
 void cache_keep(struct cache *cache, idem_job *job) {
     struct place *place = &job->place;
     bool is_point =
@@ -251,7 +259,8 @@ void cache_stop(struct cache *cache, idem_job *job) {
     if (place->state) block_unpin(place->state);
     place->state = NULL;
     while (job->n_pages) {
-        struct block *page = job->blocks[--job->n_pages];
+        job->n_pages--;
+        struct block *page = job->blocks[job->n_pages];
         page->usage.n_saved = MAX(page->usage.n_saved, job->position);
         block_unpin(page);
     }

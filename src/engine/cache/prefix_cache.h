@@ -1,11 +1,12 @@
 /* A job's memory, and the work that it takes from the prefix cache and leaves there.
  *
- * A prompt enters the tree when its job is opened, so forks among waiting jobs show as soon as they exist.
- * Each job marks the point where it would like to resume, and whoever reads through a marked point leaves a
- * snapshot there. A running job claims the nodes that it is yet to read, and others wait for those instead of
- * reading them too.
+ * A prompt enters the tree when its job is opened, so forks among waiting jobs show at once. Each waiting job
+ * marks the node where it would like to resume, and a job that reads through a marked node leaves a snapshot
+ * there. A running job claims the nodes that it has yet to read, and other jobs wait for those nodes instead
+ * of reading them too.
  *
- * A job goes through add, then any number of times look, start, (grow, keep)..., stop; and then remove. */
+ * The calls for one job are: add; any number of times look, start, (cut, grow, keep)..., stop; then
+ * remove. */
 #ifndef IDEM_ENGINE_CACHE_PREFIX_CACHE_H
 #define IDEM_ENGINE_CACHE_PREFIX_CACHE_H
 
@@ -25,17 +26,17 @@ idem_status cache_open(struct cache *cache, const idem_model *model, const struc
 void cache_close(struct cache *cache);
 
 idem_status cache_add(struct cache *cache, idem_job *job, const char *salt, idem_error *err);
-/* A job that failed takes with it all that it alone put in the cache. */
+/* If the job failed, this also removes the pages and snapshots that it alone put in the cache. */
 void cache_remove(struct cache *cache, idem_job *job);
 
 struct offer {
     int position; /* where the job can resume */
-    int n_pages;  /* the room that it then needs for the tokens that it has */
+    int n_pages;  /* of space_room(), that the job then needs for the tokens that it has now */
 };
 
 /* Finds where a waiting job can resume. The offer holds until the cache next changes. */
 struct offer cache_look(struct cache *cache, idem_job *job);
-/* Did the last look find that a running job is reading more of its tokens, and is that still so? */
+/* Should this job wait, because a running job is still reading tokens that the last look found it shares? */
 bool cache_waits(const idem_job *job);
 /* Needs room for the offer's pages, and for one state. */
 void cache_start(struct cache *cache, idem_job *job, struct offer offer);
@@ -43,7 +44,7 @@ void cache_start(struct cache *cache, idem_job *job, struct offer offer);
 int cache_cut(const struct cache *cache, idem_job *job, int end);
 /* Gives the job one more page. Needs room for it. */
 void cache_grow(struct cache *cache, idem_job *job);
-/* After a pass that the job will go on from. */
+/* Adds the job's work to the cache, after a pass that did not finish the job. */
 void cache_keep(struct cache *cache, idem_job *job);
 /* Takes back the job's memory. Unless it failed, its work stays in the cache. */
 void cache_stop(struct cache *cache, idem_job *job);

@@ -1,6 +1,7 @@
 #include "engine/cache/residency.h"
 
-/* Walks the free pages, and then the idle ones from the longest idle on. */
+/* An iterator over the device pages that no job uses: the free ones, then the idle ones, longest idle
+ * first. */
 struct vacancies {
     struct block_pool *pool;
     struct block *next;

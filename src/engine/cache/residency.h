@@ -6,9 +6,9 @@
 #include "engine/cache/block_pool.h"
 #include "engine/job.h"
 
-/* Before a pass of these jobs. Their pages, the newest first, take the places of those that no running job
- * uses, and a page that the pass writes also that of its job's oldest. Then it renews the jobs' page numbers.
- */
+/* Moves these jobs' KV pages from host memory to the device before a pass, so that attention does not read
+ * them over the bus. The newest pages go first, and swap with free or idle device pages. If there are none, a
+ * page that the pass will write swaps with its job's oldest device page. Updates job->pages. */
 void kv_make_resident(struct block_pool *pool, idem_job *const *jobs, int n_jobs);
 
 #endif

@@ -31,7 +31,7 @@ struct node *tree_root(struct tree *tree, const char *salt) {
 }
 
 static struct node **find_child(const struct node *node, int32_t token) {
-    struct node key; /* only its first token is looked at, and this runs for every page of a prompt */
+    struct node key; /* not zeroed: only tokens[0] is read, and this runs for every page of a prompt */
     key.tokens[0] = token;
     return tfind(&key, &node->children, compare_first_tokens);
 }
@@ -64,7 +64,7 @@ static struct node *add_child(struct node *parent, const int32_t *ids, int end) 
     return NULL;
 }
 
-/* Scores that find no memory are only forgotten. */
+/* If memory runs out, the later node loses its logprobs, which is no error. */
 static void split_scores(struct scores *upper, struct scores *lower, int n_upper) {
     size_t width = 1 + (size_t)lower->n_top;
     int n_left = MAX(lower->count - n_upper, 0);
@@ -75,7 +75,7 @@ static void split_scores(struct scores *upper, struct scores *lower, int n_upper
     if (lower->entries) memcpy(lower->entries, upper->entries + (size_t)n_upper * width, n_bytes);
 }
 
-/* Returns the new upper half, which ends at `position`. */
+/* Gives the node a new parent with its tokens before `position`, and returns that parent. */
 static struct node *split(struct node *node, int position) {
     struct node *upper = malloc(sizeof *upper);
     if (!upper) return NULL;

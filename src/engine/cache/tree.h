@@ -1,7 +1,7 @@
-/* The radix tree of token sequences: those whose work is cached, and those that jobs are yet to read.
+/* The radix tree of token sequences: those whose work is cached, and those that jobs have yet to read.
  *
- * A node is a run of tokens inside one KV page, so a long sequence is a chain. When a node is split, it stays
- * the lower half: a pointer to a node always means the position where it ends. */
+ * A node is a run of tokens inside one KV page, so a long sequence is a chain. When a node is split it keeps
+ * the later tokens, so a pointer to a node always stands for the position where that node ends. */
 #ifndef IDEM_ENGINE_CACHE_TREE_H
 #define IDEM_ENGINE_CACHE_TREE_H
 
@@ -20,8 +20,7 @@ struct node {
     int start, end;      /* positions */
     int32_t tokens[PAGE_TOKENS];
 
-    /* Either may be NULL. The KV block is valid from its page's start to `end`; the state is that at `end`.
-     */
+    /* Either may be NULL. The KV block is valid from its page's start to `end`, and the state at `end`. */
     struct block *blocks[N_BLOCK_KINDS];
     LIST_ENTRY(node) links[N_BLOCK_KINDS];
     struct scores scores;
