@@ -1,4 +1,4 @@
-/* Reads long prompts and follow-ups to them in one engine, each once, for bench/report.py.
+/* Reads long prompts and follow-ups to them in one engine, each once, for bench/report/.
  *
  *   bench_long DEVICE SHAPE STEP...      as in: bench_long cuda flash-next:iq3_s 240000 131072+2085
  *

@@ -1,4 +1,4 @@
-/* Reads a prompt and generates from it within a memory budget, for bench/report.py.
+/* Reads a prompt and generates from it within a memory budget, for bench/report/.
  *
  *   bench_streaming DEVICE SHAPE TOKENS STEPS [BYTES]     as in: bench_streaming cuda 9b 32768 32 8000000000
  *

@@ -104,7 +104,8 @@ static void play_turns(struct script *script, idem_engine_options options) {
     size_t n_cached = line_finish(script, &lines[SECOND_TURN]);
     const idem_plan *plan = idem_engine_describe(script->engine);
     size_t n_spills = idem_engine_statistics(script->engine).n_spills;
-    /* The last state is not worth spilling if there is a snapshot shortly before it (engine/points.c). */
+    /* The last state is not worth spilling if there is a snapshot shortly before it
+     * (engine/cache/snapshots.c). */
     if (!n_cached || n_cached + 2 * PAGE_TOKENS < lines[LONG].n_tokens || !n_spills ||
         plan->piece_rows >= (int)lines[LONG].request.n_prompt)
         trial_fail(script->trial, "too little was tested: %zu tokens reused, %zu spills, pieces of %d rows",

@@ -1,4 +1,4 @@
-/* The kernels of quantized.h in plain C, for every type that formats/types.h has. */
+/* The kernels of quantized.h in plain C, for every type that formats/quant/types.h has. */
 #include "backend/cpu/kernels/lanes_portable.h"
 #include "backend/cpu/kernels/quantized.h"
 

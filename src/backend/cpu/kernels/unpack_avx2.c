@@ -1,4 +1,4 @@
-/* Unpacking in AVX2. formats/types_linear.c and types_coded.c give the layouts and define the results. A type
+/* Unpacking in AVX2. formats/quant/linear.c and coded.c give the layouts and define the results. A type
  * that is missing from the table here takes those, so an entry only adds speed. */
 #ifdef __x86_64__
 #include "backend/cpu/kernels/lanes_avx2.h"
