@@ -8,13 +8,16 @@
  *   gdn KEY_HEADS VALUE_HEADS TOKENS         convolution and gate included
  *   attention HEADS KV_HEADS TOKENS          heads of 256; norms, rope and gate included
  *   select CONTEXT KEPT_BLOCKS QUERIES       the context's last tokens: scores and top-k
- *   moe GATE_UP_TYPE DOWN_TYPE EXPERTS CHOSEN WIDTH FFN_SIZE TOKENS      routing and the sum included */
+ *   moe GATE_UP_TYPE DOWN_TYPE EXPERTS CHOSEN WIDTH FFN_SIZE TOKENS      routing and the sum included
+ *   sample VOCAB ROWS TEMPERATURE TOP_K TOP_P N_TOP      of logits with a deviation of 2; 0 is allowed */
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "backend/backend.h"
+#include "base/random.h"
 #include "need.h"
 
 enum {
@@ -36,6 +39,8 @@ struct trial {
     struct index_layer index;
     struct experts *experts;
     float *routes;
+    struct sample_batch sample;
+    bool has_top;
     int position; /* of the first row */
 };
 
@@ -225,6 +230,58 @@ static double time_moe(struct trial *t, enum tensor_type in_type, enum tensor_ty
     return seconds;
 }
 
+/* How often a top_p draw tries again depends on its key, so calls take turns among this many lists. */
+enum { N_KEY_SETS = 64 };
+
+static void call_sample(struct trial *t) {
+    struct sample_batch batch = t->sample;
+    batch.lists += t->turn++ % N_KEY_SETS * batch.n_rows;
+    t->backend->ops->sample(t->backend, &batch, t->has_top);
+}
+
+static float next_setting(void) {
+    const char *word = strtok(NULL, " \n");
+    float setting = word ? strtof(word, NULL) : -1;
+    need(setting >= 0 && setting <= 1 << 18, "a setting is missing or out of range");
+    return setting;
+}
+
+static double time_sample(struct trial *t, int n_vocab, int n_rows) {
+    struct backend *b = t->backend;
+    struct sample_row row = {.draws = true, .temperature = next_setting() / 2, .min_gap = -INFINITY};
+    row.top_k = (int)next_setting();
+    row.top_p = next_setting();
+    row.n_top = (int)next_setting();
+    need(row.top_p <= 1 && row.n_top <= MIN(n_vocab, IDEM_MAX_TOP), "a setting is out of range");
+    if (row.top_p == 0 || row.temperature == 0) row.top_p = 1;
+    if (row.temperature == 0) row.top_k = 0;
+    struct workload workload = {
+        .max_rows = 1, .max_spans = 1, .max_context = 1, .max_logit_rows = n_rows, .n_vocab = n_vocab};
+    need(b->ops->prepare(b, &workload, &err) == IDEM_OK, err.message);
+    size_t n_lists = (size_t)n_rows * N_KEY_SETS;
+    struct sample_row *lists = malloc(n_lists * sizeof *lists);
+    need(lists, "out of memory");
+    for (size_t i = 0; i < n_lists; i++) {
+        lists[i] = row;
+        lists[i].key[0] = (uint32_t)random_bits(0, i);
+        lists[i].key[1] = (uint32_t)random_bits(1, i);
+    }
+    /* The logits have a deviation of 1, for which the temperature was halved. */
+    t->sample = (struct sample_batch){
+        .logits = distinct_buffer(t, TYPE_F32, (size_t)n_rows * (size_t)row_stride(n_vocab)),
+        .lists = new_buffer(t, n_lists * sizeof *lists),
+        .summaries = new_buffer(t, (size_t)n_rows * sizeof(struct logit_summary)),
+        .drawn = new_buffer(t, (size_t)n_rows * sizeof(int32_t)),
+        .n_rows = n_rows,
+        .stride = row_stride(n_vocab),
+        .n_vocab = n_vocab,
+        .n_ids = n_vocab};
+    t->has_top = row.n_top > 0;
+    b->ops->upload(b, t->sample.lists, lists, n_lists * sizeof *lists);
+    free(lists);
+    return median_seconds(t, call_sample);
+}
+
 static enum tensor_type next_type(void) {
     const char *word = strtok(NULL, " \n");
     uint32_t type = word ? 0 : TYPE_ID_LIMIT;
@@ -247,6 +304,7 @@ static double answer(struct trial *t, char *line) {
     enum tensor_type type = is_matmul || is_moe ? next_type() : TYPE_F32,
                      down_type = is_moe ? next_type() : TYPE_F32;
     int first = next_number(), second = next_number();
+    if (strcmp(operation, "sample") == 0) return time_sample(t, first, second);
     int width = is_moe ? next_number() : 0, ffn_size = is_moe ? next_number() : 0;
     t->n_rows = next_number();
     if (is_matmul) return time_matmul(t, type, first, second);

@@ -9,16 +9,9 @@
 #ifndef IDEM_KERNELS_ARGS_QUANT_H
 #define IDEM_KERNELS_ARGS_QUANT_H
 
+#include "args/anywhere.h"
 #include "args/gemm.h"
 #include "formats/quant/types.h"
-
-#ifdef __CUDACC__
-#define ANYWHERE static __host__ __device__ __forceinline__
-#elif defined __AMDGCN__
-#define ANYWHERE static inline __attribute__((device, always_inline))
-#else
-#define ANYWHERE static inline
-#endif
 
 enum {
     PIECE = 16,       /* bytes */

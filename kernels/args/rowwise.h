@@ -3,7 +3,6 @@
 #define IDEM_KERNELS_ARGS_ROWWISE_H
 
 #include "args/batch.h"
-#include "args/summary.h"
 
 enum { ROW_THREADS = 256 };
 
@@ -24,13 +23,11 @@ struct embed_args {
     int32_t width;
 };
 
-enum { SUMMARY_THREADS = 1024 };
-
-struct summarize_args {
-    const float *logits;
-    const int32_t *targets;
-    struct logit_summary *summaries;
-    int32_t stride, n_vocab, n_top;
+struct gather_rows_args {
+    const h16 *from;
+    const int32_t *rows;
+    h16 *to;
+    int64_t width;
 };
 
 #endif

@@ -12,7 +12,7 @@
 #ifndef IDEM_BACKEND_BACKEND_H
 #define IDEM_BACKEND_BACKEND_H
 
-#include "args/summary.h"
+#include "args/sample.h"
 #include "backend/shapes.h"
 #include "base/error.h"
 #include "base/pool.h"
@@ -23,6 +23,7 @@ enum {
     MAX_TIMINGS = 48,     /* named stages in a profile */
     MAX_CHUNK = 32768,    /* rows in one pass */
     MAX_SEQUENCES = 1024, /* spans in one pass */
+    N_FENCES = 2,
     MAX_CONTEXT = 1 << 24 /* positions must be exact in f32 */
 };
 
@@ -37,6 +38,8 @@ static inline size_t kv_int8_page_bytes(const struct attention_shape *shape) {
 
 static inline int row_stride(int width) { return ROUND_UP(width, WIDTH_MULTIPLE); }
 
+static inline size_t mask_words(int n_vocab) { return CEIL_DIV((size_t)n_vocab, 32); }
+
 /* Consecutive rows of one sequence. Spans tile a batch in order, and a sequence has at most one. */
 struct span {
     int first_row, n_rows; /* n_rows >= 1 */
@@ -47,7 +50,7 @@ struct span {
 
 struct batch {
     int n_rows, n_spans;
-    const int32_t *tokens; /* host [n_rows] */
+    const int32_t *tokens; /* host [n_rows]; may be NULL if `embed` is given others */
     const struct span *spans;
 };
 
@@ -102,9 +105,9 @@ struct offload_bytes {
 
 /* The most that the operations will be asked for, so that their scratch can be planned. */
 struct workload {
-    int max_rows, max_spans; /* of a batch */
-    int max_context;         /* positions of one sequence */
-    int max_logit_rows;      /* of one `summarize` */
+    int max_rows, max_spans;     /* of a batch */
+    int max_context;             /* positions of one sequence */
+    int max_logit_rows, n_vocab; /* of one `sample` */
     struct gdn_shape gdn;
     struct attention_shape attention;
     const struct matrix_spec *matrices; /* every matrix that will be multiplied; read during the call only */
@@ -209,7 +212,7 @@ struct backend_ops {
     /* Every pass enters and leaves each of them in turn, and uses its weights only in between. */
     void (*enter_layer)(struct backend *backend);
     void (*leave_layer)(struct backend *backend);
-    /* Adds to the fields about experts and offloaded bytes. May wait for the device. */
+    /* Adds to the fields about experts and offloaded bytes, as of the last wait for the device. */
     void (*count_offload)(struct backend *backend, idem_statistics *statistics);
 
     /* Transfers. Both are done with the host memory when they return. */
@@ -228,10 +231,22 @@ struct backend_ops {
     /* Waits for all earlier operations. */
     idem_status (*sync)(struct backend *backend, idem_error *err);
 
+    /* Work that does not hold up the host. A queued transfer uses its host memory, which comes from `pin`,
+     * until the next `sync`, or until a fence that was set after it has been awaited. */
+    idem_status (*pin)(struct backend *backend, size_t n_bytes, void **host, idem_error *err);
+    void (*unpin)(struct backend *backend, void *host); /* accepts NULL */
+    void (*queue_upload)(struct backend *backend, void *device, const void *pinned, size_t n_bytes);
+    void (*queue_download)(struct backend *backend, void *pinned, const void *device, size_t n_bytes);
+    /* Starts all earlier operations, and puts one of the N_FENCES after them. */
+    void (*set_fence)(struct backend *backend, int fence);
+    /* As `sync`, but only for the operations before the fence as it was last set. */
+    idem_status (*await_fence)(struct backend *backend, int fence, idem_error *err);
+
     /* Sets the batch of the calls that follow and take no n_rows. It must stay valid for them. */
     void (*begin_pass)(struct backend *backend, const struct batch *batch);
-    /* x[row] = table[token of the row]. x is f32 [n_rows][n_cols]; the table has one part. */
-    void (*embed)(struct backend *backend, const struct matrix *table, float *x);
+    /* x[row] = table[tokens[row]]. x is f32 [n_rows][n_cols]; the table has one part. `tokens` is on the
+     * device, or NULL for those of the batch. */
+    void (*embed)(struct backend *backend, const struct matrix *table, const int32_t *tokens, float *x);
     /* x += delta, unless that is NULL; then out = x / sqrt(mean(x^2) + epsilon) * weight.
      * x is f32 [n_rows][width]; delta and out are activations. */
     void (*add_norm)(struct backend *backend, float *x, const void *delta, const float *weight, float epsilon,
@@ -279,14 +294,17 @@ struct backend_ops {
      * value: (HC_WIDTH + 1) * width activations, which it overwrites. Advances each span's state. */
     void (*ple)(struct backend *backend, const struct ple_layer *layer, void *in, float *streams);
 
-    /* Reduces device f32 logits [n_rows][row_stride(n_vocab)] to host summaries, and waits for them.
-     * targets is host [n_rows], -1 for none; n_top <= min(IDEM_MAX_TOP, n_vocab). */
-    void (*summarize)(struct backend *backend, const float *logits, int n_rows, int n_vocab,
-                      const int32_t *targets, int n_top, struct logit_summary *summaries);
+    /* to[i] = from[rows[i]], or is left alone if rows[i] is negative. Both are activations; `rows` is on the
+     * device. */
+    void (*gather_rows)(struct backend *backend, const void *from, const int32_t *rows, int n_rows, int width,
+                        void *to);
+    /* Reduces rows of logits to summaries, and draws tokens, as args/sample.h defines. `has_top` says whether
+     * any row has an n_top, which is at most n_vocab. */
+    void (*sample)(struct backend *backend, const struct sample_batch *batch, bool has_top);
 
     /* Only if backend_saturates. Sets host flags[row] to 1 for each of the first n_rows in which an
-     * activation saturated since the last call, and to 0 for the others. Waits for the device. Products with
-     * f32_out never count. */
+     * activation saturated since the last call, and to 0 for the others. The flags are there after the next
+     * wait; unless they are pinned, the call itself may wait. Products with f32_out never count. */
     void (*take_saturation)(struct backend *backend, int n_rows, uint8_t *flags);
 
     /* While profiling: charges the work from here to the next mark to `stage`, a string literal, or to none

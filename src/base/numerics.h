@@ -4,7 +4,7 @@
 #define IDEM_BASE_NUMERICS_H
 
 /* Part of the fingerprint. Raise it with any change that moves a bit of any result, on any back end. */
-#define NUMERICS_VERSION 1
+#define NUMERICS_VERSION 2
 
 #define PI 3.141592653589793
 

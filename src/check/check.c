@@ -10,7 +10,8 @@ static idem_status conclude(const struct harness *harness, idem_error *err) {
     if (harness->n_selected == 0)
         return FAIL(
             err, IDEM_ERR_ARGUMENT,
-            "no check has '%s' in its name: names start with embed, add_norm, summarize, matmul, gdn, "
+            "no check has '%s' in its name: names start with embed, add_norm, summarize, sample, matmul, "
+            "gdn, "
             "attention, moe, streams, ple, qsa, kv-int8, kernels, digest, promise, cache, memory, split or "
             "kv-host",
             harness->options.only);
@@ -24,6 +25,7 @@ static void check_operations(struct harness *harness) {
     check_embed(harness);
     check_add_norm(harness);
     check_summarize(harness);
+    check_sample(harness);
     check_matmul(harness);
     check_gdn(harness);
     check_attention(harness);
@@ -117,6 +119,7 @@ static idem_status check_device(struct harness *harness, const idem_model *model
     check_digests(harness, &engine, kind, real_gpu);
     if (!is_gpu) TRY(check_kernel_sets(harness, engine, err));
     check_promise(harness, model, model ? &all : &engine, is_gpu);
+    check_crowd(harness, model, model ? &all : &engine, is_gpu && !real_gpu);
     check_cache(harness, model, model ? &all : &engine, is_gpu && !real_gpu);
     if (is_gpu) check_memory(harness, model, &engine);
     check_split(harness, model, &all, (struct device_traits){is_gpu, is_gpu && !real_gpu, is_mixed});

@@ -7,6 +7,7 @@
 void check_embed(struct harness *harness);
 void check_add_norm(struct harness *harness);
 void check_summarize(struct harness *harness);
+void check_sample(struct harness *harness);
 void check_matmul(struct harness *harness);
 void check_gdn(struct harness *harness);
 void check_attention(struct harness *harness);
@@ -25,6 +26,8 @@ idem_status check_kernel_sets(struct harness *harness, idem_engine_options optio
 /* On `model`, or on the tiny random ones if that is NULL. options->math is not auto. */
 void check_promise(struct harness *harness, const idem_model *model, const idem_engine_options *options,
                    bool is_gpu);
+void check_crowd(struct harness *harness, const idem_model *model, const idem_engine_options *options,
+                 bool is_emulated);
 void check_cache(struct harness *harness, const idem_model *model, const idem_engine_options *options,
                  bool is_emulated);
 /* `kind` is the back end's, and options->math is not auto. */

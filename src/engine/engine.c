@@ -1,10 +1,17 @@
-/* The public calls of engines and jobs. */
+/* The public calls of engines and jobs.
+ *
+ * A step finishes one pass. Before it waits for that, it queues the next pass if the scheduler can tell what
+ * that will be, so the device works while the host delivers tokens, and while the caller does whatever it
+ * does. */
 #include <stdlib.h>
+#include <time.h>
 
 #include "engine/devices.h"
 #include "engine/plan/plan.h"
 #include "engine/sample/readout.h"
 #include "engine/scheduler.h"
+
+enum { MASK_PAUSE_NANOSECONDS = 200000 }; /* of a step in which every job still waits for its mask */
 
 struct idem_engine {
     const idem_model *model;
@@ -13,7 +20,9 @@ struct idem_engine {
     struct engine_limits limits;
     struct cache cache;
     struct scheduler scheduler;
-    struct readout readout;
+    struct readout readouts[N_FENCES]; /* of the last pass, and of the one before */
+    struct readout *in_flight;         /* between steps: that of a pass that was queued ahead, or NULL */
+    bool runs_ahead;
     idem_error failure;             /* of the device, which then stays failed */
     idem_stage stages[MAX_TIMINGS]; /* the profiles of all devices, added up */
     int n_stages;
@@ -31,8 +40,13 @@ static idem_status load(idem_engine *engine, const idem_engine_options *options,
         engine->plan.n_clamped_weights += pipeline->ranks[i].backend->n_clamped_weights;
     }
     TRY(cache_open(&engine->cache, engine->model, memories, pipeline->n_ranks, &engine->limits, err));
-    TRY(scheduler_open(&engine->scheduler, &engine->cache, limits, err));
-    return readout_open(&engine->readout, engine->model, pipeline, limits, err);
+    TRY(scheduler_open(&engine->scheduler, &engine->cache, &engine->limits, err));
+    for (int i = 0; i < N_FENCES; i++)
+        TRY(readout_open(&engine->readouts[i], engine->model, pipeline, limits, i, err));
+    /* N-grams are looked up by the host, and the first of several devices gets its tokens from the host. */
+    engine->runs_ahead =
+        pipeline->ranks[0].backend->is_gpu && pipeline->n_ranks == 1 && !engine->model->config.ngrams.size;
+    return IDEM_OK;
 }
 
 idem_status idem_engine_open(const idem_model *model, const idem_engine_options *options, idem_engine **out,
@@ -50,7 +64,7 @@ idem_status idem_engine_open(const idem_model *model, const idem_engine_options 
 
 void idem_engine_close(idem_engine *engine) {
     if (!engine) return;
-    readout_close(&engine->readout);
+    for (int i = 0; i < N_FENCES; i++) readout_close(&engine->readouts[i]);
     scheduler_close(&engine->scheduler);
     cache_close(&engine->cache);
     pipeline_close(&engine->pipeline);
@@ -59,7 +73,10 @@ void idem_engine_close(idem_engine *engine) {
 
 const idem_plan *idem_engine_describe(const idem_engine *engine) { return &engine->plan; }
 
-bool idem_engine_busy(const idem_engine *engine) { return scheduler_any(&engine->scheduler) != NULL; }
+bool idem_engine_busy(const idem_engine *engine) {
+    const struct scheduler *scheduler = &engine->scheduler;
+    return scheduler->statistics.n_waiting + scheduler->statistics.n_running > scheduler->n_lingering;
+}
 
 static void add_profiles(idem_engine *engine) {
     engine->n_stages = 0;
@@ -68,25 +85,68 @@ static void add_profiles(idem_engine *engine) {
             timings_add(engine->stages, &engine->n_stages, rank->backend->stages[i]);
 }
 
-static idem_status run_pass(idem_engine *engine, const struct pass *pass, idem_error *err) {
-    int first_read_row = readout_first_row(&engine->readout, pass);
-    TRY(pipeline_pass(&engine->pipeline, &pass->batch, pass->sequences, first_read_row, err));
-    TRY(readout_run(&engine->readout, pass, err));
-    if (engine->readout.backend->profiling) add_profiles(engine);
+/* ---- Steps ---- */
+
+/* Queues a pass, and its readout too unless that needs masks or the tokens of the pass before. */
+static idem_status submit(idem_engine *engine, struct readout *readout, const struct pass *pass,
+                          idem_error *err) {
+    int first_read_row = readout_begin(readout, pass);
+    if (pass->batch.n_rows)
+        TRY(pipeline_pass(&engine->pipeline, &pass->batch, pass->sequences, first_read_row, err));
+    if (readout->is_listed) return readout_queue(readout, err);
+    readout->backend->ops->set_fence(readout->backend, readout->fence); /* starts the pass */
     return IDEM_OK;
 }
 
-idem_status idem_engine_step(idem_engine *engine, idem_error *err) {
-    if (!idem_engine_busy(engine)) return error_pass_on(&engine->failure, err);
-    const struct pass *pass = scheduler_pack(&engine->scheduler);
-    if (run_pass(engine, pass, &engine->failure) == IDEM_OK) {
-        scheduler_advance(&engine->scheduler);
-        return IDEM_OK;
+static idem_status submit_next(idem_engine *engine, const struct readout *last, idem_error *err) {
+    if (!engine->runs_ahead || last->backend->profiling || !readout_draws_every_row(last)) return IDEM_OK;
+    const struct pass *pass = scheduler_follow(&engine->scheduler);
+    if (!pass) return IDEM_OK;
+    engine->in_flight = &engine->readouts[last == engine->readouts];
+    return submit(engine, engine->in_flight, pass, err);
+}
+
+/* Finishes the pass in flight, or else a new one. */
+static idem_status run_pass(idem_engine *engine, idem_error *err) {
+    struct readout *readout = engine->in_flight;
+    engine->in_flight = NULL;
+    if (!readout) {
+        readout = engine->readouts;
+        TRY(submit(engine, readout, scheduler_pack(&engine->scheduler), err));
     }
+    if (!readout->is_queued) TRY(readout_queue(readout, err));
+    TRY(submit_next(engine, readout, err));
+    TRY(readout_collect(readout, err));
+    if (readout->backend->profiling) add_profiles(engine);
+    const struct pass *pass = readout->pass;
+    scheduler_advance(&engine->scheduler, pass);
+    for (int i = 0; i < pass->batch.n_spans; i++)
+        if (pass->jobs[i]->is_closed) job_destroy(pass->jobs[i]);
+    if (pass->batch.n_rows == 0 && readout->tile.n_reads == 0)
+        nanosleep(&(struct timespec){.tv_nsec = MASK_PAUSE_NANOSECONDS}, NULL);
+    return IDEM_OK;
+}
+
+static void fail_jobs(idem_engine *engine) {
+    engine->in_flight = NULL;
     for (idem_job *job; (job = scheduler_any(&engine->scheduler));) {
-        job_fail(job, &engine->failure);
+        job->uncacheable = true;
+        if (!job->lingers && !job->result.finish) job_fail(job, &engine->failure);
         scheduler_remove(&engine->scheduler, job);
+        if (job->is_closed) job_destroy(job);
     }
+}
+
+/* Finishes a pass in flight that no job waits for. It changes no result, and calls no hook. */
+static void drain(idem_engine *engine) {
+    const struct scheduler *scheduler = &engine->scheduler;
+    if (!engine->in_flight || scheduler->n_lingering < scheduler->statistics.n_running) return;
+    if (run_pass(engine, &engine->failure) != IDEM_OK) fail_jobs(engine);
+}
+
+idem_status idem_engine_step(idem_engine *engine, idem_error *err) {
+    drain(engine);
+    if (idem_engine_busy(engine) && run_pass(engine, &engine->failure) != IDEM_OK) fail_jobs(engine);
     return error_pass_on(&engine->failure, err);
 }
 
@@ -94,7 +154,8 @@ idem_statistics idem_engine_statistics(const idem_engine *engine) {
     const struct space *space = &engine->cache.space;
     const struct block_pool *pages = &space->pools[KV_BLOCK], *states = &space->pools[STATE_BLOCK];
     idem_statistics statistics = engine->scheduler.statistics;
-    statistics.n_generated = engine->readout.n_generated;
+    statistics.n_running -= engine->scheduler.n_lingering;
+    for (int i = 0; i < N_FENCES; i++) statistics.n_generated += engine->readouts[i].n_generated;
     statistics.n_evictions = space->n_evictions;
     statistics.n_spills = space->n_spills;
     statistics.n_pages = pages->device.capacity;
@@ -141,6 +202,13 @@ idem_status idem_job_wait(idem_job *job, idem_error *err) {
 
 void idem_job_close(idem_job *job) {
     if (!job) return;
-    if (!job->result.finish) scheduler_remove(&job->engine->scheduler, job);
+    idem_engine *engine = job->engine;
+    if (job->running && engine->in_flight) {
+        job->is_closed = true;
+        scheduler_linger(&engine->scheduler, job);
+        drain(engine);
+        return;
+    }
+    if (!job->result.finish) scheduler_remove(&engine->scheduler, job);
     job_destroy(job);
 }

@@ -76,43 +76,56 @@ static bool is_stop_token(const idem_job *job, const idem_model *model, int32_t 
            bsearch(&id, job->stop_token_ids, job->request.n_stop_token_ids, sizeof id, compare_ids);
 }
 
-static idem_status take_memory(idem_job *job, const idem_model *model, const idem_request *request,
-                               idem_error *err) {
-    size_t n_pages = CEIL_DIV(job->max_length, PAGE_TOKENS);
-    job->ids = malloc(job->max_length * sizeof *job->ids);
-    job->logprobs = malloc(job->max_length * sizeof *job->logprobs);
-    job->saturated = calloc(n_pages, sizeof *job->saturated);
-    job->blocks = malloc(n_pages * sizeof(struct block *));
-    job->pages = malloc(n_pages * sizeof *job->pages);
-    if (request->n_top) job->top = calloc(job->max_length * (size_t)request->n_top, sizeof *job->top);
-    if (request->last_hidden) job->last_hidden = malloc((size_t)model->config.hidden_size * sizeof(float));
-    if (!job->ids || !job->logprobs || !job->saturated || !job->blocks || !job->pages ||
-        (request->n_top && !job->top) || (request->last_hidden && !job->last_hidden))
-        return FAIL_NO_MEMORY(err, "a job's tokens and logprobs");
-    TRY(copy_stop_tokens(job, request, err));
-    return biases_open(&job->biases, request, model, job->max_length - request->n_prompt, err);
+/* Leaves the array as it was if memory runs out. New entries are zero. */
+static void *resize(void *array, size_t old_count, size_t count, size_t size, bool *has_failed) {
+    uint8_t *resized = count * size > 0 ? realloc(array, count * size) : NULL;
+    if (resized) memset(resized + old_count * size, 0, (count - old_count) * size);
+    *has_failed |= !resized && count * size > 0;
+    return resized ? resized : array;
 }
 
-static void copy_request(idem_job *job, const idem_model *model, const idem_request *request) {
+/* Makes room for twice the tokens that have been generated. */
+static idem_status grow(idem_job *job, idem_error *err) {
+    size_t n_generated = job->result.n_tokens - job->result.n_prompt, old = job->capacity;
+    size_t capacity = MIN(job->result.n_tokens + MAX(n_generated, PAGE_TOKENS), job->max_length);
+    size_t n_old_pages = CEIL_DIV(old, PAGE_TOKENS), n_pages = CEIL_DIV(capacity, PAGE_TOKENS);
+    bool has_failed = false;
+    job->ids = resize(job->ids, old, capacity, sizeof *job->ids, &has_failed);
+    job->logprobs = resize(job->logprobs, old, capacity, sizeof *job->logprobs, &has_failed);
+    job->top = resize(job->top, old, capacity, (size_t)job->request.n_top * sizeof *job->top, &has_failed);
+    job->saturated = resize(job->saturated, n_old_pages, n_pages, sizeof *job->saturated, &has_failed);
+    job->blocks = resize(job->blocks, n_old_pages, n_pages, sizeof(struct block *), &has_failed);
+    job->pages = resize(job->pages, n_old_pages, n_pages, sizeof *job->pages, &has_failed);
+    job->request.prompt = job->result.ids = job->ids;
+    job->result.logprobs = job->logprobs;
+    job->result.top = job->top;
+    if (has_failed) return FAIL_NO_MEMORY(err, "a job's tokens and logprobs");
+    job->capacity = capacity;
+    return IDEM_OK;
+}
+
+static idem_status take_memory(idem_job *job, const idem_model *model, const idem_request *request,
+                               idem_error *err) {
+    size_t row_bytes = (size_t)row_stride(model->config.hidden_size) * sizeof(float);
+    if (request->last_hidden) job->last_hidden = malloc(row_bytes);
+    if (request->on_mask) job->parked_row = malloc(row_bytes);
+    if ((request->last_hidden && !job->last_hidden) || (request->on_mask && !job->parked_row))
+        return FAIL_NO_MEMORY(err, "a job's hidden row");
+    TRY(grow(job, err));
+    TRY(copy_stop_tokens(job, request, err));
+    return biases_open(&job->biases, request, model, err);
+}
+
+static void copy_request(idem_job *job, const idem_request *request) {
     size_t n_prompt = request->n_prompt;
     memcpy(job->ids, request->prompt, n_prompt * sizeof *job->ids);
     for (size_t i = 0; i < n_prompt; i++) job->logprobs[i] = NAN;
     for (size_t i = 0; i < request->n_last_ids; i++) job->last_ids[i] = request->last_ids[i];
-    job->request = *request;
-    job->request.prompt = job->ids;
     job->request.last_ids = job->last_ids;
     job->request.stop_token_ids = job->stop_token_ids;
     job->request.cache_salt = NULL;
     job->request.logit_bias = NULL;
     job->next_read = request->prompt_logprobs ? 1 : (int)n_prompt;
-    job->sampler = sampler_make(request->temperature, request->top_p, request->top_k, request->seed,
-                                request->choice, model_sampled_ids(model));
-    job->sampler.min_p = request->min_p;
-    job->result = (idem_result){.n_prompt = n_prompt,
-                                .n_tokens = n_prompt,
-                                .ids = job->ids,
-                                .logprobs = job->logprobs,
-                                .top = job->top};
 }
 
 idem_status job_create(const idem_model *model, int context, const idem_request *request, idem_job **out,
@@ -126,12 +139,14 @@ idem_status job_create(const idem_model *model, int context, const idem_request 
     idem_job *job = calloc(1, sizeof *job);
     if (!job) return FAIL_NO_MEMORY(err, "a job");
     job->max_length = MIN(request->n_prompt + (size_t)request->max_tokens, (size_t)context);
+    job->request = *request;
+    job->result.n_prompt = job->result.n_tokens = request->n_prompt;
     idem_status status = take_memory(job, model, request, err);
     if (status != IDEM_OK) {
         job_destroy(job);
         return status;
     }
-    copy_request(job, model, request);
+    copy_request(job, request);
     *out = job;
     return IDEM_OK;
 }
@@ -143,6 +158,7 @@ void job_destroy(idem_job *job) {
     free(job->logprobs);
     free(job->top);
     free(job->last_hidden);
+    free(job->parked_row);
     free(job->saturated);
     free(job->blocks);
     free(job->pages);
@@ -160,17 +176,25 @@ void job_record(idem_job *job, size_t position, float logit, const struct logit_
             (idem_choice){summary->top_ids[i], (float)((summary->top_logits[i] - max) - log_sum)};
 }
 
+/* For the token after this one. */
+static idem_status make_ready(idem_job *job, int32_t id, idem_error *err) {
+    TRY(biases_count(&job->biases, id, err));
+    return job->result.n_tokens < job->capacity ? IDEM_OK : grow(job, err);
+}
+
 void job_append(idem_job *job, const idem_model *model, int32_t id) {
     job->ids[job->result.n_tokens++] = id;
-    biases_count(&job->biases, id);
+    idem_error cause;
     if (is_stop_token(job, model, id))
         job->result.finish = IDEM_FINISH_STOP;
     else if (job->result.n_tokens == job->max_length)
         job->result.finish = IDEM_FINISH_LENGTH;
+    else if (make_ready(job, id, &cause) != IDEM_OK)
+        job_fail(job, &cause);
 }
 
 void job_note_saturated(idem_job *job, int page, uint64_t mask) {
-    job->result.n_saturated += (size_t)__builtin_popcountll(mask & ~job->saturated[page]);
+    if (!job->lingers) job->result.n_saturated += (size_t)__builtin_popcountll(mask & ~job->saturated[page]);
     job->saturated[page] |= mask;
 }
 

@@ -7,8 +7,8 @@
 #include "engine/sample/penalties.h"
 #include "model/model.h"
 
-/* A job's place in the prefix tree (cache.h). Its path runs from `root` to `leaf`, which are NULL without a
- * cache; the other nodes lie on that path. */
+/* A job's place in the prefix tree (prefix_cache.h). Its path runs from `root` to `leaf`, which are NULL
+ * without a cache; the other nodes lie on that path. */
 struct place {
     struct node *root, *leaf;
     struct node *wanted;  /* while it waits: where it would like to resume, or NULL */
@@ -25,13 +25,15 @@ struct place {
 struct idem_job {
     idem_engine *engine;
     idem_request request; /* its arrays are the job's own; it has no salt and no logit_bias */
-    struct sampler sampler;
     struct biases biases;
     int32_t last_ids[IDEM_MAX_LAST_IDS];
     int32_t *stop_token_ids; /* sorted */
     size_t max_length;       /* the prompt and all that may be generated */
 
-    idem_result result; /* its arrays are these; the first three have room for max_length tokens */
+    /* Its arrays, and the cache's below, have room for `capacity` tokens: one more than it has, if it may
+     * grow. */
+    size_t capacity;
+    idem_result result; /* its arrays are these */
     int32_t *ids;
     float *logprobs;
     idem_choice *top;
@@ -40,6 +42,10 @@ struct idem_job {
     size_t last_finite;  /* the last position whose logits were seen to be finite */
     uint64_t *saturated; /* for each page, a bit for each position */
     bool uncacheable;    /* its state may not be finite, or memory ran out */
+    /* It has read all its tokens, and its mask was not ready. Its last row waits here, as the head takes it.
+     */
+    bool is_parked;
+    void *parked_row; /* only with on_mask */
 
     /* The scheduler's. A job is in one of its queues until it is done. */
     TAILQ_ENTRY(idem_job) link;
@@ -48,6 +54,10 @@ struct idem_job {
     int position;       /* the tokens that this memory holds: less than result.n_read after a preemption */
     int n_rows;         /* in this pass */
     int n_pages_needed; /* when it last tried to start */
+    /* It is done or closed, but has a row in a pass that was queued ahead. It stays in the queue until that
+     * pass is over, and its result no longer changes. */
+    bool lingers;
+    bool is_closed; /* by its caller, while it lingers */
 
     /* The cache's. */
     struct place place;
@@ -70,7 +80,8 @@ static inline bool job_reads(const idem_job *job, size_t position) {
 
 /* Records the logprobs at a position, where the job's own token has `logit`. */
 void job_record(idem_job *job, size_t position, float logit, const struct logit_summary *summary);
-/* Appends a generated token, and finishes the job if it is the last. */
+/* Appends a generated token, and finishes the job if it is the last, or if memory ran out. The job's arrays
+ * may move. */
 void job_append(idem_job *job, const idem_model *model, int32_t id);
 /* Counts those of a page's positions that are in `mask`, each once however often it is read. */
 void job_note_saturated(idem_job *job, int page, uint64_t mask);

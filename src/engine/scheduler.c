@@ -1,32 +1,49 @@
 #include "engine/scheduler.h"
 
 #include <assert.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "engine/cache/residency.h"
 
-enum { OLDEST_PROMPT_SHARE = 4 }; /* of a pass */
+enum {
+    OLDEST_PROMPT_SHARE = 4, /* of a pass */
+    /* Many replies mean many new prompts, which must keep up: each reply allows this much more work. */
+    WORK_A_REPLY = 4
+};
 
 idem_status scheduler_open(struct scheduler *scheduler, struct cache *cache,
-                           const struct forward_limits *limits, idem_error *err) {
-    *scheduler = (struct scheduler){
-        .cache = cache, .max_rows = limits->max_rows, .max_running = limits->max_sequences};
+                           const struct engine_limits *limits, idem_error *err) {
+    size_t n_jobs = (size_t)limits->forward.max_sequences;
+    *scheduler = (struct scheduler){.cache = cache,
+                                    .max_rows = limits->forward.max_rows,
+                                    .max_running = limits->forward.max_sequences,
+                                    .pacing = limits->pacing,
+                                    .pass = scheduler->passes};
     TAILQ_INIT(&scheduler->waiting);
     TAILQ_INIT(&scheduler->running);
-    scheduler->tokens = malloc((size_t)limits->max_rows * sizeof *scheduler->tokens);
-    scheduler->spans = malloc((size_t)limits->max_sequences * sizeof *scheduler->spans);
-    scheduler->pass.jobs = malloc((size_t)limits->max_sequences * sizeof(idem_job *));
-    scheduler->pass.sequences = malloc((size_t)limits->max_sequences * sizeof(const int32_t *));
-    if (!scheduler->tokens || !scheduler->spans || !scheduler->pass.jobs || !scheduler->pass.sequences)
-        return FAIL_NO_MEMORY(err, "the scheduler");
-    return IDEM_OK;
+    scheduler->tokens = malloc((size_t)scheduler->max_rows * sizeof *scheduler->tokens);
+    bool is_taken = scheduler->tokens != NULL;
+    for (size_t i = 0; i < COUNT_OF(scheduler->passes); i++) {
+        struct pass *pass = &scheduler->passes[i];
+        pass->spans = malloc(n_jobs * sizeof *pass->spans);
+        pass->jobs = malloc(n_jobs * sizeof(idem_job *));
+        pass->parked = malloc(n_jobs * sizeof(idem_job *));
+        pass->sequences = malloc(n_jobs * sizeof(const int32_t *));
+        is_taken &= pass->spans && pass->jobs && pass->parked && pass->sequences;
+    }
+    return is_taken ? IDEM_OK : FAIL_NO_MEMORY(err, "the scheduler");
 }
 
 void scheduler_close(struct scheduler *scheduler) {
-    free(scheduler->pass.sequences);
-    free(scheduler->pass.jobs);
-    free(scheduler->spans);
+    for (size_t i = 0; i < COUNT_OF(scheduler->passes); i++) {
+        struct pass *pass = &scheduler->passes[i];
+        free(pass->sequences);
+        free(pass->parked);
+        free(pass->jobs);
+        free(pass->spans);
+    }
     free(scheduler->tokens);
 }
 
@@ -37,6 +54,7 @@ idem_status scheduler_add(struct scheduler *scheduler, idem_job *job, const char
     TRY(cache_add(scheduler->cache, job, salt, err));
     TAILQ_INSERT_TAIL(&scheduler->waiting, job, link);
     scheduler->statistics.n_waiting++;
+    scheduler->has_changed = true;
     return IDEM_OK;
 }
 
@@ -69,6 +87,14 @@ void scheduler_remove(struct scheduler *scheduler, idem_job *job) {
     if (job->running) cache_stop(scheduler->cache, job);
     cache_remove(scheduler->cache, job);
     leave_queue(scheduler, job);
+    scheduler->n_lingering -= job->lingers;
+    job->lingers = job->running = false;
+    scheduler->has_changed = true;
+}
+
+void scheduler_linger(struct scheduler *scheduler, idem_job *job) {
+    scheduler->n_lingering += !job->lingers;
+    job->lingers = true;
 }
 
 idem_job *scheduler_any(const struct scheduler *scheduler) {
@@ -130,25 +156,52 @@ static int compare_unread(const void *a, const void *b) {
 }
 
 static int rows_within(const struct scheduler *scheduler, idem_job *job, int max_rows) {
-    if (max_rows <= 0) return 0;
+    if (max_rows <= 0 || job->is_parked) return 0;
     return cache_cut(scheduler->cache, job, job->position + MIN(n_unread(job), max_rows)) - job->position;
 }
 
+/* What is left of a pass. Work is counted in rows at the start of a prompt. */
+struct room {
+    int n_rows;
+    double work;
+};
+
+static double row_work(const struct scheduler *scheduler, const idem_job *job) {
+    return 1 + job->position * scheduler->pacing.work_a_key;
+}
+
+/* Gives a prompt as many rows as there is room for, and at least min_rows whatever their work. Returns the
+ * room that they take. */
+static struct room fit_prompt(const struct scheduler *scheduler, idem_job *job, struct room room,
+                              int min_rows) {
+    double work = row_work(scheduler, job), n_paced = MAX(room.work / work, min_rows);
+    job->n_rows = rows_within(scheduler, job, (int)MIN(n_paced, room.n_rows));
+    return (struct room){job->n_rows, job->n_rows * work};
+}
+
 static void share_rows(struct scheduler *scheduler) {
-    idem_job **jobs = scheduler->pass.jobs, *oldest_prompt = NULL;
-    size_t n_jobs = 0;
+    idem_job **jobs = scheduler->pass->jobs, *oldest_prompt = NULL;
+    int n_jobs = 0, n_replies = 0;
     for (idem_job *job = TAILQ_FIRST(&scheduler->running); job; job = TAILQ_NEXT(job, link)) {
         jobs[n_jobs++] = job;
+        n_replies += n_unread(job) <= 1 && job->max_length > job->result.n_prompt;
         if (!oldest_prompt && n_unread(job) > 1) oldest_prompt = job;
     }
-    qsort(jobs, n_jobs, sizeof(idem_job *), compare_unread);
-    int n_left = scheduler->max_rows;
-    int n_kept =
-        oldest_prompt ? rows_within(scheduler, oldest_prompt, CEIL_DIV(n_left, OLDEST_PROMPT_SHARE)) : 0;
-    for (size_t i = 0; i < n_jobs; i++) {
-        if (n_kept && jobs[i] == oldest_prompt) n_kept = 0;
-        jobs[i]->n_rows = rows_within(scheduler, jobs[i], n_unread(jobs[i]) > 1 ? n_left - n_kept : n_left);
-        n_left -= jobs[i]->n_rows;
+    qsort(jobs, (size_t)n_jobs, sizeof(idem_job *), compare_unread);
+    struct room left = {scheduler->max_rows, INFINITY}, kept = {0};
+    if (n_replies && scheduler->pacing.work) left.work = scheduler->pacing.work + WORK_A_REPLY * n_replies;
+    struct room share = {CEIL_DIV(left.n_rows, OLDEST_PROMPT_SHARE), left.work / OLDEST_PROMPT_SHARE};
+    if (oldest_prompt) kept = fit_prompt(scheduler, oldest_prompt, share, 1);
+    for (int i = 0; i < n_jobs; i++) {
+        idem_job *job = jobs[i];
+        if (job == oldest_prompt) kept = (struct room){0};
+        if (n_unread(job) > 1) {
+            struct room room = {left.n_rows - kept.n_rows, left.work - kept.work};
+            left.work -= fit_prompt(scheduler, job, room, job == oldest_prompt).work;
+        } else {
+            job->n_rows = rows_within(scheduler, job, left.n_rows);
+        }
+        left.n_rows -= job->n_rows;
     }
 }
 
@@ -163,59 +216,124 @@ static void find_pages(struct scheduler *scheduler, idem_job *job) {
         } else {
             cache_stop(scheduler->cache, youngest);
             change_queue(scheduler, youngest);
+            youngest->is_parked = false; /* it will read its last row again */
             scheduler->statistics.n_preemptions++;
         }
     }
 }
 
+/* Takes turns between the two passes, since the last may not be over. */
+static struct pass *begin_pass(struct scheduler *scheduler, const int32_t *tokens) {
+    struct pass *pass = &scheduler->passes[scheduler->pass == scheduler->passes];
+    pass->batch = (struct batch){.tokens = tokens, .spans = pass->spans};
+    pass->n_parked = 0;
+    pass->is_followed = false;
+    scheduler->pass = pass;
+    return pass;
+}
+
 static void add_span(struct scheduler *scheduler, idem_job *job) {
-    struct batch *batch = &scheduler->pass.batch;
-    memcpy(scheduler->tokens + batch->n_rows, job->ids + job->position,
-           (size_t)job->n_rows * sizeof *job->ids);
-    scheduler->pass.jobs[batch->n_spans] = job;
-    scheduler->pass.sequences[batch->n_spans] = job->ids;
-    scheduler->spans[batch->n_spans++] = (struct span){.first_row = batch->n_rows,
-                                                       .n_rows = job->n_rows,
-                                                       .position = job->position,
-                                                       .slot = job->slot,
-                                                       .pages = job->pages};
+    struct pass *pass = scheduler->pass;
+    struct batch *batch = &pass->batch;
+    if (batch->tokens)
+        memcpy(scheduler->tokens + batch->n_rows, job->ids + job->position,
+               (size_t)job->n_rows * sizeof *job->ids);
+    pass->jobs[batch->n_spans] = job;
+    pass->sequences[batch->n_spans] = job->ids;
+    pass->spans[batch->n_spans++] = (struct span){.first_row = batch->n_rows,
+                                                  .n_rows = job->n_rows,
+                                                  .position = job->position,
+                                                  .slot = job->slot,
+                                                  .pages = job->pages};
     batch->n_rows += job->n_rows;
+}
+
+static const struct pass *end_pass(struct scheduler *scheduler) {
+    struct pass *pass = scheduler->pass;
+    kv_make_resident(&scheduler->cache->space.pools[KV_BLOCK], pass->jobs, pass->batch.n_spans);
+    return pass;
 }
 
 /* If the only job that got rows found no page for them, the oldest runs instead. It can always have one. */
 const struct pass *scheduler_pack(struct scheduler *scheduler) {
+    struct pass *pass = begin_pass(scheduler, scheduler->tokens);
     start_jobs(scheduler);
+    scheduler->has_changed = false;
     share_rows(scheduler);
-    scheduler->pass.batch = (struct batch){.tokens = scheduler->tokens, .spans = scheduler->spans};
     for (idem_job *job = TAILQ_FIRST(&scheduler->running); job; job = TAILQ_NEXT(job, link)) {
         find_pages(scheduler, job);
         if (job->n_rows) add_span(scheduler, job);
     }
-    if (scheduler->pass.batch.n_rows == 0) {
-        idem_job *oldest = TAILQ_FIRST(&scheduler->running);
-        assert(oldest);
+    idem_job *oldest = TAILQ_FIRST(&scheduler->running);
+    assert(oldest);
+    if (pass->batch.n_rows == 0 && !oldest->is_parked) {
         oldest->n_rows = rows_within(scheduler, oldest, scheduler->max_rows);
         find_pages(scheduler, oldest);
         add_span(scheduler, oldest);
     }
-    kv_make_resident(&scheduler->cache->space.pools[KV_BLOCK], scheduler->pass.jobs,
-                     scheduler->pass.batch.n_spans);
-    return &scheduler->pass;
+    for (idem_job *job = oldest; job; job = TAILQ_NEXT(job, link))
+        if (job->is_parked) pass->parked[pass->n_parked++] = job;
+    return end_pass(scheduler);
 }
 
-void scheduler_advance(struct scheduler *scheduler) {
-    const struct pass *pass = &scheduler->pass;
-    scheduler->statistics.n_passes++;
+/* ---- Following a pass ---- */
+
+static bool can_follow(const struct scheduler *scheduler) {
+    const struct pass *last = scheduler->pass;
+    const idem_statistics *counts = &scheduler->statistics;
+    bool may_start_job =
+        scheduler->has_changed && counts->n_waiting && counts->n_running < scheduler->max_running;
+    if (may_start_job || scheduler->n_lingering || last->batch.n_spans != counts->n_running) return false;
+    int n_new_pages = 0;
+    for (int i = 0; i < last->batch.n_spans; i++) {
+        const idem_job *job = last->jobs[i];
+        int end = job->position + job->n_rows;
+        if ((size_t)end + 1 == job->max_length || !cache_is_idle(scheduler->cache, job, end)) return false;
+        n_new_pages += end == job->n_pages * PAGE_TOKENS;
+    }
+    return n_new_pages <= space_room(&scheduler->cache->space, KV_BLOCK);
+}
+
+const struct pass *scheduler_follow(struct scheduler *scheduler) {
+    if (!can_follow(scheduler)) return NULL;
+    struct pass *last = scheduler->pass;
+    last->is_followed = true;
+    begin_pass(scheduler, NULL);
+    for (int i = 0; i < last->batch.n_spans; i++) {
+        idem_job *job = last->jobs[i];
+        job->position += job->n_rows;
+        job->n_rows = 1;
+        find_pages(scheduler, job);
+        add_span(scheduler, job);
+    }
+    return end_pass(scheduler);
+}
+
+/* ---- After a pass ---- */
+
+static void count_read(idem_job *job, int end) {
+    idem_result *result = &job->result;
+    result->n_read = MAX(result->n_read, (size_t)end);
+    if (!result->finish && result->n_read == job->max_length) result->finish = IDEM_FINISH_LENGTH;
+}
+
+void scheduler_advance(struct scheduler *scheduler, const struct pass *pass) {
+    scheduler->statistics.n_passes += pass->batch.n_rows > 0;
     scheduler->statistics.n_read += (uint64_t)pass->batch.n_rows;
     for (int i = 0; i < pass->batch.n_spans; i++) {
         idem_job *job = pass->jobs[i];
-        idem_result *result = &job->result;
-        job->position += job->n_rows;
-        result->n_read = MAX(result->n_read, (size_t)job->position);
-        if (!result->finish && result->n_read == job->max_length) result->finish = IDEM_FINISH_LENGTH;
-        if (result->finish)
+        int end = pass->spans[i].position + pass->spans[i].n_rows;
+        if (!job->lingers) count_read(job, end);
+        if (pass->is_followed) {
+            if (job->result.finish) scheduler_linger(scheduler, job);
+            continue;
+        }
+        job->position = end;
+        if (job->result.finish || job->lingers)
             scheduler_remove(scheduler, job);
         else
             cache_keep(scheduler->cache, job);
     }
+    for (int i = 0; i < pass->n_parked; i++)
+        if (pass->parked[i]->result.finish) scheduler_remove(scheduler, pass->parked[i]);
 }

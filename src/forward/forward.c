@@ -1,12 +1,12 @@
 /* A pass from the embedding to the last norm, and the output head. */
 #include "forward/state.h"
 
-static void embed(struct forward *forward, int n_rows) {
+static void embed(struct forward *forward, const struct batch *batch) {
     struct backend *backend = forward->backend;
     bool has_streams = forward->model->config.hc.width;
     float *x = array(forward, has_streams ? WIDE : RESIDUAL);
-    backend->ops->embed(backend, forward->weights.embedding, x);
-    if (has_streams) backend->ops->hc_spread(backend, x, n_rows, array(forward, RESIDUAL));
+    backend->ops->embed(backend, forward->weights.embedding, batch->tokens ? NULL : array(forward, DRAWN), x);
+    if (has_streams) backend->ops->hc_spread(backend, x, batch->n_rows, array(forward, RESIDUAL));
 }
 
 void forward_pass(struct forward *forward, const struct batch *batch, const int32_t *const *sequences,
@@ -25,7 +25,7 @@ void forward_pass(struct forward *forward, const struct batch *batch, const int3
 
     backend_mark(backend, "embed");
     backend->ops->begin_pass(backend, batch);
-    if (forward->weights.embedding) embed(forward, batch->n_rows);
+    if (forward->weights.embedding) embed(forward, batch);
     if (!forward->weights.head) read = all;
     for (int i = 0; i < n_layers; i++)
         forward_layer(forward, i, batch, sequences, i + 1 < n_layers ? all : read);
@@ -62,31 +62,73 @@ void forward_keep(struct forward *forward, int first_row, int n_rows) {
                        array(forward, NORMED), (size_t)n_rows * row_bytes);
 }
 
-static void gather(struct forward *forward, const int *rows, int n_rows) {
+/* ---- Reading rows ---- */
+
+static size_t hidden_bytes(const struct forward *forward) {
+    return activation_row_bytes(forward->backend, forward->model->config.hidden_size);
+}
+
+static const void *head_input(const struct forward *forward, int row) {
+    return (const uint8_t *)array(forward, forward->layout.head_input) + (size_t)row * hidden_bytes(forward);
+}
+
+void forward_send_lists(struct forward *forward, const void *pinned, size_t n_bytes) {
+    forward->backend->ops->queue_upload(forward->backend, array(forward, LISTS), pinned, n_bytes);
+}
+
+void forward_place_row(struct forward *forward, int index, const void *host) {
+    uint8_t *place = (uint8_t *)array(forward, GATHERED) + (size_t)index * hidden_bytes(forward);
+    forward->backend->ops->upload(forward->backend, place, host, hidden_bytes(forward));
+}
+
+static bool are_consecutive(const int32_t *rows, int n_rows) {
+    for (int i = 0; i < n_rows; i++)
+        if (rows[i] < 0 || rows[i] != rows[0] + i) return false;
+    return true;
+}
+
+void forward_logits(struct forward *forward, const int32_t *rows, size_t rows_offset, int n_rows) {
     struct backend *backend = forward->backend;
-    size_t row_bytes = activation_row_bytes(backend, forward->model->config.hidden_size);
-    uint8_t *to = array(forward, GATHERED);
-    const uint8_t *from = array(forward, forward->layout.head_input);
-    backend_mark(backend, "gather");
-    for (int first = 0, end; first < n_rows; first = end) {
-        end = first + 1;
-        while (end < n_rows && rows[end] == rows[end - 1] + 1) end++;
-        backend->ops->copy(backend, to + first * row_bytes, from + rows[first] * row_bytes,
-                           (end - first) * row_bytes);
+    const void *input = array(forward, GATHERED);
+    if (are_consecutive(rows, n_rows)) {
+        input = head_input(forward, rows[0]);
+    } else {
+        const int32_t *device_rows = (const int32_t *)((const uint8_t *)array(forward, LISTS) + rows_offset);
+        backend_mark(backend, "gather");
+        backend->ops->gather_rows(backend, head_input(forward, 0), device_rows, n_rows,
+                                  forward->model->config.hidden_size, array(forward, GATHERED));
     }
+    backend_mark(backend, "head");
+    backend->ops->matmul(backend, forward->weights.head, input, n_rows, array(forward, LOGITS), true);
 }
 
-const float *forward_logits(struct forward *forward, const int *rows, int n_rows) {
-    gather(forward, rows, n_rows);
-    backend_mark(forward->backend, "head");
-    forward->backend->ops->matmul(forward->backend, forward->weights.head, array(forward, GATHERED), n_rows,
-                                  array(forward, LOGITS), true);
-    return array(forward, LOGITS);
-}
-
-void forward_hidden(struct forward *forward, const int *rows, int n_rows, void *host) {
+void forward_sample(struct forward *forward, int n_rows, int n_ids, bool has_top,
+                    struct logit_summary *pinned) {
     struct backend *backend = forward->backend;
-    size_t row_bytes = activation_row_bytes(backend, forward->model->config.hidden_size);
-    gather(forward, rows, n_rows);
-    backend->ops->download(backend, host, array(forward, GATHERED), (size_t)n_rows * row_bytes);
+    int n_vocab = forward->model->config.n_vocab;
+    struct sample_batch batch = {
+        .logits = array(forward, LOGITS),
+        .lists = array(forward, LISTS),
+        .summaries = array(forward, SUMMARIES),
+        .drawn = array(forward, DRAWN),
+        .n_rows = n_rows,
+        .stride = row_stride(n_vocab),
+        .n_vocab = n_vocab,
+        .n_ids = n_ids,
+    };
+    backend_mark(backend, "softmax");
+    backend->ops->sample(backend, &batch, has_top);
+    backend->ops->queue_download(backend, pinned, batch.summaries, (size_t)n_rows * sizeof *pinned);
+}
+
+void forward_fetch_logits(struct forward *forward, int index, float *host) {
+    int n_vocab = forward->model->config.n_vocab;
+    const float *row = (const float *)array(forward, LOGITS) + (size_t)index * (size_t)row_stride(n_vocab);
+    backend_mark(forward->backend, "download");
+    forward->backend->ops->download(forward->backend, host, row, (size_t)n_vocab * sizeof *host);
+}
+
+void forward_hidden(struct forward *forward, int row, void *pinned) {
+    forward->backend->ops->queue_download(forward->backend, pinned, head_input(forward, row),
+                                          hidden_bytes(forward));
 }

@@ -6,7 +6,7 @@
 
 struct forward_limits {
     int max_rows;       /* of a batch */
-    int max_logit_rows; /* of one forward_logits or forward_hidden */
+    int max_logit_rows; /* of one forward_logits */
     int max_context;    /* positions of one sequence */
     int max_sequences;  /* of a batch */
     int n_pages, n_slots;
@@ -41,17 +41,30 @@ idem_status forward_open(const idem_model *model, struct backend *backend,
 void forward_close(struct forward *forward); /* accepts NULL */
 struct forward_memory forward_memory(const struct forward *forward);
 
-/* Queues every layer for the batch, which must stay valid until the back end is next waited for. `sequences`
- * has the tokens of each span's sequence, from position 0 on. The rows before first_read_row cannot be read
- * afterwards: they stop once they have fed the last layer's mixer. */
+/* Queues every layer for the batch. `sequences` has the tokens of each span's sequence, from position 0 on.
+ * The rows before first_read_row cannot be read afterwards: they stop once they have fed the last layer's
+ * mixer. A batch without tokens reads those that the last forward_sample drew; a model with n-grams cannot.
+ */
 void forward_pass(struct forward *forward, const struct batch *batch, const int32_t *const *sequences,
                   int first_read_row);
-/* Queues the output head for some rows of the last pass. Returns where their logits will be, until the next
- * call: device f32 [n_rows][row_stride(n_vocab)]. */
-const float *forward_logits(struct forward *forward, const int *rows, int n_rows);
-/* Waits for the same rows as the head would take them, after the final norm, and writes them to `host` as
- * activations. */
-void forward_hidden(struct forward *forward, const int *rows, int n_rows, void *host);
+
+/* Reading the rows of the last pass. Transfers to and from `pinned` memory are queued, as in backend.h. */
+/* The room for lists: a sample_row for each row of the head, and then whatever those refer to. */
+size_t forward_list_bytes(const idem_model *model, const struct forward_limits *limits);
+/* For the next forward_logits and forward_sample. It may precede their pass. */
+void forward_send_lists(struct forward *forward, const void *pinned, size_t n_bytes);
+/* Puts what forward_hidden once gave in a place of the next forward_logits, whose `rows` must be negative
+ * there. */
+void forward_place_row(struct forward *forward, int index, const void *host);
+/* Queues the output head. The lists have a copy of `rows`, at rows_offset bytes. */
+void forward_logits(struct forward *forward, const int32_t *rows, size_t rows_offset, int n_rows);
+/* Queues sampling from those logits, among the first n_ids tokens. */
+void forward_sample(struct forward *forward, int n_rows, int n_ids, bool has_top,
+                    struct logit_summary *pinned);
+/* Waits for the n_vocab logits of one of the head's rows. */
+void forward_fetch_logits(struct forward *forward, int index, float *host);
+/* Queues the download of a row as the head would take it, after the final norm, as activations. */
+void forward_hidden(struct forward *forward, int row, void *pinned);
 
 /* For a slice of a model (pipeline.h). Without the embedding, a pass starts from the rows that
  * forward_receive brought. Without the head, it leaves all its rows to forward_send. Both are done with

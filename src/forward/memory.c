@@ -31,6 +31,15 @@ static struct layer_place place_layer(const struct model_config *config, const s
 
 static size_t f32_row_bytes(int width) { return (size_t)row_stride(width) * sizeof(float); }
 
+/* Every row that draws can have a mask, and one of them an adjustment for every token. */
+size_t forward_list_bytes(const idem_model *model, const struct forward_limits *limits) {
+    size_t n_rows = (size_t)limits->max_logit_rows, n_vocab = (size_t)model->config.n_vocab;
+    size_t n_masks = MIN(n_rows, (size_t)limits->max_sequences);
+    return n_rows * (sizeof(struct sample_row) + sizeof(int32_t)) +
+           n_masks * mask_words(model->config.n_vocab) * sizeof(uint32_t) +
+           n_vocab * sizeof(struct adjustment);
+}
+
 /* `places` may be NULL. */
 static struct layout lay_out(const idem_model *model, const struct backend *backend,
                              const struct forward_limits *limits, struct layer_place *places) {
@@ -66,6 +75,9 @@ static struct layout lay_out(const idem_model *model, const struct backend *back
         [KEPT] = n_pass_rows * hidden_bytes,
         [GATHERED] = n_logit_rows * hidden_bytes,
         [LOGITS] = n_logit_rows * f32_row_bytes(config->n_vocab),
+        [LISTS] = n_logit_rows ? forward_list_bytes(model, limits) : 0,
+        [SUMMARIES] = n_logit_rows * sizeof(struct logit_summary),
+        [DRAWN] = n_logit_rows * sizeof(int32_t),
     };
     for (int i = 0; i < N_ARRAYS; i++) layout.offsets[i] = append(&layout.array_bytes, sizes[i]);
     return layout;
@@ -95,6 +107,7 @@ static struct matrix_spec *describe_workload(const idem_model *model, const stru
         .max_spans = MIN(limits->max_sequences, limits->max_rows),
         .max_context = limits->max_context,
         .max_logit_rows = limits->max_logit_rows,
+        .n_vocab = config->n_vocab,
         .gdn = config->gdn,
         .attention = config->attention,
         .matrices = matrices,

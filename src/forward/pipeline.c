@@ -140,8 +140,9 @@ idem_status pipeline_pass(struct pipeline *pipeline, const struct batch *batch,
         struct step step = {pipeline, number, MAX(number - n_microbatches + 1, 0), first_read_row};
         pool_run(pipeline->pool, run_rank, &step, MIN(number + 1, pipeline->n_ranks) - step.first_rank);
     }
-    for (const struct rank *rank = pipeline->ranks; rank != pipeline_last(pipeline); rank++)
-        TRY(rank->backend->ops->sync(rank->backend, err));
+    for (const struct rank *rank = pipeline->ranks; rank <= pipeline_last(pipeline); rank++)
+        if (rank != pipeline_last(pipeline) || backend_saturates(rank->backend))
+            TRY(rank->backend->ops->sync(rank->backend, err));
     return IDEM_OK;
 }
 

@@ -40,7 +40,7 @@ static inline const struct rank *pipeline_last(const struct pipeline *pipeline) 
 idem_status pipeline_load(struct pipeline *pipeline, idem_error *err);
 void pipeline_close(struct pipeline *pipeline); /* loaded or not; it closes the back ends too */
 
-/* As forward_pass. It waits for every rank but the last, and fails if one of those did. */
+/* As forward_pass. It may wait for the ranks, and fails if one of those did. */
 idem_status pipeline_pass(struct pipeline *pipeline, const struct batch *batch,
                           const int32_t *const *sequences, int first_read_row, idem_error *err);
 /* As a back end's take_saturation, once after each pass. */

@@ -10,17 +10,20 @@
 /* The arrays that a pass works in, which share one allocation. The first three are all that one layer leaves
  * to the next. */
 enum array {
-    RESIDUAL, /* f32 [rows][residual_width] */
-    DELTA,    /* [rows][hidden]: a block's output, which the next norm adds to the residual */
-    LOW,      /* f32 [rows][hc_low_width]: the down-projection that goes with DELTA */
-    NORMED,   /* [rows][hidden]: a block's input; after a pass, the head's */
-    WIDE,     /* projections, a SwiGLU's outputs, or the normed streams */
-    HEADS,    /* a mixer's heads, or the n-gram embeddings */
-    ROUTES,   /* f32 [rows][n_experts + 1] */
-    SELECTED, /* int32 [rows][n_kept_blocks] */
-    KEPT,     /* [pass rows][hidden]: the head's input, if a pass comes as several batches */
-    GATHERED, /* [logit rows][hidden] */
-    LOGITS,   /* f32 [logit rows][vocab] */
+    RESIDUAL,  /* f32 [rows][residual_width] */
+    DELTA,     /* [rows][hidden]: a block's output, which the next norm adds to the residual */
+    LOW,       /* f32 [rows][hc_low_width]: the down-projection that goes with DELTA */
+    NORMED,    /* [rows][hidden]: a block's input; after a pass, the head's */
+    WIDE,      /* projections, a SwiGLU's outputs, or the normed streams */
+    HEADS,     /* a mixer's heads, or the n-gram embeddings */
+    ROUTES,    /* f32 [rows][n_experts + 1] */
+    SELECTED,  /* int32 [rows][n_kept_blocks] */
+    KEPT,      /* [pass rows][hidden]: the head's input, if a pass comes as several batches */
+    GATHERED,  /* [logit rows][hidden] */
+    LOGITS,    /* f32 [logit rows][vocab] */
+    LISTS,     /* what sampling is asked; see forward_send_lists */
+    SUMMARIES, /* struct logit_summary [logit rows] */
+    DRAWN,     /* int32 [logit rows]: tokens */
     N_ARRAYS
 };
 

@@ -137,15 +137,19 @@ int cards_stream_create(void **stream, unsigned flags) {
     return 0;
 }
 
-/* The card fails while the file that IDEM_EMULATE_FAULT names exists. */
-int cards_stream_sync(void *stream) {
+/* What a wait returns. The card fails while the file that IDEM_EMULATE_FAULT names exists. */
+static int health(void) {
     const char *fault = getenv("IDEM_EMULATE_FAULT");
+    return fault && access(fault, F_OK) == 0 ? INVALID_VALUE : 0;
+}
+
+int cards_stream_sync(void *stream) {
     struct stream *awaited = stream;
     if (!is_current(awaited)) return INVALID_HANDLE;
     pthread_mutex_lock(&mutex);
     while (awaited->first) step(awaited);
     pthread_mutex_unlock(&mutex);
-    return fault && access(fault, F_OK) == 0 ? INVALID_VALUE : 0;
+    return health();
 }
 
 int cards_stream_destroy(void *stream) {
@@ -206,7 +210,7 @@ int cards_event_sync(void *event) {
     pthread_mutex_lock(&mutex);
     while (awaited->latest && awaited->latest->stream) step(awaited->latest->stream);
     pthread_mutex_unlock(&mutex);
-    return 0;
+    return health();
 }
 
 int cards_event_elapsed(float *milliseconds, void *start, void *end) {

@@ -65,7 +65,7 @@ static struct rig *rig_open(const idem_model *model, struct sizes sizes) {
     rig->ops.move_mapped = move_mapped;
     rig->backend->ops = &rig->ops;
     assert_int_equal(cache_open(&rig->cache, model, &memory, 1, &rig->limits, NULL), IDEM_OK);
-    assert_int_equal(scheduler_open(&rig->scheduler, &rig->cache, &rig->limits.forward, NULL), IDEM_OK);
+    assert_int_equal(scheduler_open(&rig->scheduler, &rig->cache, &rig->limits, NULL), IDEM_OK);
     return rig;
 }
 
@@ -134,7 +134,7 @@ static void step(struct rig *rig) {
     assert_in_range(batch->n_rows, 1, rig->limits.forward.max_rows);
     for (int i = 0; i < batch->n_spans; i++)
         run_span(rig, pass->jobs[i], &batch->spans[i], batch->tokens + batch->spans[i].first_row);
-    scheduler_advance(&rig->scheduler);
+    scheduler_advance(&rig->scheduler, pass);
 }
 
 static idem_job *submit(struct rig *rig, idem_request request) {

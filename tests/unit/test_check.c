@@ -193,12 +193,17 @@ static void faulty_select_blocks(struct backend *backend, const struct index_lay
         if (selected[i] == QSA_SPOILT) selected[i] = 0;
 }
 
-static void faulty_summarize(struct backend *backend, const float *logits, int n_rows, int n_vocab,
-                             const int32_t *targets, int n_top, struct logit_summary *summaries) {
+static void faulty_sample(struct backend *backend, const struct sample_batch *batch, bool has_top) {
     const struct faulty *f = faulty_of(backend);
-    f->real->summarize(backend, logits, n_rows, n_vocab, targets, n_top, summaries);
-    for (struct logit_summary *s = summaries; f->fault == TIES_TO_HIGHER_ID && s < summaries + n_rows; s++)
-        if (n_top > 1 && s->top_logits[0] == s->top_logits[1]) s->top_ids[0] = s->top_ids[1];
+    for (struct sample_row *row = batch->lists; row < batch->lists + batch->n_rows; row++) {
+        if (f->fault == SLIGHTLY_OFF) row->temperature *= 1.1f;
+        if (f->fault == IGNORES_LISTS) row->mask_offset = 0;
+    }
+    f->real->sample(backend, batch, has_top);
+    for (int i = 0; f->fault == TIES_TO_HIGHER_ID && i < batch->n_rows; i++) {
+        struct logit_summary *s = &batch->summaries[i];
+        if (batch->lists[i].n_top > 1 && s->top_logits[0] == s->top_logits[1]) s->top_ids[0] = s->top_ids[1];
+    }
 }
 
 static idem_status faulty_matrix_open(struct backend *backend, const struct matrix_spec *spec,
@@ -244,7 +249,7 @@ static struct report run_faulty(enum fault fault, void (*suite)(struct harness *
     faulty.ops.matmul = faulty_matmul;
     faulty.ops.begin_pass = faulty_begin_pass;
     faulty.ops.attention = faulty_attention;
-    faulty.ops.summarize = faulty_summarize;
+    faulty.ops.sample = faulty_sample;
     faulty.ops.matrix_open = faulty_matrix_open;
     faulty.ops.sync = faulty_sync;
     harness.backend->ops = &faulty.ops;
@@ -274,6 +279,9 @@ static void each_fault_is_named(void **state) {
         {IGNORES_PAGE_STRIDE, check_attention, "head-64/group-1", "a stray write"},
         {DROPS_NORMS, check_attention, "head-64/group-1", "whole: row 1,"},
         {TIES_TO_HIGHER_ID, check_summarize, "vocabulary-64", "rank 0"},
+        {SLIGHTLY_OFF, check_sample, "sample/vocabulary-4099", "drew id"},
+        {IGNORES_LISTS, check_sample, "sample/vocabulary-259", "drew id"},
+        {SLIGHTLY_OFF, check_sample, "sample/distribution/plain", "chi-square"},
         {GATES_BY_SILU, check_gdn, "sigmoid-gate", "whole: row 0, column 0 is"},
         {SKIPS_LAST_ROW, check_moe, "counts/floats", "row 432, column 0 is"},
         {SLIGHTLY_OFF, check_moe, "counts/floats", "row 0, column 0 is"},

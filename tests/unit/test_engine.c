@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/sample/sampler.h"
+#include "args/sample.h"
 #include "model/model.h"
 #include "text/tokenizer/tokenizer.h"
 
@@ -136,7 +136,6 @@ static void a_nan_fails_only_its_own_job(void **state) {
 
 /* Works out from the logits what the engine should report. */
 struct witness {
-    struct sampler sampler;
     int n_ids;
     const idem_request *request;
     size_t next_position;
@@ -145,11 +144,35 @@ struct witness {
     double logprobs[32];
 };
 
+/* Keeps the best top_k, and of those the fewest that hold top_p, and takes the largest score among them. */
+static int32_t draw_plainly(const idem_request *request, size_t position, float *logits, int n_ids) {
+    int ranked[N_VOCAB], n_ranked = request->top_k ? request->top_k : n_ids;
+    double values[N_VOCAB], total = 0, before = 0, best_score = -INFINITY;
+    for (int place = 0; place < n_ranked; place++) {
+        int best = 0;
+        for (int id = 1; id < n_ids; id++)
+            if (logits[id] > logits[best]) best = id;
+        ranked[place] = best;
+        values[place] = (double)logits[best] / request->temperature;
+        logits[best] = -INFINITY;
+        total += exp(values[place]);
+    }
+    uint64_t key = random_bits(random_bits(request->seed, request->choice), position);
+    int32_t winner = -1;
+    for (int place = 0; place < n_ranked && before < total * request->top_p; place++) {
+        double unit = noise_unit(noise_bits((uint32_t)key, (uint32_t)(key >> 32), ranked[place]));
+        double score = values[place] - log(-log1p(-unit));
+        if (score > best_score) winner = ranked[place];
+        best_score = MAX(score, best_score);
+        before += exp(values[place]);
+    }
+    return winner;
+}
+
 static void watch(void *user, size_t position, const float *logits) {
     struct witness *witness = user;
     assert_int_equal(position, witness->next_position++);
-    struct candidate candidates[N_VOCAB];
-    float biased[N_VOCAB], weights[ROUND_UP(N_VOCAB, SAMPLER_BLOCK)];
+    float biased[N_VOCAB];
     const idem_request *request = witness->request;
     double sum = 0;
     for (int id = 0; id < N_VOCAB; id++) {
@@ -161,16 +184,14 @@ static void watch(void *user, size_t position, const float *logits) {
         biased[id] = logits[id] + bias;
         sum += exp((double)logits[id]);
     }
-    int32_t id = sampler_draw_row(&witness->sampler, position, biased, witness->n_ids,
-                                  &(struct sampler_scratch){candidates, weights});
+    int32_t id = draw_plainly(request, position, biased, witness->n_ids);
     witness->ids[position] = id;
     witness->counts[id]++;
     witness->logprobs[position] = logits[id] - log(sum);
 }
 
 static void assert_witnessed(idem_engine *engine, idem_request request, int n_ids) {
-    struct witness witness = {sampler_make(1.5f, 0.9f, request.top_k, 7, 2, n_ids), n_ids, &request,
-                              .next_position = 2};
+    struct witness witness = {n_ids, &request, .next_position = 2};
     request.n_prompt = request.choice = 2;
     request.max_tokens = 30;
     request.temperature = 1.5f;
@@ -190,8 +211,7 @@ static void assert_witnessed(idem_engine *engine, idem_request request, int n_id
     idem_job_close(job);
 }
 
-/* With 950 ids of 1000 the summary's list sometimes holds enough and sometimes not; with 300, seldom. */
-static void sampling_skips_padding_by_either_route(void **state) {
+static void sampling_skips_padding(void **state) {
     const int n_ids[] = {950, 300}, top_ks[] = {1, 5, 64, 65, 0};
     for (size_t i = 0; i < COUNT_OF(n_ids); i++) {
         idem_model padded = *(idem_model *)*state;
@@ -344,7 +364,7 @@ int main(void) {
         cmocka_unit_test(crowded_jobs_with_cancels_equal_solitary_ones),
         cmocka_unit_test(a_long_prompt_holds_nobody_up),
         cmocka_unit_test(a_nan_fails_only_its_own_job),
-        cmocka_unit_test(sampling_skips_padding_by_either_route),
+        cmocka_unit_test(sampling_skips_padding),
         cmocka_unit_test(biases_and_penalties_move_the_draw_and_no_logprob),
         cmocka_unit_test(the_last_token_gives_its_logits_and_hidden_row),
         cmocka_unit_test(a_job_ends_at_a_stop_token_or_the_context),

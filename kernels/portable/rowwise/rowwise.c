@@ -30,3 +30,13 @@ KERNEL(add_norm, ROW_THREADS, 8, norm_args) {
                   a->saturated + block_x());
     }
 }
+
+/* to[i] = from[rows[i]], unless rows[i] is negative. */
+KERNEL(gather_rows, ROW_THREADS, 1, gather_rows_args) {
+    int row = a->rows[block_x()];
+    if (row < 0) return;
+    const h16 *from = a->from + (size_t)row * a->width;
+    h16 *to = a->to + (size_t)block_x() * a->width;
+    for (int i = thread_index() * RUN; i < a->width; i += ROW_THREADS * RUN)
+        *(struct words4 *)(to + i) = run_at(from + i);
+}

@@ -115,14 +115,18 @@ idem_status cpu_alloc(struct backend *backend, size_t n_bytes, void **device, id
 /* In f16 math, flags the row if one of its values will be clamped when it enters a product. */
 void note_saturation(struct cpu *cpu, int row, const float *values, int width);
 void cpu_take_saturation(struct backend *backend, int n_rows, uint8_t *flags);
-void cpu_embed(struct backend *backend, const struct matrix *table, float *x);
+void cpu_embed(struct backend *backend, const struct matrix *table, const int32_t *tokens, float *x);
 void cpu_add_norm(struct backend *backend, float *x, const void *delta, const float *weight, float epsilon,
                   int n_rows, int width, void *out);
-/* Sets all of a summary but its target. */
+void cpu_gather_rows(struct backend *backend, const void *from, const int32_t *rows, int n_rows, int width,
+                     void *to);
+
+/* sample.c */
+/* Sets a summary's max, sum and best tokens. */
 void summarize_logits(const struct cpu *cpu, const float *logits, int n_logits, int n_top,
                       struct logit_summary *summary);
-void cpu_summarize(struct backend *backend, const float *logits, int n_rows, int n_vocab,
-                   const int32_t *targets, int n_top, struct logit_summary *summaries);
+struct scratch_size cpu_sample_scratch(const struct workload *workload);
+void cpu_sample(struct backend *backend, const struct sample_batch *batch, bool has_top);
 
 /* gdn.c */
 size_t cpu_gdn_state_bytes(const struct backend *backend, const struct gdn_shape *shape);

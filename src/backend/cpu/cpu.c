@@ -22,7 +22,8 @@ static struct scratch_size plan_scratch(const struct backend *backend, const str
                                          cpu_moe_scratch(backend, workload),
                                          cpu_hc_scratch(backend, workload),
                                          cpu_ple_scratch(workload),
-                                         cpu_select_scratch(workload)};
+                                         cpu_select_scratch(workload),
+                                         cpu_sample_scratch(workload)};
     struct scratch_size most = {0};
     for (size_t i = 0; i < COUNT_OF(sizes); i++) {
         most.shared = MAX(most.shared, ROUND_UP(sizes[i].shared, ALLOC_ALIGNMENT));
@@ -69,6 +70,13 @@ static idem_status synchronize(struct backend *backend, idem_error *err) {
     return IDEM_OK;
 }
 
+static void set_fence(struct backend *backend, int fence) { (void)backend, (void)fence; }
+
+static idem_status await_fence(struct backend *backend, int fence, idem_error *err) {
+    (void)fence;
+    return synchronize(backend, err);
+}
+
 static void begin_pass(struct backend *backend, const struct batch *batch) { cpu_of(backend)->batch = batch; }
 
 static void mark(struct backend *backend, const char *stage) {
@@ -113,6 +121,12 @@ static const struct backend_ops OPS = {
     .copy = copy,
     .fill = fill,
     .sync = synchronize,
+    .pin = cpu_alloc,
+    .unpin = release,
+    .queue_upload = copy,
+    .queue_download = copy,
+    .set_fence = set_fence,
+    .await_fence = await_fence,
     .begin_pass = begin_pass,
     .embed = cpu_embed,
     .add_norm = cpu_add_norm,
@@ -126,7 +140,8 @@ static const struct backend_ops OPS = {
     .hc_add_norm = cpu_hc_add_norm,
     .hc_mix = cpu_hc_mix,
     .ple = cpu_ple,
-    .summarize = cpu_summarize,
+    .gather_rows = cpu_gather_rows,
+    .sample = cpu_sample,
     .take_saturation = cpu_take_saturation,
     .mark = mark,
 };

@@ -28,9 +28,10 @@ static void embed_row(void *context, int row, int thread) {
     tensor_decode_row(job->table, job->tokens[row], job->x + (size_t)row * job->table->n_cols);
 }
 
-void cpu_embed(struct backend *backend, const struct matrix *table, float *x) {
+void cpu_embed(struct backend *backend, const struct matrix *table, const int32_t *tokens, float *x) {
     const struct batch *batch = cpu_of(backend)->batch;
-    pool_run(backend->pool, embed_row, &(struct embed){table->spec.parts, batch->tokens, x}, batch->n_rows);
+    struct embed job = {table->spec.parts, tokens ? tokens : batch->tokens, x};
+    pool_run(backend->pool, embed_row, &job, batch->n_rows);
 }
 
 struct add_norm {
@@ -58,45 +59,11 @@ void cpu_add_norm(struct backend *backend, float *x, const void *delta, const fl
     pool_run(backend->pool, add_norm_row, &job, n_rows);
 }
 
-struct summarize {
-    const struct cpu *cpu;
-    const float *logits;
-    const int32_t *targets;
-    int n_vocab, n_top;
-    struct logit_summary *summaries;
-};
-
-/* An insertion sort. Ids ascend and only a greater logit passes another, so ties go to the lower id. */
-static void find_top(const float *logits, int n_vocab, int n_top, struct logit_summary *summary) {
-    for (int id = 0; id < n_vocab; id++) {
-        if (id >= n_top && !(logits[id] > summary->top_logits[n_top - 1])) continue;
-        int rank = MIN(id, n_top - 1);
-        for (; rank > 0 && logits[id] > summary->top_logits[rank - 1]; rank--) {
-            summary->top_ids[rank] = summary->top_ids[rank - 1];
-            summary->top_logits[rank] = summary->top_logits[rank - 1];
-        }
-        summary->top_ids[rank] = id;
-        summary->top_logits[rank] = logits[id];
-    }
-}
-
-void summarize_logits(const struct cpu *cpu, const float *logits, int n_logits, int n_top,
-                      struct logit_summary *summary) {
-    cpu->kernels->floats->log_sum(logits, n_logits, summary);
-    if (n_top > 0) find_top(logits, n_logits, n_top, summary);
-}
-
-static void summarize_row(void *context, int row, int thread) {
-    (void)thread;
-    const struct summarize *job = context;
-    const float *logits = job->logits + (size_t)row * row_stride(job->n_vocab);
-    struct logit_summary summary = {.target_logit = job->targets[row] < 0 ? 0 : logits[job->targets[row]]};
-    summarize_logits(job->cpu, logits, job->n_vocab, job->n_top, &summary);
-    job->summaries[row] = summary;
-}
-
-void cpu_summarize(struct backend *backend, const float *logits, int n_rows, int n_vocab,
-                   const int32_t *targets, int n_top, struct logit_summary *summaries) {
-    struct summarize job = {cpu_of(backend), logits, targets, n_vocab, n_top, summaries};
-    pool_run(backend->pool, summarize_row, &job, n_rows);
+void cpu_gather_rows(struct backend *backend, const void *from, const int32_t *rows, int n_rows, int width,
+                     void *to) {
+    size_t row_bytes = activation_row_bytes(backend, width);
+    for (int i = 0; i < n_rows; i++)
+        if (rows[i] >= 0)
+            memcpy((uint8_t *)to + (size_t)i * row_bytes, (const uint8_t *)from + (size_t)rows[i] * row_bytes,
+                   row_bytes);
 }

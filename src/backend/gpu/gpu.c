@@ -21,6 +21,7 @@ static void gpu_close(struct backend *backend) {
     struct gpu *gpu = gpu_of(backend);
     gpu_release_workload(gpu);
     gpu_release_transfer_buffers(gpu);
+    gpu_release_fences(gpu);
     gpu_release_marks(gpu);
     card_close(&gpu->card);
     pool_close(backend->pool);
@@ -53,13 +54,17 @@ static void gpu_fill(struct backend *backend, void *device, uint8_t byte, size_t
 
 static void gpu_take_saturation(struct backend *backend, int n_rows, uint8_t *flags) {
     struct gpu *gpu = gpu_of(backend);
-    card_download(&gpu->card, flags, gpu->saturated, (size_t)n_rows);
-    if (memchr(flags, 1, (size_t)n_rows)) card_fill(&gpu->card, gpu->saturated, 0, (size_t)n_rows);
+    card_queue_download(&gpu->card, flags, gpu->saturated, (size_t)n_rows);
+    card_fill(&gpu->card, gpu->saturated, 0, (size_t)n_rows);
 }
 
 static idem_status gpu_sync(struct backend *backend, idem_error *err) {
-    gpu_collect_marks(gpu_of(backend));
-    return card_sync(&gpu_of(backend)->card, err);
+    struct gpu *gpu = gpu_of(backend);
+    gpu_queue_totals(gpu, AT_SYNC);
+    gpu_collect_marks(gpu);
+    TRY(card_sync(&gpu->card, err));
+    gpu_take_totals(gpu, AT_SYNC);
+    return IDEM_OK;
 }
 
 static const struct backend_ops GPU_OPS = {
@@ -92,6 +97,12 @@ static const struct backend_ops GPU_OPS = {
     .unmap = gpu_unmap,
     .move_mapped = gpu_move_mapped,
     .sync = gpu_sync,
+    .pin = gpu_pin,
+    .unpin = gpu_unpin,
+    .queue_upload = gpu_queue_upload,
+    .queue_download = gpu_queue_download,
+    .set_fence = gpu_set_fence,
+    .await_fence = gpu_await_fence,
     .begin_pass = gpu_begin_pass,
     .embed = gpu_embed,
     .add_norm = gpu_add_norm,
@@ -105,7 +116,8 @@ static const struct backend_ops GPU_OPS = {
     .hc_add_norm = gpu_hc_add_norm,
     .hc_mix = gpu_hc_mix,
     .ple = gpu_ple,
-    .summarize = gpu_summarize,
+    .gather_rows = gpu_gather_rows,
+    .sample = gpu_sample,
     .take_saturation = gpu_take_saturation,
     .mark = gpu_mark,
 };

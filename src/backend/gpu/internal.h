@@ -94,6 +94,7 @@ struct gpu {
     struct offload *offload; /* NULL if all weights are on the card */
     bool has_mapped_pages;
     struct transfer_buffers transfer;
+    void *fences[N_FENCES]; /* events */
     struct tilings tilings;
     struct marks marks;
 };
@@ -109,8 +110,19 @@ uint8_t *gpu_take_transfer_buffer(struct gpu *gpu);
 /* Starts copying that half to the card. */
 void gpu_send_transfer_buffer(struct gpu *gpu, void *device, size_t n_bytes);
 void gpu_release_transfer_buffers(struct gpu *gpu);
+/* An upload that never waits for the kernels before it, as one from pageable memory may. */
+void gpu_upload_buffered(struct gpu *gpu, void *device, const void *host, size_t n_bytes);
 void gpu_upload(struct backend *backend, void *device, const void *host, size_t n_bytes);
 void gpu_download(struct backend *backend, void *host, const void *device, size_t n_bytes);
+
+/* device/fences.c */
+idem_status gpu_pin(struct backend *backend, size_t n_bytes, void **host, idem_error *err);
+void gpu_unpin(struct backend *backend, void *host);
+void gpu_queue_upload(struct backend *backend, void *device, const void *pinned, size_t n_bytes);
+void gpu_queue_download(struct backend *backend, void *pinned, const void *device, size_t n_bytes);
+void gpu_set_fence(struct backend *backend, int fence);
+idem_status gpu_await_fence(struct backend *backend, int fence, idem_error *err);
+void gpu_release_fences(struct gpu *gpu);
 
 /* pass.c */
 size_t gpu_scratch_bytes(const struct backend *backend, const struct workload *workload);
@@ -121,9 +133,12 @@ void gpu_begin_pass(struct backend *backend, const struct batch *batch);
 /* ops/rowwise.c */
 void gpu_add_norm(struct backend *backend, float *x, const void *delta, const float *weight, float epsilon,
                   int n_rows, int width, void *out);
-size_t gpu_summary_bytes(int n_rows);
-void gpu_summarize(struct backend *backend, const float *logits, int n_rows, int n_vocab,
-                   const int32_t *targets, int n_top, struct logit_summary *summaries);
+void gpu_gather_rows(struct backend *backend, const void *from, const int32_t *rows, int n_rows, int width,
+                     void *to);
+
+/* ops/sample.c */
+size_t gpu_plan_sample(const struct workload *workload);
+void gpu_sample(struct backend *backend, const struct sample_batch *batch, bool has_top);
 
 /* ops/gdn.c */
 size_t gpu_gdn_state_bytes(const struct backend *backend, const struct gdn_shape *shape);

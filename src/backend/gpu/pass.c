@@ -16,7 +16,7 @@ static struct capacity plan(const struct gpu *gpu, const struct workload *worklo
     size_t attention_bytes = c.gathered_bytes + gpu_plan_attention(gpu, workload, &c);
     size_t product_bytes = gpu_plan_products(gpu, workload, c.n_rows);
     c.scratch_bytes = MAX(MAX(c.gdn_bytes, attention_bytes), product_bytes);
-    c.scratch_bytes = MAX(c.scratch_bytes, gpu_summary_bytes(workload->max_logit_rows));
+    c.scratch_bytes = MAX(c.scratch_bytes, gpu_plan_sample(workload));
     size_t sparse_bytes = c.gathered_bytes + gpu_plan_sparse(gpu, workload, &c);
     c.scratch_bytes = MAX(c.scratch_bytes, MAX(sparse_bytes, gpu_plan_hc(workload)));
     c.scratch_bytes = MAX(c.scratch_bytes, gpu_plan_moe(workload));
@@ -48,6 +48,10 @@ void gpu_release_workload(struct gpu *gpu) {
 idem_status gpu_prepare(struct backend *backend, const struct workload *workload, idem_error *err) {
     struct gpu *gpu = gpu_of(backend);
     gpu_release_workload(gpu);
+    if (workload->n_vocab > MAX_GPU_VOCAB)
+        return FAIL(err, IDEM_ERR_UNSUPPORTED,
+                    "the vocabulary has %d tokens, and a GPU samples from at most %d; use the CPU",
+                    workload->n_vocab, MAX_GPU_VOCAB);
     struct capacity c = gpu->capacity = plan(gpu, workload);
     gpu->gdn = workload->gdn;
     gpu->attention = workload->attention;
@@ -73,7 +77,7 @@ void gpu_begin_pass(struct backend *backend, const struct batch *batch) {
     int32_t *tokens = (int32_t *)pass->host_lists, *row_spans = tokens + batch->n_rows;
     struct span_info *spans = (struct span_info *)(row_spans + batch->n_rows);
     struct chunk_info *chunks = (struct chunk_info *)(spans + batch->n_spans);
-    if (batch->n_rows) memcpy(tokens, batch->tokens, (size_t)batch->n_rows * sizeof *tokens);
+    if (batch->tokens) memcpy(tokens, batch->tokens, (size_t)batch->n_rows * sizeof *tokens);
 
     int n_chunks = 0, n_pages = 0;
     for (int i = 0; i < batch->n_spans; i++) {
@@ -108,6 +112,6 @@ void gpu_begin_pass(struct backend *backend, const struct batch *batch) {
         .n_rows = batch->n_rows,
     };
     const uint8_t *end = gpu_list_gather(gpu, batch, items + pass->n_items + pass->n_fold_items);
-    card_upload(&gpu->card, pass->device_lists, pass->host_lists, (size_t)(end - pass->host_lists));
+    gpu_upload_buffered(gpu, pass->device_lists, pass->host_lists, (size_t)(end - pass->host_lists));
     if (gpu->offload) gpu_begin_offload(gpu, batch->n_rows);
 }

@@ -1,4 +1,4 @@
-/* Checks of embed, add_norm and summarize. */
+/* Checks of embed, gather_rows and add_norm. */
 #include <math.h>
 #include <string.h>
 
@@ -38,9 +38,34 @@ static void embed_width(struct trial *trial, enum tensor_type type, int width) {
     struct batch batch = {N_ROWS, 1, tokens, &span};
     struct rows x = rows_open(trial, TYPE_F32, N_ROWS, width, GUARD_BYTE);
     backend->ops->begin_pass(backend, &batch);
-    backend->ops->embed(backend, table, device_floats(&x));
+    backend->ops->embed(backend, table, NULL, device_floats(&x));
     struct lookup lookup = {spec.parts, tokens, operand_type(backend), &x};
     expect_near(trial, "x", &x, (struct judging){judge_lookup, &lookup, N_ROWS, (size_t)width});
+
+    int32_t *device_tokens = trial_device(trial, sizeof tokens, NAN_BYTE);
+    backend->ops->upload(backend, device_tokens, tokens, sizeof tokens);
+    struct rows again = rows_open(trial, TYPE_F32, N_ROWS, width, GUARD_BYTE);
+    struct batch without_tokens = {N_ROWS, 1, NULL, &span};
+    backend->ops->begin_pass(backend, &without_tokens);
+    backend->ops->embed(backend, table, device_tokens, device_floats(&again));
+    expect_same(trial, "from tokens on the device", &again, &x, 0);
+}
+
+static void gather(struct trial *trial, const void *parameters) {
+    enum { N_ROWS = 6, WIDTH = 2568 };
+    static const int32_t CHOSEN[N_ROWS] = {5, 0, -1, 3, 3, 1};
+    struct backend *backend = trial->backend;
+    (void)parameters;
+    trial_prepare(trial, (struct workload){.max_rows = N_ROWS});
+    struct rows from = rows_input(trial, backend->activation_type, N_ROWS, WIDTH, NULL, NULL);
+    struct rows to = rows_clone(trial, &from, 0, N_ROWS);
+    int32_t *chosen = trial_device(trial, sizeof CHOSEN, NAN_BYTE);
+    backend->ops->upload(backend, chosen, CHOSEN, sizeof CHOSEN);
+    backend->ops->gather_rows(backend, from.device, chosen, N_ROWS, WIDTH, to.device);
+    for (int i = 0; i < N_ROWS; i++) {
+        struct rows row = rows_slice(&to, i, 1);
+        expect_same(trial, "a gathered row", &row, &from, CHOSEN[i] < 0 ? i : CHOSEN[i]);
+    }
 }
 
 static void embed_type(struct trial *trial, const void *parameters) {
@@ -53,6 +78,7 @@ static void embed_type(struct trial *trial, const void *parameters) {
 void check_embed(struct harness *harness) {
     for (enum tensor_type type = 0; type < TYPE_ID_LIMIT; type++)
         if (type_info(type)) trial_run(harness, embed_type, &type, "embed/%s", type_info(type)->name);
+    trial_run(harness, gather, NULL, "embed/gather");
 }
 
 /* ---- add_norm ---- */
@@ -128,102 +154,4 @@ void check_add_norm(struct harness *harness) {
     static const int WIDTHS[] = {8, 72, 576, 1024, 4096, 5120, 8200};
     for (size_t i = 0; i < COUNT_OF(WIDTHS); i++)
         trial_run(harness, add_norm_width, &WIDTHS[i], "add_norm/width-%d", WIDTHS[i]);
-}
-
-/* ---- summarize ---- */
-
-enum logit_row {
-    ROW_PLAIN,
-    ROW_TIES,
-    ROW_ZEROS, /* -0 and +0 are the best */
-    ROW_RISING,
-    ROW_VERY_LOW, /* exp of any of them is zero */
-    ROW_NAN,
-    ROW_INFINITY,
-    ROW_MINUS_INFINITY,
-    ROW_PEAK, /* after the spoiled rows, which must not reach it */
-    N_LOGIT_ROWS
-};
-
-static void shape_logits(const void *context, int row, int width, float *values) {
-    (void)context;
-    for (int i = 0; i < width; i++) {
-        if (row == ROW_TIES) values[i] = floorf(values[i]);
-        if (row == ROW_ZEROS) values[i] = i % 3 == 2 ? -1.0f : i % 3 ? 0.0f : -0.0f;
-        if (row == ROW_RISING) values[i] = (float)i / 1024;
-        if (row == ROW_VERY_LOW) values[i] -= 1000;
-        if (row == ROW_PLAIN) values[i] *= 4;
-    }
-    if (row == ROW_NAN) values[width - 1] = NAN;
-    if (row == ROW_INFINITY) values[width / 2] = INFINITY;
-    if (row == ROW_MINUS_INFINITY) values[width / 3] = -INFINITY;
-    if (row == ROW_PEAK) values[width - 1] = 200;
-}
-
-static void expect_field(struct trial *trial, int row, const char *field, double got, double want,
-                         double tolerance) {
-    double error = fabs(got - want);
-    if (!(error <= tolerance))
-        trial_fail(trial, "row %d: %s is %.9g, not %.9g within %.2g", row, field, got, want, tolerance);
-    trial->n_measured++;
-    trial->worst_error = fmax(trial->worst_error, error);
-    if (error > 0) trial->worst_share = fmax(trial->worst_share, error / tolerance);
-}
-
-static void expect_summary(struct trial *trial, const struct rows *all, int row, int target, int n_top,
-                           const struct logit_summary *got) {
-    if (row >= ROW_NAN && row <= ROW_MINUS_INFINITY) {
-        if (!isnan(got->sum))
-            trial_fail(trial, "row %d has a logit that is not finite, but its sum is %.9g", row, got->sum);
-        return;
-    }
-    int n_vocab = all->width;
-    const float *logits = host_floats(all) + (size_t)row * (size_t)row_stride(n_vocab);
-    double max = logits[reference_next_best(logits, n_vocab, -1)];
-    expect_field(trial, row, "max", got->max, max, 0);
-    /* In the log, the error is relative: sqrt(n) roundings for the sum, and 32 for exp and its argument. */
-    expect_field(trial, row, "log(sum)", log((double)got->sum), log(reference_sum_exp(logits, n_vocab, max)),
-                 (sqrt(n_vocab) + 32) * unit_roundoff(TYPE_F32));
-    if (target >= 0) expect_field(trial, row, "the target's logit", got->target_logit, logits[target], 0);
-    for (int rank = 0, id = -1; rank < n_top; rank++) {
-        id = reference_next_best(logits, n_vocab, id);
-        if (got->top_ids[rank] != id || got->top_logits[rank] != logits[id])
-            trial_fail(trial, "row %d: rank %d of %d is id %d with %.9g, not id %d with %.9g", row, rank,
-                       n_top, got->top_ids[rank], got->top_logits[rank], id, logits[id]);
-    }
-}
-
-static void run_summarize(struct trial *trial, const struct rows *logits, const int32_t *targets, int n_top,
-                          struct logit_summary *summaries) {
-    memset(summaries, NAN_BYTE, (size_t)logits->n_rows * sizeof *summaries);
-    trial->backend->ops->summarize(trial->backend, device_floats(logits), logits->n_rows, logits->width,
-                                   targets, n_top, summaries);
-    trial_sync(trial);
-}
-
-static void summarize_vocabulary(struct trial *trial, const void *parameters) {
-    int n_vocab = *(const int *)parameters, n_top = MIN(n_vocab, IDEM_MAX_TOP);
-    trial_prepare(trial, (struct workload){.max_rows = N_LOGIT_ROWS, .max_logit_rows = N_LOGIT_ROWS});
-    struct rows logits = rows_input(trial, TYPE_F32, N_LOGIT_ROWS, n_vocab, shape_logits, NULL);
-    int32_t targets[N_LOGIT_ROWS] = {n_vocab - 1, -1, 0, n_vocab / 2, [ROW_PEAK] = n_vocab / 3};
-    struct logit_summary together[N_LOGIT_ROWS], alone;
-    run_summarize(trial, &logits, targets, n_top, together);
-    for (int row = 0; row < N_LOGIT_ROWS; row++) {
-        expect_summary(trial, &logits, row, targets[row], n_top, &together[row]);
-        struct rows one = rows_clone(trial, &logits, row, 1);
-        int n_few = MIN(n_vocab, row % 3);
-        run_summarize(trial, &one, &targets[row], n_few, &alone);
-        expect_summary(trial, &logits, row, targets[row], n_few, &alone);
-        if (isnan(alone.sum)) continue;
-        if (alone.sum != together[row].sum)
-            trial_fail(trial, "row %d: the sum is %.9g alone, and %.9g among other rows", row, alone.sum,
-                       together[row].sum);
-        trial->n_identical++;
-    }
-}
-
-void check_summarize(struct harness *harness) {
-    static const int SIZES[] = {1, 7, 64, 259, 4099, 33001, 248320};
-    for (size_t i = 0; i < COUNT_OF(SIZES) - !harness->full; i++)
-        trial_run(harness, summarize_vocabulary, &SIZES[i], "summarize/vocabulary-%d", SIZES[i]);
 }

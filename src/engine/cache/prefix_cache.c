@@ -227,11 +227,19 @@ static struct node *commit(struct cache *cache, idem_job *job) {
     return last;
 }
 
+static bool takes_snapshot(const struct cache *cache, const struct place *place, int position) {
+    return position == place->point || position - place->last_snapshot >= cache->rules.stride;
+}
+
+bool cache_is_idle(const struct cache *cache, const idem_job *job, int end) {
+    const struct place *place = &job->place;
+    return place->cursor == place->leaf && !(keeps(job) && takes_snapshot(cache, place, end));
+}
+
 /* Generated tokens enter the tree only at a snapshot's position, or the tree would get a node for each. */
 void cache_keep(struct cache *cache, idem_job *job) {
     struct place *place = &job->place;
-    bool is_point =
-        job->position == place->point || job->position - place->last_snapshot >= cache->rules.stride;
+    bool is_point = takes_snapshot(cache, place, job->position);
     if (place->cursor == place->leaf && !is_point) return;
     struct node *node = keeps(job) ? commit(cache, job) : NULL;
     if (!node) {

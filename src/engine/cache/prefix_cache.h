@@ -44,6 +44,8 @@ void cache_start(struct cache *cache, idem_job *job, struct offer offer);
 int cache_cut(const struct cache *cache, idem_job *job, int end);
 /* Gives the job one more page. Needs room for it. */
 void cache_grow(struct cache *cache, idem_job *job);
+/* Would cache_keep have nothing to store, once the job has read up to `end`? */
+bool cache_is_idle(const struct cache *cache, const idem_job *job, int end);
 /* Adds the job's work to the cache, after a pass that did not finish the job. */
 void cache_keep(struct cache *cache, idem_job *job);
 /* Takes back the job's memory. Unless it failed, its work stays in the cache. */

@@ -9,9 +9,12 @@
 #include "engine/plan/planner.h"
 
 enum {
-    ROWS_PER_SEQUENCE = 32, /* by default, prompts of this length can fill a pass */
+    /* By default, prompts of this length can fill a pass. */
+    CPU_ROWS_PER_SEQUENCE = 32,
+    GPU_ROWS_PER_SEQUENCE = 16,
     MIN_DEFAULT_SEQUENCES = 4,
-    MAX_DEFAULT_SEQUENCES = 128,
+    MAX_DEFAULT_SEQUENCES = 256,
+    AMPLE_CONTEXT = 131072,    /* on a GPU, more sequences come before a longer context than this */
     GPU_EXPERTS_CHUNK = 16384, /* an expert meets only one row in 32 to 50 */
     /* Defaults take these shares of the memory that is spare when their turn comes. */
     HEADROOM_SHARE = 32, /* left to the other users of the device */
@@ -113,13 +116,27 @@ int planner_default_chunk(const struct planner *planner) {
     return chunk / MAX(planner->pieces.chunk_share, 1);
 }
 
+/* Raises the sequences into two thirds of the memory that an ample context would leave. */
+static idem_status grow_crowd(struct planner *planner, int context, int n_sequences, size_t budget) {
+    struct sizes ample = planner->sizes;
+    struct bytes bytes;
+    ample.context = MAX(ample.context, context);
+    TRY(planner_measure(planner, ample, &bytes));
+    size_t spare = budget - MIN(budget, total_bytes(&bytes));
+    return planner_grow(planner, &planner->sizes.n_sequences,
+                        MIN(n_sequences, CEIL_DIV(planner->sizes.context, PAGE_TOKENS)), 1,
+                        planner->n_bytes + spare / 3 * 2);
+}
+
 static idem_status grow_defaults(struct planner *planner, const idem_engine_options *options, size_t budget,
                                  bool has_state) {
     struct sizes *sizes = &planner->sizes;
     int max_context = MIN(planner->model->config.max_context, MAX_CONTEXT);
     int chunk = options->chunk ? options->chunk : planner_default_chunk(planner);
     int pass_rows = chunk * MAX(planner->pieces.max_count, 1);
-    int n_sequences = MIN(MAX(pass_rows / ROWS_PER_SEQUENCE, MIN_DEFAULT_SEQUENCES), MAX_DEFAULT_SEQUENCES);
+    bool is_gpu = planner->backend->is_gpu;
+    int rows_per_sequence = is_gpu ? GPU_ROWS_PER_SEQUENCE : CPU_ROWS_PER_SEQUENCE;
+    int n_sequences = MIN(MAX(pass_rows / rows_per_sequence, MIN_DEFAULT_SEQUENCES), MAX_DEFAULT_SEQUENCES);
     /* The context caps the other two, so it must have its first share before they can be measured. */
     if (!options->context)
         TRY(planner_grow(planner, &sizes->context, max_context, PAGE_TOKENS,
@@ -131,7 +148,10 @@ static idem_status grow_defaults(struct planner *planner, const idem_engine_opti
     if (!options->chunk)
         TRY(planner_grow(planner, &sizes->chunk, MIN(chunk, ROUND_UP(sizes->context, PAGE_TOKENS)),
                          CHUNK_STEP, planner_share(planner, budget, options->context ? 1 : CHUNK_SHARE)));
-    bool caches = !options->no_cache && !options->cache_memory, is_gpu = planner->backend->is_gpu;
+    if (!options->max_sequences && is_gpu)
+        TRY(grow_crowd(planner, options->context ? options->context : MIN(max_context, AMPLE_CONTEXT),
+                       n_sequences, budget));
+    bool caches = !options->no_cache && !options->cache_memory;
     if (caches && has_state)
         TRY(planner_grow(planner, &sizes->n_snapshots, MIN_SNAPSHOTS, 1,
                          planner_share(planner, budget, SNAPSHOTS_SHARE)));
@@ -289,7 +309,8 @@ idem_status planner_conclude(const struct planner *planners, const size_t *avail
                              struct engine_limits *limits) {
     const struct backend *backend = planners->backend;
     *limits = (struct engine_limits){.forward = planner_limits(planners, planners->sizes),
-                                     .caches = !options->no_cache};
+                                     .caches = !options->no_cache,
+                                     .pacing = planner_pace(planners, n_devices)};
     int piece_rows = limits->forward.max_rows;
     limits->forward.max_rows = MAX(piece_rows, limits->forward.max_pass_rows);
     *plan = (idem_plan){.context = planners->sizes.context,

@@ -5,12 +5,20 @@
 
 #include "forward/pipeline.h"
 
+/* How much work prompts may add to a pass in which replies are generated. The unit is a row without context.
+ */
+struct pacing {
+    int work;          /* 0 for any */
+    double work_a_key; /* of a row, for each token before it */
+};
+
 struct engine_limits {
     struct forward_limits forward; /* of a whole pass; its pages and slots include the cache's */
     int n_host_pages, n_host_slots;
     int pass_rows; /* of a pass that uses the device as well as the chunk allows: the cache's measure of cost
                     */
     bool caches;
+    struct pacing pacing;
 };
 
 /* Checks the options, which may be NULL, and opens the device that they name. */

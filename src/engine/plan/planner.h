@@ -68,6 +68,9 @@ idem_status planner_grow(struct planner *planner, int *size, int wanted, int ste
 size_t planner_share(const struct planner *planner, size_t budget, size_t n_shares);
 int planner_default_chunk(const struct planner *planner);
 
+/* pacing.c */
+struct pacing planner_pace(const struct planner *planners, int n_devices);
+
 /* kv.c */
 /* With the least sizes: sets the limit that the options give, or a low one if the context does not fit. */
 idem_status planner_limit_pages(struct planner *planner, const idem_engine_options *options,

@@ -56,8 +56,8 @@ idem_status mask_ask(const idem_job *job, const idem_model *model, uint32_t *bit
     return FAIL(err, IDEM_ERR_ARGUMENT, "on_mask left the unknown kind %d", (int)mask.kind);
 }
 
-bool mask_bans_stops(const idem_job *job, const idem_model *model, const uint32_t *bits) {
-    if (job->result.n_tokens - job->result.n_prompt >= (size_t)job->request.min_tokens) return false;
+bool mask_bans_stops(const idem_job *job, size_t position, const idem_model *model, const uint32_t *bits) {
+    if (position - job->result.n_prompt >= (size_t)job->request.min_tokens) return false;
     int n_ids = model_sampled_ids(model), n_stops = 0;
     for (int i = 0; i < job->biases.count; i++) {
         const struct bias *entry = &job->biases.entries[i];

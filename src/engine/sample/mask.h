@@ -4,8 +4,6 @@
 
 #include "engine/job.h"
 
-static inline size_t mask_words(int n_vocab) { return CEIL_DIV((size_t)n_vocab, 32); }
-
 /* Calls the job's on_mask_due. */
 void mask_announce(const idem_job *job);
 /* Asks the job's on_mask about its next token. On IDEM_OK, *kind is NONE, NOT_READY or BITS, and with BITS
@@ -13,7 +11,7 @@ void mask_announce(const idem_job *job);
 idem_status mask_ask(const idem_job *job, const idem_model *model, uint32_t *bits, idem_mask_kind *kind,
                      idem_error *err);
 
-/* Must the next token not be a stop token? `bits` is the job's mask, or NULL. */
-bool mask_bans_stops(const idem_job *job, const idem_model *model, const uint32_t *bits);
+/* Must the token at `position` not be a stop token? `bits` is the job's mask, or NULL. */
+bool mask_bans_stops(const idem_job *job, size_t position, const idem_model *model, const uint32_t *bits);
 
 #endif

@@ -1,10 +1,10 @@
-/* What a request adds to logits before it samples: its logit_bias, less the penalties for generated tokens.
- */
+/* The tokens whose logits a request changes before it draws: by its logit_bias, its penalties and its
+ * min_tokens. */
 #ifndef IDEM_ENGINE_SAMPLE_PENALTIES_H
 #define IDEM_ENGINE_SAMPLE_PENALTIES_H
 
+#include "args/sample.h"
 #include "base/error.h"
-#include "engine/sample/sampler.h"
 
 struct bias {
     int32_t id, n_generated;
@@ -14,21 +14,24 @@ struct bias {
 };
 
 struct biases {
-    struct bias *entries; /* by id */
-    int count;
+    struct bias *entries; /* in rising order of id */
+    int count, capacity;
     float presence, frequency, repetition;
 };
 
-/* Checks those fields of the request. Close the biases after a failure too. */
+/* Checks logit_bias and the penalties; the request's other ids must have been checked. Close the biases after
+ * a failure too. */
 idem_status biases_open(struct biases *biases, const idem_request *request, const idem_model *model,
-                        size_t max_generated, idem_error *err);
+                        idem_error *err);
 void biases_close(struct biases *biases);
-void biases_count(struct biases *biases, int32_t generated_id);
 
-void biases_apply_to_row(const struct biases *biases, bool bans_stops, float *logits, int n_ids);
-/* Applies them to the best candidates of a row, and returns how many are sure to be still the best: those
- * that reach `last`, which outranked every other token. */
-int biases_apply_to_best(const struct biases *biases, struct candidate *candidates, int n_candidates,
-                         struct candidate last);
+/* Do they change with each generated token? */
+static inline bool biases_penalize(const struct biases *biases) {
+    return biases->presence != 0 || biases->frequency != 0 || biases->repetition != 1;
+}
+
+idem_status biases_count(struct biases *biases, int32_t generated_id, idem_error *err);
+/* Writes an adjustment for each entry. */
+void biases_list(const struct biases *biases, bool bans_stops, struct adjustment *adjustments);
 
 #endif

@@ -119,6 +119,7 @@ OPERATIONS = [
     "embed/",
     "add_norm/",
     "summarize/vocabulary-259",
+    "sample/vocabulary-259",
     "gdn/",
     "attention/",
     "streams/",

@@ -21,7 +21,7 @@ def gpu(idem):
     [
         *(("bf16", only) for only in ["embed/", "add_norm/", "summarize/", "gdn/", "attention/", "promise/"]),
         *(("f16", only) for only in ["matmul/", "gdn/batch", "attention/head-64"]),
-        *(("bf16", only) for only in ["streams/", "ple/", "qsa/"]),
+        *(("bf16", only) for only in ["sample/", "streams/", "ple/", "qsa/"]),
         ("f16", "moe/"),
         ("bf16", "one-hot"),
         ("bf16", "cache/"),

@@ -154,6 +154,10 @@ idem_status card_sync(struct card *card, idem_error *err) {
     return error_pass_on(&card->failure, err);
 }
 
+void card_record(struct card *card, void *event) {
+    if (card_ready(card)) card_ok(card, card->driver.event_record(event, card->stream), "recording an event");
+}
+
 void card_wait(struct card *card, void *event) {
     if (card_ready(card)) card_ok(card, card->driver.stream_wait(card->stream, event, 0), "awaiting a copy");
     card->has_waited = true;
@@ -202,9 +206,13 @@ void card_upload(struct card *card, void *device, const void *host, size_t n_byt
         card_ok(card, card->driver.upload(device, host, n_bytes, card->stream), "copying to it");
 }
 
-void card_download(struct card *card, void *host, const void *device, size_t n_bytes) {
+void card_queue_download(struct card *card, void *host, const void *device, size_t n_bytes) {
     if (n_bytes && card_ready(card))
         card_ok(card, card->driver.download(host, device, n_bytes, card->stream), "copying from it");
+}
+
+void card_download(struct card *card, void *host, const void *device, size_t n_bytes) {
+    card_queue_download(card, host, device, n_bytes);
     card_sync(card, NULL);
 }
 

@@ -64,6 +64,8 @@ bool card_ok(struct card *card, int code, const char *action);
 idem_status card_sync(struct card *card, idem_error *err);
 /* Before something is given back: makes the card current and waits for the stream, even after a failure. */
 void card_settle(struct card *card);
+/* Records the event after the work so far. */
+void card_record(struct card *card, void *event);
 /* Holds the work that follows in the stream until the event, as last recorded, is reached. */
 void card_wait(struct card *card, void *event);
 
@@ -71,9 +73,11 @@ void card_wait(struct card *card, void *event);
 void card_measure(struct card *card, size_t *free_bytes, size_t *total_bytes);
 idem_status card_alloc(struct card *card, size_t n_bytes, void **device, idem_error *err);
 void card_free(struct card *card, void *device);
-/* The host memory must be pageable, which the driver copies before it returns. */
+/* The driver copies pageable memory before it returns, and pinned memory when the stream gets there. */
 void card_upload(struct card *card, void *device, const void *host, size_t n_bytes);
 void card_download(struct card *card, void *host, const void *device, size_t n_bytes);
+/* Into pinned memory, it does not wait. */
+void card_queue_download(struct card *card, void *host, const void *device, size_t n_bytes);
 void card_fill(struct card *card, void *device, uint8_t byte, size_t n_bytes);
 /* How many clusters of such a launch run at once; at least 1. NVIDIA only. */
 int card_count_clusters(struct card *card, struct launch launch);

@@ -65,12 +65,7 @@ static void copy_on_host(struct gpu *gpu, struct host_copy copy) {
     pool_run(gpu->base.pool, copy_piece, &copy, (int)CEIL_DIV(copy.n_bytes, TASK_BYTES));
 }
 
-void gpu_upload(struct backend *backend, void *device, const void *host, size_t n_bytes) {
-    struct gpu *gpu = gpu_of(backend);
-    if (n_bytes < MIN_GATHERED_BYTES) {
-        card_upload(&gpu->card, device, host, n_bytes);
-        return;
-    }
+void gpu_upload_buffered(struct gpu *gpu, void *device, const void *host, size_t n_bytes) {
     uint8_t *transfer;
     for (size_t done = 0; done < n_bytes && (transfer = gpu_take_transfer_buffer(gpu));
          done += TRANSFER_BYTES) {
@@ -78,6 +73,14 @@ void gpu_upload(struct backend *backend, void *device, const void *host, size_t 
         copy_on_host(gpu, (struct host_copy){transfer, (const uint8_t *)host + done, count});
         gpu_send_transfer_buffer(gpu, (uint8_t *)device + done, count);
     }
+}
+
+void gpu_upload(struct backend *backend, void *device, const void *host, size_t n_bytes) {
+    struct gpu *gpu = gpu_of(backend);
+    if (n_bytes < MIN_GATHERED_BYTES)
+        card_upload(&gpu->card, device, host, n_bytes);
+    else
+        gpu_upload_buffered(gpu, device, host, n_bytes);
 }
 
 void gpu_download(struct backend *backend, void *host, const void *device, size_t n_bytes) {

@@ -94,17 +94,18 @@ void gpu_matmul(struct backend *backend, const struct matrix *matrix, const void
     }
 }
 
-void gpu_embed(struct backend *backend, const struct matrix *table, float *x) {
+void gpu_embed(struct backend *backend, const struct matrix *table, const int32_t *tokens, float *x) {
     struct gpu *gpu = gpu_of(backend);
     const struct batch_info *batch = &gpu->pass.batch;
+    if (!tokens) tokens = batch->tokens;
     if (table->n_parts) {
         int type = table->parts[0].type;
         struct embed_blocks_args args = {
-            table->data, block_strip_bytes(type, table->n_cols), batch->tokens, x, type, table->n_cols};
+            table->data, block_strip_bytes(type, table->n_cols), tokens, x, type, table->n_cols};
         card_launch(&gpu->card,
                     (struct launch){"dequantize:embed_blocks", batch->n_rows, .threads = ROW_THREADS}, &args);
     } else {
-        struct embed_args args = {(const h16 *)table->data, batch->tokens, x, table->n_cols};
+        struct embed_args args = {(const h16 *)table->data, tokens, x, table->n_cols};
         card_launch(&gpu->card, (struct launch){"rowwise:embed", batch->n_rows, .threads = ROW_THREADS},
                     &args);
     }

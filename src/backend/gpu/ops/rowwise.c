@@ -1,4 +1,4 @@
-/* The norm and the reduction of logits. */
+/* The norm, and gathering rows. */
 #include "backend/gpu/internal.h"
 
 void gpu_add_norm(struct backend *backend, float *x, const void *delta, const float *weight, float epsilon,
@@ -10,19 +10,9 @@ void gpu_add_norm(struct backend *backend, float *x, const void *delta, const fl
     card_launch(&gpu->card, launch, &args);
 }
 
-size_t gpu_summary_bytes(int n_rows) {
-    return (size_t)n_rows * (sizeof(struct logit_summary) + sizeof(int32_t));
-}
-
-void gpu_summarize(struct backend *backend, const float *logits, int n_rows, int n_vocab,
-                   const int32_t *targets, int n_top, struct logit_summary *summaries) {
-    struct gpu *gpu = gpu_of(backend);
-    struct logit_summary *results = (struct logit_summary *)gpu->scratch;
-    int32_t *device_targets = (int32_t *)(results + n_rows);
-    card_upload(&gpu->card, device_targets, targets, (size_t)n_rows * sizeof *targets);
-    struct summarize_args args = {logits, device_targets, results, row_stride(n_vocab), n_vocab, n_top};
-    struct launch launch = {"summarize:summarize", n_rows, .threads = SUMMARY_THREADS,
-                            .shared_bytes = SUMMARY_THREADS / WAVE * (sizeof(uint64_t) + sizeof(float))};
-    card_launch(&gpu->card, launch, &args);
-    card_download(&gpu->card, summaries, results, (size_t)n_rows * sizeof *results);
+void gpu_gather_rows(struct backend *backend, const void *from, const int32_t *rows, int n_rows, int width,
+                     void *to) {
+    struct gather_rows_args args = {from, rows, to, row_stride(width)};
+    card_launch(&gpu_of(backend)->card,
+                (struct launch){"rowwise:gather_rows", n_rows, .threads = ROW_THREADS}, &args);
 }

@@ -202,7 +202,10 @@ idem_status gpu_offload_open(struct backend *backend, const struct offload_spec 
     make_stream(&gpu->card, gpu->offload);
     TRY(card_sync(&gpu->card, err));
     TRY(load_layers(gpu, specs, err));
-    fill_slots(&gpu->card, gpu->offload);
+    struct offload *s = gpu->offload;
+    fill_slots(&gpu->card, s);
+    if (s->moe.n_experts)
+        TRY(gpu_pin(backend, (AT_SYNC + 1) * sizeof *s->sent_totals, (void **)&s->sent_totals, err));
     return card_sync(&gpu->card, err);
 }
 
@@ -225,6 +228,7 @@ void gpu_offload_close(struct backend *backend) {
     }
     pinned_release(s->host, s->host_bytes);
     card_free(&gpu->card, s->device);
+    gpu_unpin(backend, s->sent_totals);
     free(s->known_usages);
     free(s->layers);
     free(s);

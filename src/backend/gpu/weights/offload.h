@@ -11,7 +11,7 @@
 #include "args/expert_cache.h"
 #include "backend/gpu/weights/experts.h"
 
-enum { N_BUFFERS = 2 };
+enum { N_BUFFERS = 2, AT_SYNC = N_FENCES };
 
 struct offloaded_layer {
     uint8_t *host;         /* the matrices, then every expert */
@@ -37,6 +37,8 @@ struct offload {
     void *vacated, *filled[N_BUFFERS]; /* events */
     uint64_t n_copied_bytes;
     struct expert_totals known_totals; /* as last read */
+    struct expert_totals
+        *sent_totals; /* pinned: as of each fence, and AT_SYNC; NULL if no experts are offloaded */
     /* The current pass. */
     int current;                       /* the layer that has been entered, or will be next */
     bool copies_experts;               /* all that are not cached */
@@ -57,6 +59,10 @@ void gpu_leave_layer(struct backend *backend);
 /* For the experts of the layer that has been entered: after the routing, and after the products. */
 void gpu_fetch_experts(struct gpu *gpu, int n_rows);
 void gpu_admit_experts(struct gpu *gpu);
+/* The experts' totals ride along with each wait, so that counting needs none. `when` is a fence, or AT_SYNC.
+ */
+void gpu_queue_totals(struct gpu *gpu, int when);
+void gpu_take_totals(struct gpu *gpu, int when);
 void gpu_count_offload(struct backend *backend, idem_statistics *statistics);
 
 #endif

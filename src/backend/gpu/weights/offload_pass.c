@@ -129,12 +129,22 @@ void gpu_admit_experts(struct gpu *gpu) {
     if (s->layers[s->current].n_slots) move_records(gpu, "experts cache", &s->traffic->admissions);
 }
 
-void gpu_count_offload(struct backend *backend, idem_statistics *statistics) {
-    struct gpu *gpu = gpu_of(backend);
+void gpu_queue_totals(struct gpu *gpu, int when) {
+    const struct offload *s = gpu->offload;
+    if (s && s->sent_totals)
+        card_queue_download(&gpu->card, &s->sent_totals[when], &s->traffic->totals, sizeof s->known_totals);
+}
+
+/* A fence may be awaited after a later sync. */
+void gpu_take_totals(struct gpu *gpu, int when) {
     struct offload *s = gpu->offload;
+    if (s && s->sent_totals && s->sent_totals[when].n_uses > s->known_totals.n_uses)
+        s->known_totals = s->sent_totals[when];
+}
+
+void gpu_count_offload(struct backend *backend, idem_statistics *statistics) {
+    const struct offload *s = gpu_of(backend)->offload;
     if (!s) return;
-    if (s->moe.n_experts)
-        card_download(&gpu->card, &s->known_totals, &s->traffic->totals, sizeof s->known_totals);
     statistics->n_expert_uses += s->known_totals.n_uses;
     statistics->n_expert_hits += s->known_totals.n_hits;
     statistics->n_streamed_bytes += s->known_totals.n_fetched_bytes + s->n_copied_bytes;

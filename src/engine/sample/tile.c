@@ -1,0 +1,107 @@
+#include "engine/sample/tile.h"
+
+#include <math.h>
+
+#include "base/numerics.h"
+#include "base/random.h"
+#include "engine/sample/mask.h"
+
+_Static_assert(IDEM_MAX_LAST_IDS <= SUMMARY_MAX_TARGETS, "a row reports all of a job's last_ids");
+
+static size_t mask_bytes(const struct tile *tile) {
+    return mask_words(tile->model->config.n_vocab) * sizeof(uint32_t);
+}
+
+void tile_clear(struct tile *tile) {
+    tile->n_reads = tile->n_draws = 0;
+    tile->list_bytes = 0;
+    tile->has_top = false;
+}
+
+bool tile_add(struct tile *tile, struct read read) {
+    size_t n_bytes = sizeof(struct sample_row) + sizeof(int32_t);
+    if (read_draws(&read)) {
+        n_bytes += (size_t)read.job->biases.count * sizeof(struct adjustment);
+        if (read.job->request.on_mask) n_bytes += mask_bytes(tile);
+    }
+    if (tile->n_reads == tile->max_reads || n_bytes > tile->max_list_bytes - tile->list_bytes) return false;
+    tile->reads[tile->n_reads++] = read;
+    tile->list_bytes += n_bytes;
+    return true;
+}
+
+/* In the prompt, the logit of its next token. At its end, those of the job's last_ids. */
+static void set_targets(struct sample_row *row, const struct read *read) {
+    const idem_job *job = read->job;
+    if (read->position < job->result.n_prompt) row->targets[row->n_targets++] = job->ids[read->position];
+    for (size_t i = 0; read->position == job->result.n_prompt && i < job->request.n_last_ids; i++)
+        row->targets[row->n_targets++] = job->last_ids[i];
+}
+
+/* Beyond these bounds a temperature or a top_p draws as it does at them, but would overflow on the way. */
+static float clamp_setting(float value) { return MIN(MAX(value, 1e-20f), 1e20f); }
+
+static void set_draw(struct sample_row *row, const idem_request *request, size_t position, int n_ids) {
+    row->draws = true;
+    row->top_p = 1;
+    row->min_gap = -INFINITY;
+    if (request->temperature == 0 || request->top_k == 1) return;
+    uint64_t key = random_bits(random_bits(request->seed, request->choice), position);
+    row->key[0] = (uint32_t)key;
+    row->key[1] = (uint32_t)(key >> 32);
+    row->temperature = clamp_setting(request->temperature);
+    if (request->top_k < n_ids) row->top_k = request->top_k;
+    if (request->top_p > 0) row->top_p = clamp_setting(request->top_p);
+    if (request->min_p > 0) row->min_gap = (float)(row->temperature * fixed_log(request->min_p));
+}
+
+/* Appends the read's mask and adjustments to the lists. False if the job cannot draw now. */
+static bool list_draw(struct tile *tile, const struct read *read, struct sample_row *row) {
+    idem_job *job = read->job;
+    uint32_t *bits = (uint32_t *)(tile->lists + tile->list_bytes);
+    idem_mask_kind kind;
+    idem_error cause;
+    if (mask_ask(job, tile->model, bits, &kind, &cause) != IDEM_OK) {
+        job_fail(job, &cause);
+        return false;
+    }
+    job->is_parked = kind == IDEM_MASK_NOT_READY;
+    if (job->is_parked) return false;
+    if (kind == IDEM_MASK_BITS) {
+        row->mask_offset = (uint32_t)tile->list_bytes;
+        tile->list_bytes += mask_bytes(tile);
+    }
+    bool bans_stops = mask_bans_stops(job, read->position, tile->model, row->mask_offset ? bits : NULL);
+    biases_list(&job->biases, bans_stops, (struct adjustment *)(tile->lists + tile->list_bytes));
+    row->adjustments_offset = (uint32_t)tile->list_bytes;
+    row->n_adjustments = job->biases.count;
+    tile->list_bytes += (size_t)job->biases.count * sizeof(struct adjustment);
+    set_draw(row, &job->request, read->position, model_sampled_ids(tile->model));
+    tile->n_draws++;
+    return true;
+}
+
+/* A job that lingers gets no more results, but its row must still show whether it was finite. */
+static bool wants_draw(const struct read *read) { return read_draws(read) && !read->job->lingers; }
+
+void tile_list(struct tile *tile) {
+    int n_candidates = tile->n_reads;
+    for (int i = 0; i < n_candidates; i++)
+        if (wants_draw(&tile->reads[i]) && !tile->reads[i].job->result.finish)
+            mask_announce(tile->reads[i].job);
+    struct sample_row *sample_rows = (struct sample_row *)tile->lists;
+    tile->rows = (int32_t *)(sample_rows + n_candidates);
+    tile->list_bytes = (size_t)n_candidates * (sizeof *sample_rows + sizeof *tile->rows);
+    tile->n_reads = 0;
+    for (int i = 0; i < n_candidates; i++) {
+        struct read read = tile->reads[i];
+        if (read.job->result.finish && !read.job->lingers) continue; /* it failed in an earlier tile */
+        struct sample_row row = {.n_top = read.job->request.n_top};
+        set_targets(&row, &read);
+        if (wants_draw(&read) && !list_draw(tile, &read, &row)) continue;
+        tile->has_top |= row.n_top > 0;
+        sample_rows[tile->n_reads] = row;
+        tile->rows[tile->n_reads] = read.row;
+        tile->reads[tile->n_reads++] = read;
+    }
+}

@@ -1,0 +1,44 @@
+/* A tile: the rows that go through the output head together, and the lists that tell the device what to make
+ * of their logits (args/sample.h). */
+#ifndef IDEM_ENGINE_SAMPLE_TILE_H
+#define IDEM_ENGINE_SAMPLE_TILE_H
+
+#include "engine/job.h"
+#include "forward/forward.h"
+
+struct read {
+    idem_job *job;
+    size_t position; /* of the token that the row predicts */
+    int row;         /* in the pass, or PARKED_ROW */
+};
+
+enum { PARKED_ROW = -1 }; /* the job keeps the row from an earlier pass */
+
+struct tile {
+    const idem_model *model;
+    struct read *reads; /* [max_reads] */
+    int n_reads, max_reads;
+    uint8_t *lists; /* pinned [max_list_bytes]: a sample_row for each read, then `rows`, then masks and
+                       adjustments */
+    size_t max_list_bytes;
+    size_t list_bytes; /* the most that the reads can need; after tile_list, what they take */
+    /* From tile_list on. */
+    int32_t *rows; /* of the reads */
+    int n_draws;
+    bool has_top;
+};
+
+/* Does the read draw a token? */
+static inline bool read_draws(const struct read *read) {
+    const idem_job *job = read->job;
+    return read->position >= job->result.n_prompt && read->position < job->max_length;
+}
+
+void tile_clear(struct tile *tile);
+/* False if the tile is full. An empty one takes any read. */
+bool tile_add(struct tile *tile, struct read read);
+/* Asks for the reads' masks, and writes the lists. A read leaves the tile if its job fails over its mask, or
+ * is parked because that is not ready. */
+void tile_list(struct tile *tile);
+
+#endif
