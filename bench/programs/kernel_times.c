@@ -192,7 +192,9 @@ static double time_select(struct trial *t, int context, int n_kept) {
     need(t->n_rows <= context && n_kept <= QSA_MAX_KEPT, "too many queries or kept blocks");
     t->position = context - t->n_rows;
     /* A list of int32 takes at most the room of twice as many activations. */
-    prepare(t, (struct workload){.attention = {24, 2, 256, 64, true, n_kept}}, QSA_INPUT_WIDTH, 2 * n_kept);
+    const struct index_shape index = {QSA_HEADS, QSA_HEAD_SIZE, QSA_BLOCK};
+    prepare(t, (struct workload){.attention = {24, 2, 256, 64, true, n_kept}, .index = index},
+            index_input_width(&index), 2 * n_kept);
     size_t page_values = PAGE_TOKENS / QSA_BLOCK * QSA_HEAD_SIZE;
     t->index.page_bytes = type_bytes(b->activation_type, page_values);
     t->index.keys =

@@ -7,7 +7,7 @@ enum {
     MATRIX_MAX_PARTS = 4, /* tensors in one matrix */
     MAX_EXPERTS = 512,
     MAX_CHOSEN_EXPERTS = 16,
-    HC_WIDTH = 4 /* hyper-connections: the residual is this many streams, end to end */
+    HC_WIDTH = 4 /* hyper-connections: the streams of the residual that a GPU runs */
 };
 
 /* An int8 KV keeps each head in groups of this many values. A group's scale is its largest magnitude / 127,
@@ -19,11 +19,11 @@ enum { KV_INT8_GROUP = 32 };
 /* Gated DeltaNet heads have one size, and its convolution one length, in every published model. */
 enum { GDN_HEAD_SIZE = 128, GDN_CONV_TAPS = 4 };
 
-/* Sparse attention (QSA). The indexer's input row is its query heads, then one raw key. */
+/* Sparse attention (QSA) on a GPU. Its scorer takes any number of heads of QSA_HEAD_SIZE or twice that, and
+ * has a form of its own for Flash-Next's. */
 enum {
     QSA_HEADS = 4,
     QSA_HEAD_SIZE = 128,
-    QSA_INPUT_WIDTH = (QSA_HEADS + 1) * QSA_HEAD_SIZE,
     QSA_BLOCK = 4, /* tokens that share a key */
     QSA_MAX_KEPT = 512,
     QSA_SPOILT = -1,        /* in place of a block; see select_blocks in backend.h */

@@ -16,14 +16,15 @@ struct index_args {
     struct page_memory keys;
     uint8_t *states;
     uint64_t slot_bytes;
-    int32_t rope_size;
+    int32_t n_heads, head_size, rope_size;
     float epsilon;
 };
 
 enum {
     SCORE_THREADS = 256,
     SCORE_WAVE_PAGES = 2,
-    SCORE_PAGES = SCORE_THREADS / WAVE * SCORE_WAVE_PAGES, /* of a block */
+    SCORE_WAVES = SCORE_THREADS / WAVE,
+    SCORE_PAGES = SCORE_WAVES * SCORE_WAVE_PAGES, /* of a block */
     /* A block's keys, and then its chunk of queries in their place. */
     SCORE_SHARED_BYTES = GDN_CHUNK * QSA_HEADS * QSA_HEAD_SIZE * 2,
     SELECT_THREADS = 256
@@ -38,6 +39,7 @@ struct select_args {
     float *scores; /* scratch [row - first_row][n_pages][QSA_PAGE_BLOCKS] */
     float *maxima; /* scratch [row - first_row][n_pages]: each page's best score */
     int32_t *selected;
+    int32_t n_heads, head_size;
     int32_t first_chunk, first_row, n_pages, n_kept;
 };
 

@@ -110,6 +110,7 @@ struct workload {
     int max_logit_rows, n_vocab; /* of one `sample` */
     struct gdn_shape gdn;
     struct attention_shape attention;
+    struct index_shape index;
     const struct matrix_spec *matrices; /* every matrix that will be multiplied; read during the call only */
     int n_matrices;
     struct moe_shape moe;
@@ -144,15 +145,15 @@ struct attention_layer {
 };
 
 struct index_layer {
-    const float *q_norm, *k_norm; /* [QSA_HEAD_SIZE] */
+    const float *q_norm, *k_norm; /* [head_size] */
     float epsilon;
     const float *rope; /* the attention's */
-    /* Page p keeps its blocks' keys at keys + p * page_bytes: activations [PAGE_TOKENS / QSA_BLOCK]
-     * [QSA_HEAD_SIZE]. Those of blocks that are not yet whole are stale. */
+    /* Page p keeps its blocks' keys at keys + p * page_bytes: activations [index_page_blocks]
+     * [head_size]. Those of blocks that are not yet whole are stale. */
     void *keys;
     size_t page_bytes;
-    /* Slot s keeps the raw keys of its open block at states + s * slot_bytes: activations [QSA_BLOCK]
-     * [QSA_HEAD_SIZE]. */
+    /* Slot s keeps the raw keys of its open block at states + s * slot_bytes: activations [block_tokens]
+     * [head_size]. */
     void *states;
     size_t slot_bytes;
     void *mapped_keys; /* as `keys`, but from the first of the workload's mapped pages on */
@@ -160,11 +161,11 @@ struct index_layer {
 
 /* The hashed n-gram embedding's way into the streams. */
 struct ple_layer {
-    const float *key_norm, *query_norm, *conv_norm; /* [HC_WIDTH * width] */
-    const float *conv; /* [ple_taps][HC_WIDTH * width]; the last tap meets the current token */
+    const float *key_norm, *query_norm, *conv_norm; /* [n_streams * width] */
+    const float *conv; /* [ple_taps][n_streams * width]; the last tap meets the current token */
     float epsilon;
     /* Slot s keeps the convolution's last inputs at states + s * slot_bytes: activations [ple_history]
-     * [HC_WIDTH * width], position p in row p % ple_history. */
+     * [n_streams * width], position p in row p % ple_history. */
     void *states;
     size_t slot_bytes;
 };
@@ -261,7 +262,7 @@ struct backend_ops {
      * rope, appending to the pages, causal softmax attention and the sigmoid gate. */
     void (*attention)(struct backend *backend, const struct attention_layer *layer, const void *in,
                       void *out);
-    /* Norms and rotates the queries of `in` (QSA_INPUT_WIDTH) in place, and appends the key of each block
+    /* Norms and rotates the queries of `in` (index_input_width) in place, and appends the key of each block
      * that the pass completes. If a row of `in` is not finite, its queries become NaN. */
     void (*index)(struct backend *backend, const struct index_layer *layer, void *in);
     /* For each row with more than n_kept_blocks whole blocks, lists the best of them in rising order, ties to
@@ -279,19 +280,19 @@ struct backend_ops {
     void (*moe)(struct backend *backend, const struct experts *experts, const float *routes, const void *in,
                 int n_rows, void *out);
 
-    /* Hyper-connections. `streams` is f32 [n_rows][HC_WIDTH * width], `normed` is activations of that width,
+    /* Hyper-connections. `streams` is f32 [n_rows][n_streams * width], `normed` is activations of that width,
      * and `low` is f32 [n_rows][row_stride(hc_low_width)], the down-projection of `normed`. */
     /* Every stream becomes x, f32 [n_rows][width]. */
     void (*hc_spread)(struct backend *backend, const float *x, int n_rows, float *streams);
-    /* Stream s += 2 sigmoid(low[rank + s] / HC_WIDTH) * delta, unless delta is NULL; then, unless `normed`
+    /* Stream s += 2 sigmoid(low[rank + s] / n_streams) * delta, unless delta is NULL; then, unless `normed`
      * is NULL, each stream is normed as add_norm does, by its own part of the weight. */
     void (*hc_add_norm)(struct backend *backend, float *streams, const void *delta, const float *low,
                         const float *weight, float epsilon, int n_rows, void *normed);
-    /* out = the mean over the streams of sigmoid(up silu(low[:rank] / HC_WIDTH)) * normed. */
+    /* out = the mean over the streams of sigmoid(up silu(low[:rank] / n_streams)) * normed. */
     void (*hc_mix)(struct backend *backend, const struct matrix *up, const float *low, const void *normed,
                    int n_rows, void *out);
     /* Adds the pass's n-gram embeddings to the streams. A row of `in` is a key for each stream, then one
-     * value: (HC_WIDTH + 1) * width activations, which it overwrites. Advances each span's state. */
+     * value: (n_streams + 1) * width activations, which it overwrites. Advances each span's state. */
     void (*ple)(struct backend *backend, const struct ple_layer *layer, void *in, float *streams);
 
     /* to[i] = from[rows[i]], or is left alone if rows[i] is negative. Both are activations; `rows` is on the
@@ -344,6 +345,10 @@ struct backend {
 idem_status backend_open(const idem_engine_options *options, enum tensor_type weight_type,
                          struct backend **out, idem_error *err);
 void backend_close(struct backend *backend); /* accepts NULL */
+
+/* Fails, naming the size, if the device's kernels cannot take a model of these shapes. The CPU's take all. */
+idem_status backend_check_shapes(const struct backend *backend, const struct attention_shape *attention,
+                                 const struct index_shape *index, const struct hc_shape *hc, idem_error *err);
 
 const char *math_name(idem_math math);
 const char *kv_name(const struct backend *backend);

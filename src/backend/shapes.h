@@ -29,7 +29,7 @@ struct attention_shape {
     int head_size; /* 64, 128 or 256 */
     int rope_size; /* leading values of a head that turn, i paired with i + rope_size / 2; a multiple of 16 */
     bool gated;    /* each head's query is followed by head_size gate values */
-    int n_kept_blocks; /* sparse attention: blocks that a query sees, at most QSA_MAX_KEPT; 0 if dense */
+    int n_kept_blocks; /* sparse attention: blocks that a query sees; 0 if dense */
 };
 
 /* An input row is q (with its gates), k, v. */
@@ -43,6 +43,25 @@ static inline int attention_input_width(const struct attention_shape *shape) {
     return attention_query_width(shape) + 2 * shape->n_kv_heads * shape->head_size;
 }
 
+enum { MAX_INDEX_HEADS = 64, MAX_INDEX_HEAD_SIZE = 512 };
+
+/* The indexer of sparse attention; all 0 if attention is dense. */
+struct index_shape {
+    int n_heads, head_size; /* the size is a multiple of 8 */
+    int block_tokens;       /* that share a key: a multiple of QSA_BLOCK that divides PAGE_TOKENS */
+};
+
+/* An input row is the query heads, then one raw key. */
+static inline int index_query_width(const struct index_shape *shape) {
+    return shape->n_heads * shape->head_size;
+}
+static inline int index_input_width(const struct index_shape *shape) {
+    return index_query_width(shape) + shape->head_size;
+}
+static inline int index_page_blocks(const struct index_shape *shape) {
+    return PAGE_TOKENS / shape->block_tokens;
+}
+
 enum { EXPERT_WIDTH_MULTIPLE = 32 };
 
 struct moe_shape {
@@ -51,14 +70,17 @@ struct moe_shape {
     bool softmax_over_all;   /* the weights of the chosen experts are not renormalized */
 };
 
+enum { MAX_STREAMS = 8 };
+
 struct hc_shape {
     int width;                  /* of one stream, a multiple of 32; 0 in a model with a plain residual */
     int rank;                   /* of the gates, a multiple of 8 */
     int ple_taps, ple_dilation; /* of the n-gram embedding's convolution; 0 without one */
+    int n_streams;              /* 2 to MAX_STREAMS */
 };
 
 /* A row of the down-projection is the gates' low-rank input, then a write strength for each stream. */
-static inline int hc_low_width(const struct hc_shape *shape) { return shape->rank + HC_WIDTH; }
+static inline int hc_low_width(const struct hc_shape *shape) { return shape->rank + shape->n_streams; }
 /* Earlier rows that the convolution reaches. */
 static inline int ple_history(const struct hc_shape *shape) {
     return (shape->ple_taps - 1) * shape->ple_dilation;

@@ -18,9 +18,9 @@ static struct layer_place place_layer(const struct model_config *config, const s
     else
         place.kv = append(&layout->page_bytes, backend->ops->kv_page_bytes(backend, &config->attention));
     if (layer->matrices[INDEX_IN].n_parts) {
-        size_t key_bytes = activation_row_bytes(backend, QSA_HEAD_SIZE);
-        place.block_keys = append(&layout->page_bytes, PAGE_TOKENS / QSA_BLOCK * key_bytes);
-        place.mixer = append(&layout->slot_bytes, QSA_BLOCK * key_bytes);
+        size_t key_bytes = activation_row_bytes(backend, config->index.head_size);
+        place.block_keys = append(&layout->page_bytes, (size_t)index_page_blocks(&config->index) * key_bytes);
+        place.mixer = append(&layout->slot_bytes, (size_t)config->index.block_tokens * key_bytes);
     }
     if (layer->ngrams) {
         size_t row_bytes = activation_row_bytes(backend, residual_width(config));
@@ -45,7 +45,8 @@ static struct layout lay_out(const idem_model *model, const struct backend *back
                              const struct forward_limits *limits, struct layer_place *places) {
     const struct model_config *config = &model->config;
     struct layout layout = {0};
-    int wide = MAX(config->ffn_size, config->hc.width * HC_WIDTH), heads = ngram_width(&config->ngrams);
+    int wide = MAX(config->ffn_size, config->hc.width * config->hc.n_streams),
+        heads = ngram_width(&config->ngrams);
     for (int i = 0; i < config->n_layers; i++) {
         const struct matrix_spec *matrices = model->layers[i].matrices;
         wide = MAX(wide, matrix_spec_outputs(&matrices[MIXER_IN]));
@@ -110,6 +111,7 @@ static struct matrix_spec *describe_workload(const idem_model *model, const stru
         .n_vocab = config->n_vocab,
         .gdn = config->gdn,
         .attention = config->attention,
+        .index = config->index,
         .matrices = matrices,
         .n_matrices = n_matrices,
         .moe = config->moe,

@@ -1,7 +1,7 @@
 /* Checks a configuration, wherever it came from, against what idem can run. */
 #include "model/load/load.h"
 
-enum { HC_WIDTH_MULTIPLE = 32 };
+enum { STREAM_WIDTH_MULTIPLE = 32 };
 
 idem_status model_add_layers(idem_model *model, int interval, idem_error *err) {
     model->layers = model_alloc(model, (size_t)model->config.n_layers * sizeof *model->layers);
@@ -74,29 +74,31 @@ static idem_status settle_experts(struct model_config *config, const char *sourc
 
 static idem_status settle_hc(struct model_config *config, const char *source, idem_error *err) {
     config->hc.width = config->hidden_size;
-    TRY(check_width(source, "hidden size with hyper-connections", config->hc.width, HC_WIDTH_MULTIPLE, err));
+    if (config->hc.n_streams < 2)
+        return FAIL(err, IDEM_ERR_FORMAT, "%s: hyper-connections need at least 2 residual streams", source);
+    TRY(check_width(source, "hidden size with hyper-connections", config->hc.width, STREAM_WIDTH_MULTIPLE,
+                    err));
     return check_width(source, "rank of the hyper-connections", config->hc.rank, WIDTH_MULTIPLE, err);
 }
 
 idem_status model_set_budget(idem_model *model, const char *source, int n_tokens, idem_error *err) {
-    model->config.attention.n_kept_blocks = n_tokens / QSA_BLOCK;
-    if (n_tokens % QSA_BLOCK == 0 && n_tokens <= QSA_MAX_KEPT * QSA_BLOCK) return IDEM_OK;
-    return FAIL(err, IDEM_ERR_UNSUPPORTED,
-                "%s: the indexer's budget is %d tokens; idem needs a multiple of %d, up to %d", source,
-                n_tokens, QSA_BLOCK, QSA_MAX_KEPT * QSA_BLOCK);
+    int block_tokens = model->config.index.block_tokens;
+    if (block_tokens < QSA_BLOCK || PAGE_TOKENS % block_tokens)
+        return FAIL(err, IDEM_ERR_UNSUPPORTED,
+                    "%s: the indexer's compression ratio is %d; idem runs powers of two from %d to %d",
+                    source, block_tokens, QSA_BLOCK, PAGE_TOKENS);
+    model->config.attention.n_kept_blocks = n_tokens / block_tokens;
+    if (n_tokens % block_tokens == 0) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_FORMAT,
+                "%s: the indexer's budget is %d tokens, which is no multiple of its blocks of %d", source,
+                n_tokens, block_tokens);
 }
 
-static idem_status check_sparse_attention(const struct attention_shape *shape, const char *source,
-                                          idem_error *err) {
-    if (shape->rope_size > QSA_HEAD_SIZE)
+static idem_status check_indexer(const struct model_config *config, const char *source, idem_error *err) {
+    if (config->attention.rope_size > config->index.head_size)
         return FAIL(err, IDEM_ERR_FORMAT, "%s: rope turns %d values, but a head of the indexer has only %d",
-                    source, shape->rope_size, QSA_HEAD_SIZE);
-    int group = shape->n_heads / shape->n_kv_heads;
-    if (shape->head_size == SPARSE_HEAD_SIZE && group <= MAX_SPARSE_GROUP) return IDEM_OK;
-    return FAIL(err, IDEM_ERR_UNSUPPORTED,
-                "%s: sparse attention has heads of %d, %d for each key-value head; idem runs heads of %d, up "
-                "to %d for each",
-                source, shape->head_size, group, SPARSE_HEAD_SIZE, MAX_SPARSE_GROUP);
+                    source, config->attention.rope_size, config->index.head_size);
+    return check_width(source, "head size of the indexer", config->index.head_size, WIDTH_MULTIPLE, err);
 }
 
 static idem_status settle_ngrams(idem_model *model, const char *source, idem_error *err) {
@@ -171,7 +173,7 @@ idem_status model_settle_config(const struct loader *loader, const char *source,
     if (architecture->has_experts) TRY(settle_experts(config, source, err));
     if (architecture->is_qwen4) {
         TRY(settle_hc(config, source, err));
-        TRY(check_sparse_attention(&config->attention, source, err));
+        TRY(check_indexer(config, source, err));
         TRY(settle_ngrams(model, source, err));
     }
     return settle_context(config, source, loader->yarn_factor, err);

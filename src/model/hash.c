@@ -65,10 +65,11 @@ static void add_config(struct hasher *hasher, const struct model_config *config)
     ADD_SETTINGS(hasher, gdn->n_key_heads, gdn->n_value_heads, gdn->tiled, gdn->sigmoid_gate);
     ADD_SETTINGS(hasher, attention->n_heads, attention->n_kv_heads, attention->head_size,
                  attention->rope_size, attention->gated);
-    ADD_SETTINGS(hasher, attention->n_kept_blocks);
+    ADD_SETTINGS(hasher, attention->n_kept_blocks, config->index.n_heads, config->index.head_size,
+                 config->index.block_tokens);
     ADD_SETTINGS(hasher, rope->theta, rope->yarn_factor, rope->yarn_factor > 1 ? rope->original_context : 0);
     ADD_SETTINGS(hasher, moe->n_experts, moe->n_chosen, moe->ffn_size, moe->softmax_over_all);
-    ADD_SETTINGS(hasher, config->hc.rank, config->hc.ple_taps);
+    ADD_SETTINGS(hasher, config->hc.n_streams, config->hc.rank, config->hc.ple_taps);
     ADD_SETTINGS(hasher, ngrams->size, ngrams->heads_per_size, ngrams->row_width, ngrams->eos);
 }
 

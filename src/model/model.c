@@ -68,7 +68,7 @@ static idem_status describe(const struct loader *loader, const char *name, idem_
     info->n_chosen_experts = config->moe.n_chosen;
     info->expert_size = config->moe.ffn_size;
     info->n_streams = residual_width(config) / config->hidden_size;
-    info->attention_budget = config->attention.n_kept_blocks * QSA_BLOCK;
+    info->attention_budget = config->attention.n_kept_blocks * config->index.block_tokens;
     for (int type = 0; type < TYPE_ID_LIMIT; type++) info->weight_bytes += loader->type_bytes[type];
     model->weight_type = largest_type(loader->type_bytes);
     info->name = keep_text(model, name);

@@ -18,6 +18,7 @@ struct model_config {
     float epsilon;
     struct gdn_shape gdn;
     struct attention_shape attention;
+    struct index_shape index;
     struct rope_config rope;
     struct moe_shape moe;
     struct hc_shape hc;
@@ -25,7 +26,7 @@ struct model_config {
 };
 
 static inline int residual_width(const struct model_config *config) {
-    return config->hidden_size * (config->hc.width ? HC_WIDTH : 1);
+    return config->hidden_size * (config->hc.width ? config->hc.n_streams : 1);
 }
 
 enum mixer_kind { MIXER_GDN, MIXER_ATTENTION };

@@ -87,10 +87,11 @@ static void fill_attention(struct filler *filler, struct layer_weights *layer) {
     layer->vectors[Q_NORM] = take_vector(filler, ROLE_Q_NORM, shape->head_size);
     layer->vectors[K_NORM] = take_vector(filler, ROLE_K_NORM, shape->head_size);
     if (!shape->n_kept_blocks) return;
-    add_part(filler, &layer->matrices[INDEX_IN], ROLE_INDEX_Q, QSA_HEADS * QSA_HEAD_SIZE, hidden);
-    add_part(filler, &layer->matrices[INDEX_IN], ROLE_INDEX_K, QSA_HEAD_SIZE, hidden);
-    layer->vectors[INDEX_Q_NORM] = take_vector(filler, ROLE_INDEX_Q_NORM, QSA_HEAD_SIZE);
-    layer->vectors[INDEX_K_NORM] = take_vector(filler, ROLE_INDEX_K_NORM, QSA_HEAD_SIZE);
+    const struct index_shape *index = &filler->model->config.index;
+    add_part(filler, &layer->matrices[INDEX_IN], ROLE_INDEX_Q, index_query_width(index), hidden);
+    add_part(filler, &layer->matrices[INDEX_IN], ROLE_INDEX_K, index->head_size, hidden);
+    layer->vectors[INDEX_Q_NORM] = take_vector(filler, ROLE_INDEX_Q_NORM, index->head_size);
+    layer->vectors[INDEX_K_NORM] = take_vector(filler, ROLE_INDEX_K_NORM, index->head_size);
 }
 
 static void fill_swiglu(struct filler *filler, struct layer_weights *layer, enum role gate, enum role up,
@@ -153,11 +154,11 @@ static void fill_inlet(struct filler *filler, struct layer_weights *layer, const
     struct matrix_spec *down = &layer->matrices[roles->down_at], *up = &layer->matrices[roles->up_at];
     add_part(filler, down, roles->down, shape->rank, width);
     if (roles->inject != N_ROLES) {
-        add_part(filler, down, roles->inject, HC_WIDTH, width);
+        add_part(filler, down, roles->inject, shape->n_streams, width);
     } else {
         /* The head writes nothing back. Any rows will do to give its down-projection the usual width. */
         down->parts[down->n_parts] = down->parts[0];
-        down->parts[down->n_parts++].n_rows = HC_WIDTH;
+        down->parts[down->n_parts++].n_rows = shape->n_streams;
     }
     up->is_hc_gate = true;
     add_part(filler, up, roles->up, width, shape->rank);

@@ -125,13 +125,14 @@ KERNEL(gather_blocks, GATHER_THREADS, 4, gather_args) {
 }
 
 /* gather_keys: copies a page's block keys, which are never quantized.
- * Grid:   x = live page. A thread takes 16 bytes.
+ * Grid:   x = live page; y = one of its n_parts parts. A thread takes 16 bytes.
  * Reads:  the stored page's keys.
  * Writes: entry x of the scratch. */
 KERNEL(gather_keys, GATHER_THREADS, 4, gather_args) {
     const struct words4 *from = (const struct words4 *)page_address(&a->stored, a->live[block_x()].page);
-    struct words4 *to = (struct words4 *)a->gathered + (size_t)block_x() * GATHER_THREADS;
-    to[thread_index()] = from[thread_index()];
+    struct words4 *to = (struct words4 *)a->gathered + (size_t)block_x() * a->n_parts * GATHER_THREADS;
+    int i = block_y() * GATHER_THREADS + thread_index();
+    to[i] = from[i];
 }
 
 /* move_mapped: copies n_bytes, a multiple of 16, where either side may be mapped host memory.

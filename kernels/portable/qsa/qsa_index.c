@@ -3,47 +3,61 @@
 #include "portable/attention/rope.h"
 #include "portable/kv/pages.h"
 
-enum { HEAD_LANES = QSA_HEAD_SIZE / RUN, WAVE_HEADS = WAVE / HEAD_LANES };
+/* A head takes half a wave, or all of it. */
+DEVICE int head_lanes(const struct index_args *a) { return a->head_size / RUN; }
+DEVICE int lane_col(const struct index_args *a) { return (lane_index() * RUN) & (a->head_size - 1); }
 
-DEVICE int lane_col(void) { return lane_index() % HEAD_LANES * RUN; }
+DEVICE h16 *input_row(const struct index_args *a, int row) {
+    return a->in + (size_t)row * (a->n_heads + 1) * a->head_size;
+}
 
 DEVICE struct run norm_and_rotate(const struct index_args *a, struct run x, const float *weight,
                                   int position) {
-    struct rotation rotation = find_rotation(a->rope, a->rope_size, lane_col(), position);
-    x = normalize(x, lanes_sum(add_squares(0, x), HEAD_LANES), QSA_HEAD_SIZE, a->epsilon,
-                  weight + lane_col());
+    struct rotation rotation = find_rotation(a->rope, a->rope_size, lane_col(a), position);
+    x = normalize(x, lanes_sum(add_squares(0, x), head_lanes(a)), a->head_size, a->epsilon,
+                  weight + lane_col(a));
     return rotate(x, &rotation);
 }
 
 /* This lane's run of a raw key of the sequence's open block, as the slot keeps it. */
 DEVICE h16 *kept_key(const struct index_args *a, struct span_info span, int position) {
-    return (h16 *)(a->states + span.slot * a->slot_bytes) + position % QSA_BLOCK * QSA_HEAD_SIZE + lane_col();
+    return (h16 *)(a->states + span.slot * a->slot_bytes) + position % QSA_BLOCK * a->head_size + lane_col(a);
 }
 
 /* The same for a position that is either in this pass or in the open block. */
 DEVICE const h16 *raw_key(const struct index_args *a, struct span_info span, int position) {
     if (position < span.position) return kept_key(a, span, position);
-    return a->in + (size_t)(span.first_row + position - span.position) * QSA_INPUT_WIDTH +
-           QSA_HEADS * QSA_HEAD_SIZE + lane_col();
+    return input_row(a, span.first_row + position - span.position) + a->n_heads * a->head_size + lane_col(a);
 }
 
+/* After an odd number of half-wave heads, the upper lanes meet the raw key, and keep nothing of it. */
 DEVICE void make_queries(const struct index_args *a, struct span_info span, int row, int position) {
-    h16 *queries = a->in + (size_t)row * QSA_INPUT_WIDTH + lane_index() * RUN;
-    struct run heads[QSA_HEADS / WAVE_HEADS], key = load_run(raw_key(a, span, position));
+    h16 *queries = input_row(a, row);
+    int width = a->n_heads * a->head_size;
+    struct run key = load_run(raw_key(a, span, position));
     float poison = 0; /* NaN if a value is not finite */
     UNROLL for (int e = 0; e < RUN; e++) { poison += key.v[e] * 0; }
-    UNROLL for (int i = 0; i < QSA_HEADS / WAVE_HEADS; i++) {
-        heads[i] = norm_and_rotate(a, load_run(queries + i * WAVE * RUN), a->q_norm, position);
-        UNROLL for (int e = 0; e < RUN; e++) { poison += heads[i].v[e] * 0; }
+    NO_UNROLL for (int first = 0; first < width; first += WAVE * RUN) {
+        int col = first + lane_index() * RUN;
+        struct run query = norm_and_rotate(a, load_run(queries + col), a->q_norm, position);
+        if (col < width) {
+            UNROLL for (int e = 0; e < RUN; e++) {
+                poison += query.v[e] * 0;
+                query.v[e] += 0.0f; /* -0 becomes +0, since some matrix steps tell them apart */
+            }
+            store_run(queries + col, query, a->batch.saturated + row);
+        }
     }
     poison = lanes_sum(poison, WAVE);
-    UNROLL for (int i = 0; i < QSA_HEADS / WAVE_HEADS; i++) {
-        UNROLL for (int e = 0; e < RUN; e++) { heads[i].v[e] += poison; }
-        store_run(queries + i * WAVE * RUN, heads[i], a->batch.saturated + row);
+    if (poison == 0) return;
+    struct run spoilt;
+    UNROLL for (int e = 0; e < RUN; e++) { spoilt.v[e] = poison; }
+    NO_UNROLL for (int col = lane_index() * RUN; col < width; col += WAVE * RUN) {
+        store_run(queries + col, spoilt, a->batch.saturated + row);
     }
 }
 
-/* Order: the raw keys are added by position. Both halves of the wave compute the same key. */
+/* Order: the raw keys are added by position. With heads of half a wave, both halves compute the same key. */
 DEVICE void make_key(const struct index_args *a, struct span_info span, int first) {
     struct run mean = {{0}};
     UNROLL for (int i = 0; i < QSA_BLOCK; i++) {
@@ -52,14 +66,14 @@ DEVICE void make_key(const struct index_args *a, struct span_info span, int firs
     }
     mean = norm_and_rotate(a, mean, a->k_norm, first);
     h16 *keys = (h16 *)page_address(&a->keys, a->batch.pages[span.first_page + first / PAGE_TOKENS]);
-    if (lane_index() < HEAD_LANES)
-        store_run(keys + first % PAGE_TOKENS / QSA_BLOCK * QSA_HEAD_SIZE + lane_col(), mean,
+    if (lane_index() < head_lanes(a))
+        store_run(keys + first % PAGE_TOKENS / QSA_BLOCK * a->head_size + lane_col(a), mean,
                   a->batch.saturated + span.first_row + first + QSA_BLOCK - 1 - span.position);
 }
 
 /* index_rows: prepares each row's index queries, and the key of each block that the pass completes.
  * Grid:   a wave for each row. A block's key is made by the block's first row in the pass.
- * Reads:  `in`: h16 [QSA_HEADS queries, then the raw key][QSA_HEAD_SIZE]; the open block's raw keys in the
+ * Reads:  `in`: h16 [n_heads queries, then the raw key][head_size]; the open block's raw keys in the
  *         slot.
  * Writes: the normed and rotated queries in place, all NaN if a query or the raw key is not finite; block
  *         keys to the pages; the new open block's raw keys to the slot; batch.saturated. Only a span's first
@@ -74,7 +88,7 @@ KERNEL(index_rows, INDEX_THREADS, 4, index_args) {
     make_queries(a, span, row, position);
     if ((position == first || row == span.first_row) && first + QSA_BLOCK <= end) make_key(a, span, first);
     wave_sync();
-    if (row != span.first_row || lane_index() >= HEAD_LANES) return;
+    if (row != span.first_row || lane_index() >= head_lanes(a)) return;
     for (int open = end - min_int(end % QSA_BLOCK, span.n_rows); open < end; open++)
         *(struct words4 *)kept_key(a, span, open) = *(const struct words4 *)raw_key(a, span, open);
 }

@@ -6,6 +6,8 @@ enum {
     DIM_STEPS = QSA_HEAD_SIZE / TILE,
     PIECE_SIZE = TILE * PANEL, /* values of 16 swizzled rows, the unit of shared memory here */
     QUERY_WIDTH = QSA_HEADS * QSA_HEAD_SIZE,
+    INPUT_WIDTH = QUERY_WIDTH + QSA_HEAD_SIZE,
+    MAX_DIM_STEPS = 2 * DIM_STEPS,
     QUERY_TILES = GDN_CHUNK / TILE
 };
 
@@ -49,7 +51,7 @@ DEVICE void load_queries(const struct select_args *a, int first_row, int n_rows)
             int row = first + thread_index() / LANES;
             if (tile * TILE < n_rows)
                 copy_async((h16 *)shared_memory() + tile * TILE * QUERY_WIDTH + tile_place(row, col),
-                           a->queries + (size_t)(first_row + tile * TILE + row) * QSA_INPUT_WIDTH + col,
+                           a->queries + (size_t)(first_row + tile * TILE + row) * INPUT_WIDTH + col,
                            tile * TILE + row < n_rows);
         }
         if (tile == 0) copy_commit();
@@ -90,7 +92,24 @@ DEVICE void store_scores(const struct select_args *a, struct acc scores, int pag
     }
 }
 
-/* score_blocks: score[row][block] = sum over heads of max(query[row][head] . key[block], 0).
+/* The rows of a chunk that are in the pass. */
+struct chunk_rows {
+    int first_row, n_rows, position;
+    int n_blocks; /* whole ones, after the last row */
+    int first_page;
+};
+
+DEVICE struct chunk_rows find_chunk_rows(const struct select_args *a) {
+    struct chunk_info chunk = a->batch.chunks[a->first_chunk + block_y()];
+    int position = chunk.position < chunk.span.position ? chunk.span.position : chunk.position;
+    int end = min_int(chunk.position + GDN_CHUNK, chunk.span.position + chunk.span.n_rows);
+    struct chunk_rows rows = {chunk.span.first_row + position - chunk.span.position, end - position, position,
+                              end / QSA_BLOCK, chunk.span.first_page};
+    return rows;
+}
+
+/* score_blocks: score[row][block] = sum over heads of max(query[row][head] . key[block], 0), for
+ *         QSA_HEADS heads of QSA_HEAD_SIZE.
  * Grid:   x = group of SCORE_PAGES pages; y = chunk of up to 64 rows, from first_chunk. A wave holds the keys
  *         of two pages in registers, and every head of every query of the chunk passes them.
  * Reads:  the queries and block keys of index_rows.
@@ -99,14 +118,11 @@ DEVICE void store_scores(const struct select_args *a, struct acc scores, int pag
  * Order:  a head's product takes its 8 matrix steps ascending from zero, as a product with the keys as
  *         weights does. The heads' positive parts are added ascending from +0. */
 KERNEL(score_blocks, SCORE_THREADS, 2, select_args) {
-    struct chunk_info chunk = a->batch.chunks[a->first_chunk + block_y()];
-    int position = chunk.position < chunk.span.position ? chunk.span.position : chunk.position;
-    int end = min_int(chunk.position + GDN_CHUNK, chunk.span.position + chunk.span.n_rows);
-    int first_row = chunk.span.first_row + position - chunk.span.position, n_rows = end - position;
-    int n_blocks = end / QSA_BLOCK;
+    struct chunk_rows rows = find_chunk_rows(a);
+    int first_row = rows.first_row, n_rows = rows.n_rows, n_blocks = rows.n_blocks;
     if (n_blocks <= a->n_kept || block_x() * SCORE_PAGES * QSA_PAGE_BLOCKS >= n_blocks) return;
     struct frag_b keys[SCORE_WAVE_PAGES][DIM_STEPS];
-    load_keys(a, chunk.span.first_page, n_blocks, keys);
+    load_keys(a, rows.first_page, n_blocks, keys);
     block_sync();
     load_queries(a, first_row, n_rows);
     NO_UNROLL for (int row = 0; row < n_rows; row += TILE) {
@@ -119,7 +135,88 @@ KERNEL(score_blocks, SCORE_THREADS, 2, select_args) {
         struct acc scores[SCORE_WAVE_PAGES];
         score_tile((const h16 *)shared_memory() + row * QUERY_WIDTH, keys, scores);
         UNROLL for (int i = 0; i < SCORE_WAVE_PAGES; i++) {
-            store_scores(a, scores[i], wave_page(i), first_row + row, n_rows - row, position + row);
+            store_scores(a, scores[i], wave_page(i), first_row + row, n_rows - row, rows.position + row);
         }
     }
 }
+
+/* ---- Other indexers, whose queries do not fit shared memory at once. `size` is a constant at each call.
+ * ---- */
+
+/* As load_keys, for one page. */
+DEVICE void load_page(const struct select_args *a, struct chunk_rows rows, int page, int size,
+                      struct frag_b keys[MAX_DIM_STEPS]) {
+    h16 *tile = (h16 *)shared_memory() + wave_index() * TILE * size;
+    int stored = a->batch.pages[rows.first_page + min_int(page, (rows.n_blocks - 1) / QSA_PAGE_BLOCKS)];
+    const h16 *from = (const h16 *)(a->keys + stored * a->page_bytes);
+    UNROLL for (int first = 0; first < TILE * size; first += WAVE * RUN) {
+        int place = first + lane_index() * RUN, row = place / size;
+        copy_async(tile + tile_place(row, place % size), from + place,
+                   page * QSA_PAGE_BLOCKS + row < rows.n_blocks);
+    }
+    copy_commit();
+    copy_wait(0);
+    wave_sync();
+    UNROLL for (int k = 0; k < size / TILE; k++) {
+        keys[k] = load_b_swizzled(tile + k * TILE / PANEL * PIECE_SIZE, k * TILE % PANEL);
+    }
+}
+
+/* Even and odd heads take turns in two buffers of [QUERY_TILES][TILE][size]. */
+DEVICE h16 *head_buffer(int head, int size) { return (h16 *)shared_memory() + head % 2 * GDN_CHUNK * size; }
+
+/* Commits one group of copies, which is empty past the last head. */
+DEVICE void load_head(const struct select_args *a, struct chunk_rows rows, int head, int size) {
+    int n_lanes = size / RUN, col = thread_index() % n_lanes * RUN;
+    int n_rows = head < a->n_heads ? (rows.n_rows + TILE - 1) / TILE * TILE : 0;
+    NO_UNROLL for (int row = thread_index() / n_lanes; row < n_rows; row += SCORE_THREADS / n_lanes) {
+        size_t source_row = (size_t)rows.first_row + min_int(row, rows.n_rows - 1);
+        copy_async(head_buffer(head, size) + row / TILE * TILE * size + tile_place(row % TILE, col),
+                   a->queries + (source_row * (a->n_heads + 1) + head) * size + col, row < rows.n_rows);
+    }
+    copy_commit();
+}
+
+DEVICE void add_head(const h16 *queries, const struct frag_b keys[MAX_DIM_STEPS], int size,
+                     struct acc *scores) {
+    struct acc products = acc_zero();
+    UNROLL for (int k = 0; k < size / TILE; k++) {
+        acc_step(&products, load_a_swizzled(queries + k * TILE / PANEL * PIECE_SIZE, k * TILE % PANEL),
+                 keys[k]);
+    }
+    UNROLL for (int e = 0; e < ACC_SIZE; e++) { scores->v[e] += fmaxf(products.v[e], 0); }
+}
+
+/* score_by_head_SIZE: as score_blocks, in the same order, for n_heads heads of SIZE.
+ * Grid:   x = group of SCORE_WAVES pages; y = chunk. A wave holds the keys of one page in registers, and the
+ *         chunk's queries pass them a head at a time. */
+DEVICE void score_by_head(const struct select_args *a, int size) {
+    struct chunk_rows rows = find_chunk_rows(a);
+    if (rows.n_blocks <= a->n_kept || block_x() * SCORE_WAVES * QSA_PAGE_BLOCKS >= rows.n_blocks) return;
+    int page = block_x() * SCORE_WAVES + wave_index();
+    int n_rows = page * QSA_PAGE_BLOCKS < rows.n_blocks ? rows.n_rows : 0; /* that this wave scores */
+    struct frag_b keys[MAX_DIM_STEPS];
+    load_page(a, rows, page, size, keys);
+    block_sync();
+
+    struct acc scores[QUERY_TILES];
+    UNROLL for (int tile = 0; tile < QUERY_TILES; tile++) { scores[tile] = acc_zero(); }
+    load_head(a, rows, 0, size);
+    NO_UNROLL for (int head = 0; head < a->n_heads; head++) {
+        copy_wait(0);
+        block_sync(); /* this head has arrived, and every wave is done with the other buffer */
+        load_head(a, rows, head + 1, size);
+        UNROLL for (int tile = 0; tile < QUERY_TILES; tile++) {
+            if (tile * TILE < n_rows)
+                add_head(head_buffer(head, size) + tile * TILE * size, keys, size, &scores[tile]);
+        }
+    }
+    UNROLL for (int tile = 0; tile < QUERY_TILES; tile++) {
+        int row = tile * TILE;
+        if (row < n_rows)
+            store_scores(a, scores[tile], page, rows.first_row + row, n_rows - row, rows.position + row);
+    }
+}
+
+KERNEL(score_by_head_128, SCORE_THREADS, 2, select_args) { score_by_head(a, QSA_HEAD_SIZE); }
+KERNEL(score_by_head_256, SCORE_THREADS, 2, select_args) { score_by_head(a, 2 * QSA_HEAD_SIZE); }

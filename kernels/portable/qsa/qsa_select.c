@@ -106,6 +106,6 @@ KERNEL(select_blocks, SELECT_THREADS, 5, select_args) {
     int32_t *selected = a->selected + (size_t)row * a->n_kept;
     list_best(s, s->candidates, (n_pages - 1) * QSA_PAGE_BLOCKS + n_in_last, a->n_kept, true, selected);
     block_sync();
-    float query = widen(a->queries[(size_t)row * QSA_INPUT_WIDTH]);
+    float query = widen(a->queries[(size_t)row * (a->n_heads + 1) * a->head_size]);
     if (thread_index() == 0 && query != query) selected[0] = QSA_SPOILT;
 }

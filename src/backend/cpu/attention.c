@@ -9,8 +9,8 @@
  * has a task for each segment too, and folds afterwards. The arithmetic is the same.
  *
  * A row that sees only selected blocks takes their keys and its tail as if they were a sequence of their own.
- * Each segment is then copied together first, so a model with sparse attention keeps its keys by block:
- * [block][head_size][QSA_BLOCK]. */
+ * Each segment is then copied together first, so a model with sparse attention keeps its keys in runs of
+ * QSA_BLOCK tokens, of which a block is one or more: [run][head_size][QSA_BLOCK]. */
 #include <math.h>
 #include <string.h>
 
@@ -176,15 +176,16 @@ static void load_queries(const struct attention *job, const struct block *block,
 /* Every row of a block reaches the same segments, because no block crosses the start of one. */
 static int count_segments(const struct block *block) { return CEIL_DIV(block->n_keys, SEGMENT_KEYS); }
 
-/* The position of a key that starts a block, among those that the rows see. */
+/* The position of a key among those that the rows see. */
 static int position_of_key(const struct attention *job, const struct block *block, int key) {
     if (!block->selected) return key;
-    int index = key / QSA_BLOCK;
-    return (index < job->shape->n_kept_blocks ? block->selected[index] : whole_blocks(block->position)) *
-           QSA_BLOCK;
+    int block_tokens = job->cpu->index.block_tokens, place = key / block_tokens;
+    int number =
+        place < job->shape->n_kept_blocks ? block->selected[place] : whole_blocks(job->cpu, block->position);
+    return number * block_tokens + key % block_tokens;
 }
 
-/* Copies the blocks that hold n_keys keys to a page in the layout of struct segment. */
+/* Copies the runs that hold n_keys keys to a page in the layout of struct segment. */
 static void gather_page(const struct attention *job, const struct block *block, int kv_head, int first_key,
                         int n_keys, float *to) {
     int head_size = job->shape->head_size;
@@ -306,14 +307,15 @@ static void fold_splits(void *context, int index, int thread) {
 static struct block cut_block(const struct attention *job, const struct span *span, int done, int max_rows) {
     int position = span->position + done, n_kept = job->shape->n_kept_blocks;
     struct block block = {span->pages, span->first_row + done, 1, position, .n_keys = position + 1};
-    int n_dense = job->layer->selected ? first_sparse_position(job->shape) - position : max_rows;
+    int n_dense = job->layer->selected ? first_sparse_position(job->cpu) - position : max_rows;
     if (n_dense > 0) {
         int to_segment_end = SEGMENT_KEYS - position % SEGMENT_KEYS;
         block.n_rows = MIN(MIN(max_rows, n_dense), MIN(to_segment_end, span->n_rows - done));
         return block;
     }
     const int32_t *selected = job->layer->selected + (size_t)block.first_row * n_kept;
-    block.n_keys = n_kept * QSA_BLOCK + (position + 1) % QSA_BLOCK;
+    int block_tokens = job->cpu->index.block_tokens;
+    block.n_keys = n_kept * block_tokens + (position + 1) % block_tokens;
     block.is_spoilt = selected[0] == QSA_SPOILT;
     block.selected = block.is_spoilt ? NULL : selected;
     return block;

@@ -17,6 +17,7 @@ struct cpu {
     const struct kernel_set *kernels;
     struct gdn_shape gdn;
     struct attention_shape attention;
+    struct index_shape index;
     struct hc_shape hc;
     const struct batch *batch;
     uint8_t *scratch; /* the shared part, then each thread's */
@@ -55,9 +56,11 @@ static inline enum tensor_type rounding_of(const struct backend *backend) {
 }
 
 /* The blocks of sparse attention that are whole once the token at `position` is there. */
-static inline int whole_blocks(int position) { return (position + 1) / QSA_BLOCK; }
-static inline int first_sparse_position(const struct attention_shape *shape) {
-    return (shape->n_kept_blocks + 1) * QSA_BLOCK - 1;
+static inline int whole_blocks(const struct cpu *cpu, int position) {
+    return (position + 1) / cpu->index.block_tokens;
+}
+static inline int first_sparse_position(const struct cpu *cpu) {
+    return (cpu->attention.n_kept_blocks + 1) * cpu->index.block_tokens - 1;
 }
 
 /* matrix.c */

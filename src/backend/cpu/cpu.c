@@ -46,6 +46,7 @@ static idem_status prepare(struct backend *backend, const struct workload *workl
     cpu->scratch_size = plan_scratch(backend, workload);
     cpu->gdn = workload->gdn;
     cpu->attention = workload->attention;
+    cpu->index = workload->index;
     cpu->hc = workload->hc;
     return IDEM_OK;
 }

@@ -6,7 +6,7 @@
 /* The shared scratch of hc_mix. The product's own comes first, where cpu_matmul expects it. */
 struct arrays {
     float *activated; /* [n_rows][rank] */
-    float *gates;     /* [n_rows][HC_WIDTH * width] */
+    float *gates;     /* [n_rows][n_streams * width] */
 };
 
 static struct arrays carve_arrays(const struct backend *backend, const struct hc_shape *shape, int n_rows,
@@ -14,7 +14,7 @@ static struct arrays carve_arrays(const struct backend *backend, const struct hc
     struct arrays arrays;
     carve(carver, converted_bytes(backend, n_rows, shape->rank));
     arrays.activated = carve(carver, (size_t)n_rows * (size_t)shape->rank * sizeof(float));
-    arrays.gates = carve(carver, (size_t)n_rows * HC_WIDTH * (size_t)shape->width * sizeof(float));
+    arrays.gates = carve(carver, (size_t)n_rows * shape->n_streams * (size_t)shape->width * sizeof(float));
     return arrays;
 }
 
@@ -32,18 +32,20 @@ struct spread {
     const float *x;
     float *streams;
     size_t width;
+    int n_streams;
 };
 
 static void spread_row(void *context, int row, int thread) {
     (void)thread;
     const struct spread *job = context;
-    for (int stream = 0; stream < HC_WIDTH; stream++)
-        memcpy(job->streams + ((size_t)row * HC_WIDTH + stream) * job->width, job->x + row * job->width,
+    for (int stream = 0; stream < job->n_streams; stream++)
+        memcpy(job->streams + ((size_t)row * job->n_streams + stream) * job->width, job->x + row * job->width,
                job->width * sizeof(float));
 }
 
 void cpu_hc_spread(struct backend *backend, const float *x, int n_rows, float *streams) {
-    pool_run(backend->pool, spread_row, &(struct spread){x, streams, (size_t)cpu_of(backend)->hc.width},
+    const struct hc_shape *shape = &cpu_of(backend)->hc;
+    pool_run(backend->pool, spread_row, &(struct spread){x, streams, (size_t)shape->width, shape->n_streams},
              n_rows);
 }
 
@@ -58,13 +60,13 @@ static void add_norm_row(void *context, int row, int thread) {
     (void)thread;
     const struct add_norm *job = context;
     const struct float_kernels *floats = job->cpu->kernels->floats;
-    int width = job->cpu->hc.width;
-    for (int stream = 0; stream < HC_WIDTH; stream++) {
-        size_t start = ((size_t)row * HC_WIDTH + stream) * width;
+    int width = job->cpu->hc.width, n_streams = job->cpu->hc.n_streams;
+    for (int stream = 0; stream < n_streams; stream++) {
+        size_t start = ((size_t)row * n_streams + stream) * width;
         if (job->delta) {
             float strength = low_row(job->cpu, job->low, row)[job->cpu->hc.rank + stream];
             floats->add_scaled(job->streams + start, job->delta + (size_t)row * width,
-                               2 * floats->sigmoid(strength / HC_WIDTH), width);
+                               2 * floats->sigmoid(strength / (float)n_streams), width);
         }
         if (!job->normed) continue;
         floats->norm(job->streams + start, job->weight + stream * width, job->epsilon, width,
@@ -89,18 +91,18 @@ struct mix {
 static void activate_row(void *context, int row, int thread) {
     (void)thread;
     const struct mix *job = context;
-    int rank = job->cpu->hc.rank;
-    job->cpu->kernels->floats->scaled_silu(low_row(job->cpu, job->low, row), 1.0f / HC_WIDTH, rank,
+    int rank = job->cpu->hc.rank, n_streams = job->cpu->hc.n_streams;
+    job->cpu->kernels->floats->scaled_silu(low_row(job->cpu, job->low, row), 1.0f / (float)n_streams, rank,
                                            job->arrays.activated + (size_t)row * rank);
 }
 
 static void mix_row(void *context, int row, int thread) {
     (void)thread;
     const struct mix *job = context;
-    int width = job->cpu->hc.width;
-    size_t start = (size_t)row * HC_WIDTH * width;
+    int width = job->cpu->hc.width, n_streams = job->cpu->hc.n_streams;
+    size_t start = (size_t)row * n_streams * width;
     float *out = job->out + (size_t)row * width;
-    job->cpu->kernels->floats->hc_mix(job->arrays.gates + start, job->normed + start, width, out);
+    job->cpu->kernels->floats->hc_mix(job->arrays.gates + start, job->normed + start, width, n_streams, out);
     note_saturation(job->cpu, row, out, width);
 }
 

@@ -1,6 +1,6 @@
 /* The indexer of sparse attention: block keys, scores and the choice of blocks.
  *
- * A block's raw keys are added in order and the sum multiplied by 1 / QSA_BLOCK. A head's score is the f32
+ * A block's raw keys are added in order and the sum multiplied by 1 / block_tokens. A head's score is the f32
  * product of matmul.c, with the keys as weights, and rounds them and the queries as that does. */
 #include <math.h>
 #include <string.h>
@@ -9,76 +9,86 @@
 #include "base/half.h"
 
 enum {
-    PAGE_BLOCKS = PAGE_TOKENS / QSA_BLOCK,
-    QUERY_WIDTH = QSA_HEADS * QSA_HEAD_SIZE,
+    MAX_PAGE_BLOCKS = PAGE_TOKENS / QSA_BLOCK,
     TILE_QUERIES = 12, /* rows that pass over a page of keys together */
     ROUND_TILES = 8,   /* whose scores are kept at once */
-    TASK_BLOCKS = 32 * PAGE_BLOCKS,
+    TASK_BLOCKS = 32 * MAX_PAGE_BLOCKS,
     DIGIT_BITS = 8
 };
 
-_Static_assert((int)PAGE_BLOCKS <= (int)PANEL_OUTPUTS, "a page of keys is one panel");
+_Static_assert((int)MAX_PAGE_BLOCKS <= (int)PANEL_OUTPUTS, "a page of keys is one panel");
 
-static float *block_key(const struct index_layer *layer, const struct span *span, int block) {
-    void *page = (uint8_t *)layer->keys + (size_t)span->pages[block / PAGE_BLOCKS] * layer->page_bytes;
-    return (float *)page + block % PAGE_BLOCKS * QSA_HEAD_SIZE;
+static float *block_key(const struct index_shape *shape, const struct index_layer *layer,
+                        const struct span *span, int block) {
+    int page_blocks = index_page_blocks(shape);
+    void *page = (uint8_t *)layer->keys + (size_t)span->pages[block / page_blocks] * layer->page_bytes;
+    return (float *)page + block % page_blocks * shape->head_size;
 }
 
 /* ---- Queries and keys ---- */
 
 struct indexing {
     const struct cpu *cpu;
+    const struct index_shape *shape;
     const struct index_layer *layer;
     float *in;
 };
 
-static float *kept_key(const struct index_layer *layer, const struct span *span, int position) {
-    void *slot = (uint8_t *)layer->states + (size_t)span->slot * layer->slot_bytes;
-    return (float *)slot + position % QSA_BLOCK * QSA_HEAD_SIZE;
+static float *kept_key(const struct indexing *job, const struct span *span, int position) {
+    void *slot = (uint8_t *)job->layer->states + (size_t)span->slot * job->layer->slot_bytes;
+    return (float *)slot + position % job->shape->block_tokens * job->shape->head_size;
+}
+
+static float *input_row(const struct indexing *job, int row) {
+    return job->in + (size_t)row * index_input_width(job->shape);
 }
 
 static const float *raw_key(const struct indexing *job, const struct span *span, int position) {
-    if (position < span->position) return kept_key(job->layer, span, position);
-    return job->in + (size_t)(span->first_row + position - span->position) * QSA_INPUT_WIDTH + QUERY_WIDTH;
+    if (position < span->position) return kept_key(job, span, position);
+    return input_row(job, span->first_row + position - span->position) + index_query_width(job->shape);
 }
 
 static void norm_and_turn(const struct indexing *job, const float *norm, int position, float *head) {
-    job->cpu->kernels->floats->norm(head, norm, job->layer->epsilon, QSA_HEAD_SIZE, head);
+    job->cpu->kernels->floats->norm(head, norm, job->layer->epsilon, job->shape->head_size, head);
     turn_head(job->layer->rope, job->cpu->attention.rope_size, position, head);
 }
 
 static void close_block(const struct indexing *job, const struct span *span, int block) {
-    float *key = block_key(job->layer, span, block);
-    memcpy(key, raw_key(job, span, block * QSA_BLOCK), QSA_HEAD_SIZE * sizeof *key);
-    for (int i = 1; i < QSA_BLOCK; i++)
-        job->cpu->kernels->floats->add(key, raw_key(job, span, block * QSA_BLOCK + i), QSA_HEAD_SIZE);
-    for (int i = 0; i < QSA_HEAD_SIZE; i++) key[i] *= 1.0f / QSA_BLOCK;
-    norm_and_turn(job, job->layer->k_norm, block * QSA_BLOCK, key);
+    int size = job->shape->head_size, n_tokens = job->shape->block_tokens, first = block * n_tokens;
+    float *key = block_key(job->shape, job->layer, span, block);
+    memcpy(key, raw_key(job, span, first), (size_t)size * sizeof *key);
+    for (int i = 1; i < n_tokens; i++)
+        job->cpu->kernels->floats->add(key, raw_key(job, span, first + i), size);
+    for (int i = 0; i < size; i++) key[i] *= 1.0f / (float)n_tokens;
+    norm_and_turn(job, job->layer->k_norm, first, key);
 }
 
 static void index_row(void *context, int row, int thread) {
     (void)thread;
     const struct indexing *job = context;
+    const struct index_shape *shape = job->shape;
     const struct span *span = span_of_row(job->cpu->batch, row);
     int position = span->position + row - span->first_row;
-    float *queries = job->in + (size_t)row * QSA_INPUT_WIDTH;
+    float *queries = input_row(job, row);
     bool is_finite = true;
-    for (int i = 0; i < QSA_INPUT_WIDTH; i++) is_finite &= isfinite(queries[i]) != 0;
-    for (int i = 0; !is_finite && i < QUERY_WIDTH; i++) queries[i] = NAN;
-    for (int head = 0; head < QSA_HEADS; head++)
-        norm_and_turn(job, job->layer->q_norm, position, queries + head * QSA_HEAD_SIZE);
-    if (position % QSA_BLOCK == QSA_BLOCK - 1) close_block(job, span, position / QSA_BLOCK);
+    for (int i = 0; i < index_input_width(shape); i++) is_finite &= isfinite(queries[i]) != 0;
+    for (int i = 0; !is_finite && i < index_query_width(shape); i++) queries[i] = NAN;
+    for (int head = 0; head < shape->n_heads; head++)
+        norm_and_turn(job, job->layer->q_norm, position, queries + head * shape->head_size);
+    if ((position + 1) % shape->block_tokens == 0) close_block(job, span, position / shape->block_tokens);
 }
 
 void cpu_index(struct backend *backend, const struct index_layer *layer, void *in) {
-    const struct batch *batch = cpu_of(backend)->batch;
-    struct indexing job = {cpu_of(backend), layer, in};
+    const struct cpu *cpu = cpu_of(backend);
+    const struct batch *batch = cpu->batch;
+    struct indexing job = {cpu, &cpu->index, layer, in};
     pool_run(backend->pool, index_row, &job, batch->n_rows);
     for (const struct span *span = batch->spans; span < batch->spans + batch->n_spans; span++) {
         int end = span->position + span->n_rows;
-        for (int position = MAX(end - end % QSA_BLOCK, span->position); position < end; position++)
-            memcpy(kept_key(layer, span, position), raw_key(&job, span, position),
-                   QSA_HEAD_SIZE * sizeof(float));
+        for (int position = MAX(end - end % cpu->index.block_tokens, span->position); position < end;
+             position++)
+            memcpy(kept_key(&job, span, position), raw_key(&job, span, position),
+                   (size_t)cpu->index.head_size * sizeof(float));
     }
 }
 
@@ -102,17 +112,27 @@ struct selection {
         max_blocks; /* of this round, whose scores are [tile][TILE_QUERIES][max_blocks] in the scratch */
 };
 
-struct workspace {
-    float queries[TILE_QUERIES][QUERY_WIDTH];
-    float keys[PAGE_BLOCKS * QSA_HEAD_SIZE];
-    float sums[TILE_QUERIES][QSA_HEADS][PANEL_OUTPUTS];
+/* One thread's. */
+struct index_workspace {
+    float *queries; /* [TILE_QUERIES][n_heads][head_size] */
+    float *keys;    /* [MAX_PAGE_BLOCKS][head_size] */
+    float *sums;    /* [TILE_QUERIES][n_heads][PANEL_OUTPUTS] */
 };
+
+static struct index_workspace carve_workspace(const struct index_shape *shape, struct carver *carver) {
+    struct index_workspace space;
+    space.queries = carve(carver, TILE_QUERIES * (size_t)index_query_width(shape) * sizeof(float));
+    space.keys = carve(carver, MAX_PAGE_BLOCKS * (size_t)shape->head_size * sizeof(float));
+    space.sums = carve(carver, TILE_QUERIES * (size_t)shape->n_heads * PANEL_OUTPUTS * sizeof(float));
+    return space;
+}
 
 struct scratch_size cpu_select_scratch(const struct workload *workload) {
     if (!workload->attention.n_kept_blocks) return (struct scratch_size){0};
-    size_t max_blocks = (size_t)workload->max_context / QSA_BLOCK;
-    return (struct scratch_size){max_blocks * ROUND_TILES * TILE_QUERIES * sizeof(float),
-                                 sizeof(struct workspace)};
+    size_t max_blocks = (size_t)(workload->max_context / workload->index.block_tokens);
+    struct carver counter = {0};
+    carve_workspace(&workload->index, &counter);
+    return (struct scratch_size){max_blocks * ROUND_TILES * TILE_QUERIES * sizeof(float), counter.n_bytes};
 }
 
 static float *scores_of(const struct selection *job, int tile, int row) {
@@ -127,26 +147,28 @@ static const float *round_for_product(const struct cpu *cpu, const float *values
 }
 
 static void score_page(const struct selection *job, int index, int first_block, int n_blocks,
-                       struct workspace *space) {
+                       const struct index_workspace *space) {
+    const struct index_shape *shape = &job->cpu->index;
     const struct tile *tile = &job->tiles[index];
-    const float *keys = round_for_product(job->cpu, block_key(job->layer, tile->span, first_block),
-                                          n_blocks * QSA_HEAD_SIZE, space->keys);
-    memset(space->sums, 0, (size_t)tile->n_rows * sizeof space->sums[0]);
+    const float *keys = round_for_product(job->cpu, block_key(shape, job->layer, tile->span, first_block),
+                                          n_blocks * shape->head_size, space->keys);
+    memset(space->sums, 0, (size_t)tile->n_rows * shape->n_heads * PANEL_OUTPUTS * sizeof(float));
     job->cpu->kernels->floats->product(&(struct product){
         .type = TYPE_F32,
         .weights = (const uint8_t *)keys,
-        .weight_row_bytes = QSA_HEAD_SIZE * sizeof(float),
-        .in = (const float *)space->queries,
-        .in_stride = QSA_HEAD_SIZE,
+        .weight_row_bytes = (size_t)shape->head_size * sizeof(float),
+        .in = space->queries,
+        .in_stride = shape->head_size,
         .n_outputs = n_blocks,
-        .n_rows = tile->n_rows * QSA_HEADS,
-        .n_cols = QSA_HEAD_SIZE,
-        .sums = (float *)space->sums,
+        .n_rows = tile->n_rows * shape->n_heads,
+        .n_cols = shape->head_size,
+        .sums = space->sums,
     });
+    const float *sums = space->sums;
     for (int row = 0; row < tile->n_rows; row++) {
-        float scores[PAGE_BLOCKS] = {0};
-        for (int head = 0; head < QSA_HEADS; head++)
-            for (int i = 0; i < PAGE_BLOCKS; i++) scores[i] += MAX(space->sums[row][head][i], 0);
+        float scores[MAX_PAGE_BLOCKS] = {0};
+        for (int head = 0; head < shape->n_heads; head++, sums += PANEL_OUTPUTS)
+            for (int i = 0; i < MAX_PAGE_BLOCKS; i++) scores[i] += MAX(sums[i], 0);
         memcpy(scores_of(job, index, row) + first_block, scores, (size_t)n_blocks * sizeof *scores);
     }
 }
@@ -154,18 +176,21 @@ static void score_page(const struct selection *job, int index, int first_block, 
 /* Every row of a tile is scored as far as the last one sees. */
 static void score_tile(void *context, int task, int thread) {
     const struct selection *job = context;
+    const struct index_shape *shape = &job->cpu->index;
     int index = task % job->n_tiles, first = task / job->n_tiles * TASK_BLOCKS;
     const struct tile *tile = &job->tiles[index];
-    int end = MIN(first + TASK_BLOCKS, whole_blocks(tile->position + tile->n_rows - 1));
-    struct workspace *space = thread_scratch(job->cpu, thread);
+    int end = MIN(first + TASK_BLOCKS, whole_blocks(job->cpu, tile->position + tile->n_rows - 1));
+    struct index_workspace space =
+        carve_workspace(shape, &(struct carver){.base = thread_scratch(job->cpu, thread)});
+    int width = index_query_width(shape), page_blocks = index_page_blocks(shape);
     for (int row = 0; first < end && row < tile->n_rows; row++) {
-        float *copy = space->queries[row];
-        memcpy(copy, job->queries + (size_t)(tile->first_row + row) * QSA_INPUT_WIDTH,
-               sizeof space->queries[0]);
-        round_for_product(job->cpu, copy, QUERY_WIDTH, copy);
+        float *copy = space.queries + row * width;
+        memcpy(copy, job->queries + (size_t)(tile->first_row + row) * index_input_width(shape),
+               (size_t)width * sizeof *copy);
+        round_for_product(job->cpu, copy, width, copy);
     }
-    for (int block = first; block < end; block += PAGE_BLOCKS)
-        score_page(job, index, block, MIN(PAGE_BLOCKS, end - block), space);
+    for (int block = first; block < end; block += page_blocks)
+        score_page(job, index, block, MIN(page_blocks, end - block), &space);
 }
 
 /* Scores are +0 or more, so their bits sort as they do. This finds those of the last score that is kept, a
@@ -195,10 +220,11 @@ static void select_row(void *context, int task, int thread) {
     const struct tile *tile = &job->tiles[index];
     if (in_tile >= tile->n_rows) return;
     size_t row = (size_t)tile->first_row + (size_t)in_tile;
-    int n_blocks = whole_blocks(tile->position + in_tile);
+    int n_blocks = whole_blocks(job->cpu, tile->position + in_tile);
     const float *scores = scores_of(job, index, in_tile);
     keep_best(scores, n_blocks, n_kept, job->selected + row * n_kept);
-    if (isnan(job->queries[row * QSA_INPUT_WIDTH])) job->selected[row * n_kept] = QSA_SPOILT;
+    if (isnan(job->queries[row * index_input_width(&job->cpu->index)]))
+        job->selected[row * n_kept] = QSA_SPOILT;
     if (job->scores_out)
         memcpy(job->scores_out + row * job->score_stride, scores, (size_t)n_blocks * sizeof *scores);
 }
@@ -217,11 +243,11 @@ void cpu_select_blocks(struct backend *backend, const struct index_layer *layer,
     struct selection job = {cpu, layer, queries, selected, scores, (size_t)score_stride, .n_tiles = 0};
     for (const struct span *span = cpu->batch->spans; span < cpu->batch->spans + cpu->batch->n_spans;
          span++) {
-        int n_dense = MAX(first_sparse_position(&cpu->attention) - span->position, 0);
+        int n_dense = MAX(first_sparse_position(cpu) - span->position, 0);
         for (int done = n_dense; done < span->n_rows; done += TILE_QUERIES) {
             int n_rows = MIN(TILE_QUERIES, span->n_rows - done), position = span->position + done;
             job.tiles[job.n_tiles++] = (struct tile){span, span->first_row + done, n_rows, position};
-            job.max_blocks = MAX(job.max_blocks, whole_blocks(position + n_rows - 1));
+            job.max_blocks = MAX(job.max_blocks, whole_blocks(cpu, position + n_rows - 1));
             if (job.n_tiles == ROUND_TILES) run_round(&job);
         }
     }

@@ -86,6 +86,7 @@ struct gpu {
     size_t budget;    /* bytes; 0 for all that is free */
     struct gdn_shape gdn;
     struct attention_shape attention;
+    struct index_shape index;
     struct hc_shape hc;
     struct capacity capacity;
     struct pass pass;

@@ -55,6 +55,7 @@ idem_status gpu_prepare(struct backend *backend, const struct workload *workload
     struct capacity c = gpu->capacity = plan(gpu, workload);
     gpu->gdn = workload->gdn;
     gpu->attention = workload->attention;
+    gpu->index = workload->index;
     gpu->hc = workload->hc;
     gpu->pass.host_lists = malloc(MAX(c.list_bytes, 1));
     gpu->pass.gather.numbers = calloc((size_t)MAX(c.n_pages, 1), sizeof(int32_t));

@@ -201,12 +201,13 @@ static void mix(struct trial *trial, const void *parameters) {
 }
 
 static void check_mix(struct harness *harness, enum tensor_type type, int width, int rank, int n_rows) {
-    struct mix_case c = {{.width = width, .rank = rank}, type, n_rows};
+    struct mix_case c = {{.width = width, .rank = rank, .n_streams = HC_WIDTH}, type, n_rows};
     trial_run(harness, mix, &c, "streams/mix/%s/width-%d/rank-%d", type_info(type)->name, width, rank);
 }
 
 void check_hc(struct harness *harness) {
-    static const struct hc_shape SHAPES[] = {{32, 8, 0, 0}, {160, 24, 0, 0}, {2560, 320, 0, 0}};
+    static const struct hc_shape SHAPES[] = {
+        {32, 8, 0, 0, HC_WIDTH}, {160, 24, 0, 0, HC_WIDTH}, {2560, 320, 0, 0, HC_WIDTH}};
     for (const struct hc_shape *shape = SHAPES; shape < SHAPES + COUNT_OF(SHAPES); shape++) {
         trial_run(harness, spread, shape, "streams/spread/width-%d", shape->width);
         trial_run(harness, write_back, shape, "streams/write/width-%d", shape->width);

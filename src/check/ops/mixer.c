@@ -99,7 +99,7 @@ static void call_attention(struct trial *trial, const struct mixer *mixer, const
 
 struct mixer mixer_of_attention(const struct backend *backend, struct attention_shape shape,
                                 const struct attention_layer *layer) {
-    return (struct mixer){.workload = {.attention = shape},
+    return (struct mixer){.workload = {.attention = shape, .index.block_tokens = QSA_BLOCK},
                           .layer = layer,
                           .page_bytes = backend->ops->kv_page_bytes(backend, &shape),
                           .call = call_attention,

@@ -124,17 +124,17 @@ static void run_case(struct trial *trial, const void *parameters) {
 }
 
 static const struct ple_case SMALL[] = {
-    {"chunks", {32, 8, 4, 3}, {1, {70}}, true},
-    {"batch", {160, 8, 4, 3}, {6, {30, 1, 9, 10, 3, 8}}, false},
-    {"two-taps", {64, 8, 2, 2}, {2, {20, 2}}, false},
-    {"width-2560", {2560, 320, 4, 3}, {1, {12}}, false},
+    {"chunks", {32, 8, 4, 3, HC_WIDTH}, {1, {70}}, true},
+    {"batch", {160, 8, 4, 3, HC_WIDTH}, {6, {30, 1, 9, 10, 3, 8}}, false},
+    {"two-taps", {64, 8, 2, 2, HC_WIDTH}, {2, {20, 2}}, false},
+    {"width-2560", {2560, 320, 4, 3, HC_WIDTH}, {1, {12}}, false},
 };
 
 static const struct ple_case FULL[] = {
-    {"chunks", {32, 8, 4, 3}, {2, {300, 70}}, true},
-    {"batch", {160, 8, 4, 3}, {6, {2100, 1, 9, 10, 3, 8}}, false},
-    {"two-taps", {64, 8, 2, 2}, {2, {200, 2}}, true},
-    {"width-2560", {2560, 320, 4, 3}, {3, {300, 7, 70}}, true},
+    {"chunks", {32, 8, 4, 3, HC_WIDTH}, {2, {300, 70}}, true},
+    {"batch", {160, 8, 4, 3, HC_WIDTH}, {6, {2100, 1, 9, 10, 3, 8}}, false},
+    {"two-taps", {64, 8, 2, 2, HC_WIDTH}, {2, {200, 2}}, true},
+    {"width-2560", {2560, 320, 4, 3, HC_WIDTH}, {3, {300, 7, 70}}, true},
 };
 
 void check_ple(struct harness *harness) {

@@ -6,13 +6,12 @@
 #include "check/ops/mixer.h"
 #include "check/suites.h"
 
-enum { SIZE = QSA_HEAD_SIZE, QUERY_WIDTH = QSA_HEADS * SIZE };
-
 struct index_case {
     const char *name;
     int rope_size;
     struct sequences sequences;
     bool every_chunk;
+    struct index_shape shape;
 };
 
 /* Some runs of rows are dominated by epsilon. */
@@ -32,31 +31,35 @@ struct index_judging {
  * is for a mean that cancels. */
 static void judge_head(const struct index_judging *j, int row, int head, int position, const float *in,
                        struct verdict *verdict) {
-    double want[SIZE];
+    double want[MAX_INDEX_HEAD_SIZE];
+    const struct index_shape *index = &j->mixer->workload.index;
+    int size = index->head_size;
     int half = j->shape.rope_size / 2;
-    reference_norm_and_turn(&j->shape, &j->layer, head < QSA_HEADS ? j->layer.q_norm : j->layer.k_norm,
+    reference_norm_and_turn(&j->shape, &j->layer, head < index->n_heads ? j->layer.q_norm : j->layer.k_norm,
                             position, in, want);
-    for (int i = 0; i < SIZE; i++) {
+    for (int i = 0; i < size; i++) {
         double partner = i < half ? want[i + half] : i < 2 * half ? want[i - half] : 0;
-        verdict_add(verdict, row, head * SIZE + i, want[i],
+        verdict_add(verdict, row, head * size + i, want[i],
                     2 * j->roundoff * hypot(want[i], partner) + 32 * unit_roundoff(TYPE_F32));
     }
 }
 
 static void judge_row(const void *context, int row, float *in, struct verdict *verdict) {
     const struct index_judging *j = context;
+    const struct index_shape *index = &j->mixer->workload.index;
+    int size = index->head_size, query_width = index_query_width(index);
     int position = sequences_position(&j->mixer->sequences, row);
-    rows_read(&j->mixer->in, row, 0, QUERY_WIDTH, in);
-    for (int head = 0; head < QSA_HEADS; head++)
-        judge_head(j, row, head, position, in + head * SIZE, verdict);
+    rows_read(&j->mixer->in, row, 0, query_width, in);
+    for (int head = 0; head < index->n_heads; head++)
+        judge_head(j, row, head, position, in + head * size, verdict);
     if ((position + 1) % QSA_BLOCK) return;
-    for (int i = 0; i < SIZE; i++) {
+    for (int i = 0; i < size; i++) {
         double sum = 0;
         for (int back = 0; back < QSA_BLOCK; back++)
-            sum += rows_at(&j->mixer->in, row - back, QUERY_WIDTH + i);
+            sum += rows_at(&j->mixer->in, row - back, query_width + i);
         in[i] = (float)(sum / QSA_BLOCK);
     }
-    judge_head(j, row, QSA_HEADS, position + 1 - QSA_BLOCK, in, verdict);
+    judge_head(j, row, index->n_heads, position + 1 - QSA_BLOCK, in, verdict);
 }
 
 static void call_index(struct trial *trial, const struct mixer *mixer, const struct mixer_pass *pass) {
@@ -71,7 +74,7 @@ static void call_index(struct trial *trial, const struct mixer *mixer, const str
 
 static void collect_keys(struct trial *trial, const struct mixer *mixer, const struct cells *pages,
                          const struct rows *out) {
-    size_t key_bytes = activation_row_bytes(trial->backend, SIZE);
+    size_t key_bytes = activation_row_bytes(trial->backend, mixer->workload.index.head_size);
     for (int s = 0; s < mixer->sequences.count; s++)
         for (int block = 0; block < mixer->sequences.lengths[s] / QSA_BLOCK; block++) {
             size_t end_row = (size_t)sequences_start(&mixer->sequences, s) + (size_t)(block + 1) * QSA_BLOCK;
@@ -84,12 +87,14 @@ static void run_case(struct trial *trial, const void *parameters) {
     const struct index_case *c = parameters;
     const struct backend *backend = trial->backend;
     int n_rows = sequences_start(&c->sequences, c->sequences.count);
-    size_t key_bytes = activation_row_bytes(backend, SIZE);
-    struct rows q_norm = rows_uniform(trial, SIZE, 1, 3), k_norm = rows_uniform(trial, SIZE, 0.5, 1.5);
+    int size = c->shape.head_size, query_width = index_query_width(&c->shape),
+        input_width = index_input_width(&c->shape);
+    size_t key_bytes = activation_row_bytes(backend, size);
+    struct rows q_norm = rows_uniform(trial, size, 1, 3), k_norm = rows_uniform(trial, size, 0.5, 1.5);
     struct rows rope = rows_rope(trial, sequences_longest(&c->sequences), c->rope_size);
     struct index_layer layer = {device_floats(&q_norm), device_floats(&k_norm), 1e-6f,
                                 .rope = device_floats(&rope)};
-    struct mixer mixer = {.workload = {.attention = {2, 1, 256, c->rope_size, true, 4}},
+    struct mixer mixer = {.workload = {.attention = {2, 1, 256, c->rope_size, true, 4}, .index = c->shape},
                           .layer = &layer,
                           .state_bytes = QSA_BLOCK * key_bytes,
                           .page_bytes = PAGE_TOKENS / QSA_BLOCK * key_bytes,
@@ -97,35 +102,40 @@ static void run_case(struct trial *trial, const void *parameters) {
                           .finish = collect_keys,
                           .sequences = c->sequences,
                           .out_type = backend->activation_type,
-                          .out_width = QSA_INPUT_WIDTH,
+                          .out_width = input_width,
                           .restarts = true};
-    mixer.in = rows_input(trial, backend->activation_type, n_rows, QSA_INPUT_WIDTH, shape_input, NULL);
+    mixer.in = rows_input(trial, backend->activation_type, n_rows, input_width, shape_input, NULL);
 
     struct index_judging judging = {
         &mixer,
-        {.head_size = SIZE, .rope_size = c->rope_size},
+        {.head_size = size, .rope_size = c->rope_size},
         {host_floats(&q_norm), host_floats(&k_norm), layer.epsilon, .rope = host_floats(&rope)},
         mixer_roundoff(backend)};
     struct rows whole = mixer_run_whole(trial, &mixer);
-    expect_near(trial, "whole", &whole, (struct judging){judge_row, &judging, n_rows, QUERY_WIDTH});
+    expect_near(trial, "whole", &whole, (struct judging){judge_row, &judging, n_rows, (size_t)query_width});
     mixer_expect_same(trial, &mixer, &whole, c->every_chunk);
 
-    mixer.in = rows_spoil(trial, &mixer.in, QSA_INPUT_WIDTH);
+    mixer.in = rows_spoil(trial, &mixer.in, input_width);
     struct rows queries = mixer_run_whole(trial, &mixer);
-    queries.width = QUERY_WIDTH;
+    queries.width = query_width;
     expect_spoilt(trial, "with inputs that are not finite", &queries, &whole, 0);
 }
 
 static const struct index_case SMALL[] = {
-    {"chunks", 64, {1, {135}}, true},
-    {"batch", 64, {6, {70, 1, 4, 3, 64, 13}}, false},
-    {"rope-128", 128, {1, {30}}, false},
+    {"chunks", 64, {1, {135}}, true, {4, 128, QSA_BLOCK}},
+    {"batch", 64, {6, {70, 1, 4, 3, 64, 13}}, false, {4, 128, QSA_BLOCK}},
+    {"rope-128", 128, {1, {30}}, false, {4, 128, QSA_BLOCK}},
+    {"3-heads", 64, {2, {21, 6}}, false, {3, 128, QSA_BLOCK}},
+    {"16-heads-of-256", 256, {2, {21, 6}}, false, {16, 256, QSA_BLOCK}},
 };
 
 static const struct index_case FULL[] = {
-    {"chunks", 64, {2, {1100, 135}}, true},
-    {"batch", 64, {6, {4200, 1, 4, 3, 64, 129}}, false},
-    {"rope-128", 128, {1, {300}}, false},
+    {"chunks", 64, {2, {1100, 135}}, true, {4, 128, QSA_BLOCK}},
+    {"batch", 64, {6, {4200, 1, 4, 3, 64, 129}}, false, {4, 128, QSA_BLOCK}},
+    {"rope-128", 128, {1, {300}}, false, {4, 128, QSA_BLOCK}},
+    {"3-heads", 64, {2, {300, 6}}, true, {3, 128, QSA_BLOCK}},
+    {"4-heads-of-256", 64, {2, {300, 6}}, true, {4, 256, QSA_BLOCK}},
+    {"16-heads-of-256", 256, {2, {300, 6}}, true, {16, 256, QSA_BLOCK}},
 };
 
 void check_index(struct harness *harness) {

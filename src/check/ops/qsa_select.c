@@ -11,9 +11,9 @@
 #include "check/suites.h"
 
 enum {
-    SIZE = QSA_HEAD_SIZE,
-    NAIVE_ROWS = 64,        /* of one matmul */
-    SMALL_SAMPLE = 1 << 12, /* scores that are compared with f64 */
+    MAX_INPUT_WIDTH = 17 * 256, /* of the shapes below */
+    NAIVE_ROWS = 64,            /* of one matmul */
+    SMALL_SAMPLE = 1 << 12,     /* scores that are compared with f64 */
     FULL_SAMPLE = 1 << 17,
     WINNING_BYTE = 0x7B /* a large number in every float type: as a stale key it is chosen if it is read */
 };
@@ -44,6 +44,11 @@ struct select_case {
     enum select_data data;
 };
 
+struct shaped_case {
+    const struct select_case *c;
+    struct index_shape shape;
+};
+
 /* A run's outputs, or what they should be. */
 struct selection {
     struct rows lists, scores;
@@ -51,6 +56,7 @@ struct selection {
 
 struct scoring {
     const struct select_case *c;
+    struct index_shape shape;
     enum tensor_type operand;
     bool is_exact;
     struct sequences spans;  /* of the queries */
@@ -72,6 +78,7 @@ static float widened(const struct scoring *s, int row, int i, float noise) {
 static float rising(int block, int i) { return i < 3 ? ldexpf((float)(block >> 6 * i & 63), 6 * i - 6) : 0; }
 
 static float key_value(const struct scoring *s, int block, int i, const float *noise) {
+    int size = s->shape.head_size;
     switch (s->c->data) {
     case DATA_INTEGERS: return roundf(2 * noise[i]);
     case DATA_EQUAL: return random_normal(0, (uint64_t)i);
@@ -83,20 +90,21 @@ static float key_value(const struct scoring *s, int block, int i, const float *n
         return block % 97 == 96 ? noise[i] : block % 3 == 0 ? -1.0f : block % 3 == 1 ? -0.0f : 0.0f;
     case DATA_WIDE: return widened(s, block, i, noise[i]);
     case DATA_CANCELLING:
-        return i % 61 == 60 ? noise[i] : (i < SIZE / 2 ? 1000.0f : -1000.0f) * noise[i % (SIZE / 2)];
+        return i % 61 == 60 ? noise[i] : (i < size / 2 ? 1000.0f : -1000.0f) * noise[i % (size / 2)];
     default: return noise[i];
     }
 }
 
 static float query_value(const struct scoring *s, int row, int i, const float *noise) {
+    int size = s->shape.head_size;
     switch (s->c->data) {
     case DATA_INTEGERS: return roundf(2 * noise[i]);
     case DATA_NEAR_TIES:
     case DATA_ZEROS: return fabsf(noise[i]);
     case DATA_RISING:
-    case DATA_PEAKS: return i % SIZE < 3 ? 1 : noise[i];
+    case DATA_PEAKS: return i % size < 3 ? 1 : noise[i];
     case DATA_WIDE: return widened(s, -row - 1, i, noise[i]);
-    case DATA_CANCELLING: return i % SIZE % (SIZE / 2) >= 57 ? 0 : noise[i - i % SIZE + i % (SIZE / 2)];
+    case DATA_CANCELLING: return i % size % (size / 2) >= 57 ? 0 : noise[i - i % size + i % (size / 2)];
     case DATA_NOT_FINITE: return i == 0 && row % 11 == 5 ? NAN : noise[i];
     default: return noise[i];
     }
@@ -105,11 +113,12 @@ static float query_value(const struct scoring *s, int row, int i, const float *n
 /* Values are exact as operands, so that matmul does not round them again. A query row's raw key is NaN. */
 static void shape_values(const void *context, int row, int width, float *values) {
     const struct scoring *s = context;
-    float noise[QSA_INPUT_WIDTH];
+    float noise[MAX_INPUT_WIDTH];
     memcpy(noise, values, (size_t)width * sizeof *values);
     for (int i = 0; i < width; i++) {
-        float value = width == SIZE ? key_value(s, row, i, noise) : query_value(s, row, i, noise);
-        values[i] = i < QSA_HEADS * SIZE ? round_to_type(s->operand, value) : NAN;
+        float value =
+            width == s->shape.head_size ? key_value(s, row, i, noise) : query_value(s, row, i, noise);
+        values[i] = i < index_query_width(&s->shape) ? round_to_type(s->operand, value) : NAN;
     }
 }
 
@@ -171,12 +180,13 @@ static void rank_row(void *context, int index, int thread) {
     int row = job->first_row + index, n_kept = job->s->c->n_kept, stride = row_stride(job->products.width);
     struct query q = query_at(job->s, row);
     if (!q.n_scores) return;
-    const float *products = host_floats(&job->products) + (size_t)index * QSA_HEADS * (size_t)stride;
+    int n_heads = job->s->shape.n_heads;
+    const float *products = host_floats(&job->products) + (size_t)index * n_heads * (size_t)stride;
     float *scores = (float *)(want->scores.host + (size_t)row * want->scores.row_bytes);
     struct ranked *ranks = job->scratch + (size_t)thread * (size_t)stride;
     for (int block = 0; block < q.n_scores; block++) {
         float score = 0;
-        for (int head = 0; head < QSA_HEADS; head++)
+        for (int head = 0; head < n_heads; head++)
             if (products[head * stride + block] > 0) score += products[head * stride + block];
         scores[block] = score;
         ranks[block] = (struct ranked){score, block};
@@ -190,23 +200,24 @@ static void select_naively(struct trial *trial, const struct scoring *s, int seq
     struct backend *backend = trial->backend;
     int n_blocks = s->blocks.lengths[sequence], end = sequences_start(&s->spans, sequence + 1);
     if (n_blocks <= s->c->n_kept) return;
+    int size = s->shape.head_size, n_heads = s->shape.n_heads;
     const struct holding *mark = trial->holdings;
     struct rows keys = rows_slice(&s->keys, sequences_start(&s->blocks, sequence), n_blocks);
-    struct matrix_spec spec = {.parts = {{keys.type, n_blocks, SIZE, .data = keys.host}}, .n_parts = 1};
+    struct matrix_spec spec = {.parts = {{keys.type, n_blocks, size, .data = keys.host}}, .n_parts = 1};
     trial_prepare(trial,
-                  (struct workload){.max_rows = NAIVE_ROWS * QSA_HEADS, .matrices = &spec, .n_matrices = 1});
+                  (struct workload){.max_rows = NAIVE_ROWS * n_heads, .matrices = &spec, .n_matrices = 1});
     struct matrix *matrix = trial_matrix(trial, &spec);
-    struct rows heads = rows_open(trial, keys.type, NAIVE_ROWS * QSA_HEADS, SIZE, NAN_BYTE);
+    struct rows heads = rows_open(trial, keys.type, NAIVE_ROWS * n_heads, size, NAN_BYTE);
     struct ranking job = {s, sequences_start(&s->spans, sequence), .scratch = NULL};
     job.products = rows_open(trial, TYPE_F32, heads.n_rows, n_blocks, GUARD_BYTE);
     job.scratch = trial_host(trial, (size_t)pool_size(backend->pool),
                              (size_t)row_stride(n_blocks) * sizeof *job.scratch);
-    for (size_t n_bytes = QSA_HEADS * heads.row_bytes; job.first_row < end; job.first_row += NAIVE_ROWS) {
+    for (size_t n_bytes = n_heads * heads.row_bytes; job.first_row < end; job.first_row += NAIVE_ROWS) {
         int n_rows = MIN(NAIVE_ROWS, end - job.first_row);
         for (int i = 0; i < n_rows; i++)
             backend->ops->copy(backend, heads.device + (size_t)i * n_bytes,
                                rows_slice(&s->queries, job.first_row + i, 1).device, n_bytes);
-        job.products.n_rows = n_rows * QSA_HEADS;
+        job.products.n_rows = n_rows * n_heads;
         backend->ops->matmul(backend, matrix, heads.device, job.products.n_rows, job.products.device, true);
         rows_fetch(trial, &job.products);
         pool_run(backend->pool, rank_row, &job, n_rows);
@@ -214,24 +225,25 @@ static void select_naively(struct trial *trial, const struct scoring *s, int seq
     trial_release(trial, mark);
 }
 
-/* ReLU does not enlarge a head's error, and the sum of the heads rounds three times. */
+/* ReLU does not enlarge a head's error, and the sum of the heads rounds once for each but the first. */
 static void judge_scores(const void *context, int row, float *scratch, struct verdict *verdict) {
     const struct scoring *s = context;
     struct query q = query_at(s, row);
-    float *query = scratch, *key = query + QSA_HEADS * SIZE;
-    rows_read(&s->queries, row, 0, QSA_HEADS * SIZE, query);
+    int size = s->shape.head_size, n_heads = s->shape.n_heads;
+    float *query = scratch, *key = query + n_heads * size;
+    rows_read(&s->queries, row, 0, n_heads * size, query);
     for (int block = q.n_scores - 1 - row % s->step; block >= 0; block -= s->step) {
-        rows_read(&s->keys, sequences_start(&s->blocks, q.sequence) + block, 0, SIZE, key);
+        rows_read(&s->keys, sequences_start(&s->blocks, q.sequence) + block, 0, size, key);
         double want = 0, error = 0;
-        for (int head = 0; head < QSA_HEADS; head++) {
-            struct estimate sum = reference_dot(query + head * SIZE, key, SIZE);
+        for (int head = 0; head < n_heads; head++) {
+            struct estimate sum = reference_dot(query + head * size, key, size);
             want += fmax(sum.value, 0);
-            error += summing_error(SIZE, sum.scale);
+            error += summing_error(size, sum.scale);
         }
         if (s->is_exact)
             verdict_add_exact(verdict, row, block, want);
         else
-            verdict_add(verdict, row, block, want, error + 3 * rounding_error(TYPE_F32, want));
+            verdict_add(verdict, row, block, want, error + (n_heads - 1) * rounding_error(TYPE_F32, want));
     }
 }
 
@@ -296,18 +308,23 @@ static void expect_rows(struct trial *trial, const struct scoring *s, int first_
     const struct holding *mark = trial->holdings;
     struct selection got = run_rows(trial, s, first_row, n_rows, with_scores);
     if (with_scores && n_rows == s->queries.n_rows && s->c->data != DATA_NOT_FINITE)
-        expect_near(trial, "scores", &got.scores, (struct judging){judge_scores, s, n_rows, QSA_INPUT_WIDTH});
+        expect_near(trial, "scores", &got.scores,
+                    (struct judging){judge_scores, s, n_rows, (size_t)index_input_width(&s->shape)});
     for (int i = 0; i < n_rows; i++) expect_row(trial, s, &got, first_row, i);
     trial_release(trial, mark);
 }
 
 static void run_case(struct trial *trial, const void *parameters) {
     static const int FEWER[] = {1, 6, 64, 256};
-    const struct select_case *c = parameters;
+    const struct shaped_case *shaped = parameters;
+    const struct select_case *c = shaped->c;
     enum tensor_type type = trial->backend->activation_type;
     int count = c->contexts.count;
-    struct scoring s = {
-        .c = c, .operand = operand_type(trial->backend), .spans.count = count, .blocks.count = count};
+    struct scoring s = {.c = c,
+                        .shape = shaped->shape,
+                        .operand = operand_type(trial->backend),
+                        .spans.count = count,
+                        .blocks.count = count};
     s.is_exact = c->data == DATA_INTEGERS && !trial->backend->has_inexact_sums;
     for (int i = 0; i < count; i++) {
         s.spans.lengths[i] = c->n_queries[i];
@@ -315,11 +332,11 @@ static void run_case(struct trial *trial, const void *parameters) {
     }
     int n_rows = sequences_start(&s.spans, count), n_blocks = sequences_longest(&s.blocks);
     s.step = 1 + (int)((double)n_rows * n_blocks / (trial->full ? FULL_SAMPLE : SMALL_SAMPLE));
-    s.queries = rows_input(trial, type, n_rows, QSA_INPUT_WIDTH, shape_values, &s);
-    s.keys = rows_input(trial, type, sequences_start(&s.blocks, count), SIZE, shape_values, &s);
+    s.queries = rows_input(trial, type, n_rows, index_input_width(&s.shape), shape_values, &s);
+    s.keys = rows_input(trial, type, sequences_start(&s.blocks, count), s.shape.head_size, shape_values, &s);
     if (c->data == DATA_NOT_FINITE) {
-        s.queries = rows_spoil(trial, &s.queries, QSA_HEADS * SIZE);
-        s.keys = rows_spoil(trial, &s.keys, SIZE);
+        s.queries = rows_spoil(trial, &s.queries, index_query_width(&s.shape));
+        s.keys = rows_spoil(trial, &s.keys, s.shape.head_size);
     }
     fill_pages(trial, &s);
     s.want.lists = rows_of_lists(trial, n_rows, c->n_kept);
@@ -330,7 +347,8 @@ static void run_case(struct trial *trial, const void *parameters) {
     trial_prepare(trial, (struct workload){.max_rows = n_rows,
                                            .max_spans = count,
                                            .max_context = sequences_longest(&c->contexts),
-                                           .attention = {2, 1, 256, 64, true, c->n_kept}});
+                                           .attention = {2, 1, 256, 64, true, c->n_kept},
+                                           .index = s.shape});
     expect_rows(trial, &s, 0, n_rows, true);
     expect_rows(trial, &s, 0, n_rows, false);
     for (size_t i = 0; i < COUNT_OF(FEWER) && FEWER[i] < n_rows; i++)
@@ -359,14 +377,28 @@ static const struct select_case FULL[] = {
 };
 
 static void check_case(struct harness *harness, const struct select_case *c) {
-    trial_run(harness, run_case, c, "qsa/select/kept-%d/%s-%d/%s", c->n_kept,
-              c->contexts.count > 1 ? "batch" : "context", c->contexts.lengths[0], DATA_NAMES[c->data]);
+    trial_run(harness, run_case, &(struct shaped_case){c, {QSA_HEADS, QSA_HEAD_SIZE, QSA_BLOCK}},
+              "qsa/select/kept-%d/%s-%d/%s", c->n_kept, c->contexts.count > 1 ? "batch" : "context",
+              c->contexts.lengths[0], DATA_NAMES[c->data]);
+}
+
+/* Qwen4's indexers, and one with an odd number of heads. */
+static void check_other_shapes(struct harness *harness) {
+    static const struct index_shape SHAPES[] = {
+        {4, 256, QSA_BLOCK}, {16, 256, QSA_BLOCK}, {3, 128, QSA_BLOCK}};
+    static const struct select_case SMALL_BATCH = {4, {2, {563, 64}}, {5, 50}, DATA_PLAIN};
+    static const struct select_case FULL_BATCH = {512, {2, {40003, 2500}}, {19, 600}, DATA_PLAIN};
+    for (const struct index_shape *shape = SHAPES; shape < SHAPES + COUNT_OF(SHAPES); shape++)
+        trial_run(harness, run_case,
+                  &(struct shaped_case){harness->full ? &FULL_BATCH : &SMALL_BATCH, *shape},
+                  "qsa/select/%d-heads-of-%d", shape->n_heads, shape->head_size);
 }
 
 void check_select_blocks(struct harness *harness) {
     const struct select_case *cases = harness->full ? FULL : SMALL;
     size_t n_cases = harness->full ? COUNT_OF(FULL) : COUNT_OF(SMALL);
     for (size_t i = 0; i < n_cases; i++) check_case(harness, &cases[i]);
+    check_other_shapes(harness);
     for (enum select_data data = DATA_PLAIN + 1; data < N_DATA; data++) {
         check_case(harness, &(struct select_case){20, {2, {2999, 333}}, {9, 10}, data});
         if (harness->full)

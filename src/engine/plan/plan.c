@@ -50,7 +50,14 @@ idem_status plan_open_backend(const idem_model *model, const idem_engine_options
     TRY(check_range("the chunk", options->chunk, MAX_CHUNK, err));
     TRY(check_range("the number of sequences", options->max_sequences, MAX_SEQUENCES, err));
     TRY(check_range("the number of threads", options->n_threads, POOL_MAX_THREADS, err));
-    return backend_open(options, model->weight_type, out, err);
+    TRY(backend_open(options, model->weight_type, out, err));
+    const struct model_config *config = &model->config;
+    idem_status status = backend_check_shapes(*out, &config->attention, &config->index, &config->hc, err);
+    if (status != IDEM_OK) {
+        backend_close(*out);
+        *out = NULL;
+    }
+    return status;
 }
 
 /* A pass cannot hold more rows than the pages hold tokens, and every sequence needs a page. */

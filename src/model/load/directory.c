@@ -31,6 +31,7 @@ static const struct fixed_field FIXED_FIELDS[] = {
     {"logit_scale", 1, "a scale on the logits"},
     {"rope_interleaved", 0, "rope on neighbouring values"},
     {"decoder_sparse_step", 1, "dense layers among those with experts"},
+    {"indexer_kv_heads", 1, "an indexer with several keys"},
     {"linear_conv_kernel_dim", GDN_CONV_TAPS, "a convolution of other than 4 taps"},
     {"linear_key_head_dim", GDN_HEAD_SIZE, "a linear-attention head size other than 128"},
     {"linear_value_head_dim", GDN_HEAD_SIZE, "a linear-attention head size other than 128"},
@@ -53,14 +54,6 @@ static const struct {
     {"transform_config", "weights that are stored after a rotation"},
     {"transformers_weights", "a file of weights under another name"},
     {"auto_map", "Python code of the model's own"},
-};
-
-static const struct fixed_field FIXED_NEXT_FIELDS[] = {
-    {"hc_count", HC_WIDTH, "other than 4 residual streams"},
-    {"indexer_n_heads", QSA_HEADS, "an indexer of other than 4 heads"},
-    {"indexer_kv_heads", 1, "an indexer with several keys"},
-    {"indexer_head_dim", QSA_HEAD_SIZE, "an indexer head size other than 128"},
-    {"indexer_compress_ratio", QSA_BLOCK, "indexer blocks of other than 4 tokens"},
 };
 
 static const struct fixed_field FIXED_YARN_FIELDS[] = {
@@ -339,8 +332,13 @@ static idem_status read_gdn_gate(const struct config_fields *text, const struct 
 static idem_status read_qwen4(const struct config_fields *text, const struct architecture *architecture,
                               idem_model *model) {
     const struct config_defaults *defaults = &architecture->defaults;
+    struct index_shape *index = &model->config.index;
     int budget;
-    TRY(check_fixed(text, FIXED_NEXT_FIELDS, COUNT_OF(FIXED_NEXT_FIELDS)));
+    TRY(get_size(text, "indexer_n_heads", defaults->n_index_heads, MAX_INDEX_HEADS, &index->n_heads));
+    TRY(get_size(text, "indexer_head_dim", defaults->index_head_size, MAX_INDEX_HEAD_SIZE,
+                 &index->head_size));
+    TRY(get_size(text, "indexer_compress_ratio", 4, MAX_WIDTH, &index->block_tokens));
+    TRY(get_size(text, "hc_count", 4, MAX_STREAMS, &model->config.hc.n_streams));
     TRY(get_size(text, "hc_lowrank", 320, MAX_WIDTH, &model->config.hc.rank));
     TRY(get_size(text, "indexer_budget", defaults->attention_budget ? defaults->attention_budget : REQUIRED,
                  MAX_CONTEXT, &budget));

@@ -208,22 +208,36 @@ static idem_status read_layers(const struct model_keys *keys, idem_model *model)
     return read_gdn(keys, &model->config.gdn);
 }
 
-/* With some versions of transformers, llama.cpp's converter writes a ratio of 0 for every layer. The layers
- * have their indexers all the same, or those tensors will be missed, and Flash-Next's ratio is 4. */
-static idem_status read_indexer(const struct model_keys *keys, idem_model *model) {
-    static const char RATIOS[] = "attention.compress_ratios";
-    int64_t ratios[MAX_LAYERS] = {QSA_BLOCK};
-    bool is_list;
-    int budget;
-    TRY(get_per_layer(keys, RATIOS, model->config.n_layers, ratios, &is_list));
+/* With some versions of transformers, llama.cpp's converter writes 0 for every layer, though each attention
+ * layer has its indexer. The ratio is then Flash-Next's. */
+static idem_status read_compress_ratio(const struct model_keys *keys, idem_model *model) {
+    static const char KEY[] = "attention.compress_ratios";
+    int64_t ratios[MAX_LAYERS] = {0}, ratio = 0;
+    bool is_list, is_first = true;
+    TRY(get_per_layer(keys, KEY, model->config.n_layers, ratios, &is_list));
     for (int i = 0; i < model->config.n_layers; i++) {
-        int64_t ratio = ratios[is_list ? i : 0];
-        if (model->layers[i].kind == MIXER_ATTENTION && ratio != QSA_BLOCK && ratio != 0)
+        if (model->layers[i].kind != MIXER_ATTENTION) continue;
+        if (!is_first && ratios[is_list ? i : 0] != ratio)
             return FAIL(keys->err, IDEM_ERR_UNSUPPORTED,
-                        "%s: key '%s.%s' is %" PRId64
-                        " for layer %d; idem runs indexer blocks of %d tokens only",
-                        keys->path, keys->prefix, RATIOS, ratio, i, QSA_BLOCK);
+                        "%s: key '%s.%s' must give every attention layer the same ratio", keys->path,
+                        keys->prefix, KEY);
+        ratio = ratios[is_list ? i : 0];
+        is_first = false;
     }
+    TRY(check_range(keys, KEY, ratio, 0, PAGE_TOKENS));
+    model->config.index.block_tokens = ratio ? (int)ratio : 4;
+    return IDEM_OK;
+}
+
+static idem_status read_indexer(const struct model_keys *keys, idem_model *model) {
+    const struct config_defaults *defaults = &keys->loader->architecture->defaults;
+    struct index_shape *index = &model->config.index;
+    int budget;
+    TRY(get_size(keys, "attention.indexer.head_count", defaults->n_index_heads, MAX_INDEX_HEADS,
+                 &index->n_heads));
+    TRY(get_size(keys, "attention.indexer.key_length", defaults->index_head_size, MAX_INDEX_HEAD_SIZE,
+                 &index->head_size));
+    TRY(read_compress_ratio(keys, model));
     TRY(get_size(keys, "attention.indexer.top_k", REQUIRED, MAX_CONTEXT, &budget));
     return model_set_budget(model, keys->path, budget, keys->err);
 }
@@ -283,6 +297,7 @@ static idem_status read_ngrams(const struct model_keys *keys, idem_model *model)
 
 static idem_status read_flash_next(const struct model_keys *keys, idem_model *model) {
     model->config.gdn.sigmoid_gate = true;
+    TRY(get_size(keys, "hyper_connection.count", 4, MAX_STREAMS, &model->config.hc.n_streams));
     TRY(get_size(keys, "hyper_connection.low_rank", REQUIRED, MAX_WIDTH, &model->config.hc.rank));
     TRY(read_indexer(keys, model));
     return read_ngrams(keys, model);

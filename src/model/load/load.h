@@ -37,7 +37,7 @@ static inline idem_status loader_pool(struct loader *loader, idem_error *err) {
 idem_status model_add_layers(idem_model *model, int interval, idem_error *err);
 /* Gives a layer, which counts from 0 and may be out of range, an empty n-gram table. */
 idem_status model_add_ngrams(idem_model *model, const char *source, int64_t layer, idem_error *err);
-/* Makes attention sparse, with a budget of at least one token. */
+/* Makes attention sparse, with a budget of at least one token. config.index comes first. */
 idem_status model_set_budget(idem_model *model, const char *source, int n_tokens, idem_error *err);
 /* Applies YaRN to config.max_context, and refuses what the back ends cannot run. rope.original_context is 0
  * if the source states none. `source` starts the messages. */

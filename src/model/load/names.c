@@ -116,13 +116,13 @@ static struct weight_location *add_fusions(struct weight_location *end, const st
          {{ROLE_EXPERT_GATE, expert_size}, {ROLE_EXPERT_UP, expert_size}}},
         {NULL,
          "hc_attn_down_inject.weight",
-         {{ROLE_MIXER_HC_DOWN, config->hc.rank}, {ROLE_MIXER_HC_INJECT, HC_WIDTH}}},
+         {{ROLE_MIXER_HC_DOWN, config->hc.rank}, {ROLE_MIXER_HC_INJECT, config->hc.n_streams}}},
         {NULL,
          "hc_ffn_down_inject.weight",
-         {{ROLE_FFN_HC_DOWN, config->hc.rank}, {ROLE_FFN_HC_INJECT, HC_WIDTH}}},
+         {{ROLE_FFN_HC_DOWN, config->hc.rank}, {ROLE_FFN_HC_INJECT, config->hc.n_streams}}},
         {"self_attn.indexer.index_qk_proj.weight",
          NULL,
-         {{ROLE_INDEX_Q, QSA_HEADS * QSA_HEAD_SIZE}, {ROLE_INDEX_K, QSA_HEAD_SIZE}}},
+         {{ROLE_INDEX_Q, index_query_width(&config->index)}, {ROLE_INDEX_K, config->index.head_size}}},
     };
     for (const struct fusion *fusion = fusions; fusion < fusions + COUNT_OF(fusions); fusion++) {
         int n_rows;

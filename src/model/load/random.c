@@ -228,7 +228,8 @@ static void configure(const struct random_shape *sizes, struct loader *loader) {
     if (!sizes->next) return;
     config->gdn.sigmoid_gate = true;
     config->attention.n_kept_blocks = sizes->next->budget / QSA_BLOCK;
-    config->hc = (struct hc_shape){.rank = sizes->next->rank, .ple_taps = PLE_TAPS};
+    config->index = (struct index_shape){QSA_HEADS, QSA_HEAD_SIZE, QSA_BLOCK};
+    config->hc = (struct hc_shape){.rank = sizes->next->rank, .ple_taps = PLE_TAPS, .n_streams = HC_WIDTH};
     config->ngrams = sizes->next->ngrams;
 }
 

@@ -169,6 +169,8 @@ PUBLISHED = {
     "35B-A3B": ("qwen3_5_moe_text", sizes(40, 2048, 16, 2, 32, 512, 256, 8), 1),
     "122B-A10B": ("qwen3_5_moe_text", sizes(48, 3072, 32, 2, 64, 1024, 256, 8), 2),
     "397B-A17B": ("qwen3_5_moe_text", sizes(60, 4096, 32, 2, 64, 1024, 512, 10), 8),
+    "qwen4-35B-A3B": ("qwen4_moe_text", sizes(40, 2048, 16, 2, 32, 512, 256, 8) | {"hc_lowrank": 256}, 1),
+    "qwen4": ("qwen4_text", sizes(40, 2048, 16, 2, 32, 12288), 1),
 }
 
 
@@ -182,5 +184,5 @@ def test_published_sizes_plan(tmp_path, name):
     found, weight_bytes, context = plan_on_cards(tmp_path, n_cards)
     (tmp_path / "model.safetensors").unlink()  # its size would alarm whatever copies the temporary folders
     assert found == n_parameters
-    assert 2 * n_parameters <= weight_bytes <= 2.02 * n_parameters
+    assert 2 * n_parameters <= weight_bytes <= 2.05 * n_parameters  # a card pads matrices to whole tiles
     assert context == 262144

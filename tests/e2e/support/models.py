@@ -1,6 +1,6 @@
 """Small random models: written by transformers, converted to GGUF, and scored by transformers in f32.
 
-The `models` fixture of conftest.py gives one shared Model for each name in FAMILIES and SPARSE_FAMILIES.
+The `models` fixture of conftest.py gives one shared Model for each name in the three tables of families.
 Importing this module does not import torch.
 """
 
@@ -71,7 +71,17 @@ SPARSE_FAMILIES = {
         "indexer_compress_ratio": 4,
     },
 }
-HYBRIDS = ["qwen3_5", *SPARSE_FAMILIES]
+# Their indexers are transformers' defaults: 4 heads of 256, and 16 of them. llama.cpp has no layout for them.
+QWEN4_FAMILIES = {
+    "qwen4_moe": {
+        key: value
+        for key, value in SPARSE_FAMILIES["qwen4_exp"].items()
+        if not key.startswith(("indexer", "output_gate"))
+    }
+    | {"indexer_budget": 16},
+    "qwen4": FAMILIES["qwen3_5"] | {"hc_lowrank": 32, "indexer_budget": 16},
+}
+HYBRIDS = ["qwen3_5", *SPARSE_FAMILIES, *QWEN4_FAMILIES]
 PRE_TOKENIZERS = dict.fromkeys(HYBRIDS, "qwen35") | {"qwen3": "qwen2", "llama": "smollm"}
 GGUF_NAMES = {
     "embed_tokens": "token_embd",
@@ -222,7 +232,7 @@ class Model:
             **COMMON,
             "bos_token_id": None,
             "eos_token_id": None,
-            **(FAMILIES | SPARSE_FAMILIES)[family],
+            **(FAMILIES | SPARSE_FAMILIES | QWEN4_FAMILIES)[family],
             **overrides,
         }
         self.tokenizer = vocabulary.train(PRE_TOKENIZERS[family])
@@ -280,7 +290,9 @@ class Model:
                 parts = np.split(tensors.pop(name), 2, axis=1)
                 tensors[name.replace("gate_up", "gate")], tensors[name.replace("gate_up", "up")] = parts
             if "indexer.qk_proj" in name:
-                parts = np.split(tensors.pop(name), [512])
+                parts = np.split(
+                    tensors.pop(name), [self.config.indexer_n_heads * self.config.indexer_head_dim]
+                )
                 tensors[name.replace("qk_", "q_")], tensors[name.replace("qk_", "k_")] = parts
         architecture = self.family.replace("_", "")
         return Gguf(architecture, self._gguf_keys(), tensors, self.tokenizer, PRE_TOKENIZERS[self.family])

@@ -104,8 +104,8 @@ struct float_kernels {
     float (*sigmoid)(float x);
     /* out = silu(x * scale). out may be x. */
     void (*scaled_silu)(const float *x, float scale, int width, float *out);
-    /* One chain of fmaf(sigmoid(gate), value, sum) over the streams, from zero, times 1 / HC_WIDTH. */
-    void (*hc_mix)(const float *gates, const float *values, int width, float *out);
+    /* One chain of fmaf(sigmoid(gate), value, sum) over the streams, from zero, times 1 / n_streams. */
+    void (*hc_mix)(const float *gates, const float *values, int width, int n_streams, float *out);
     /* out = silu(gate) * up */
     void (*swiglu)(const float *gate, const float *up, int width, float *out);
     /* x *= sigmoid(gate) */

@@ -46,12 +46,12 @@ KERNEL void scaled_silu(const float *x, float scale, int width, float *out) {
         vec_store(out + i, vec_silu(vec_mul(vec_load(x + i), vec_splat(scale))));
 }
 
-KERNEL void hc_mix(const float *gates, const float *values, int width, float *out) {
+KERNEL void hc_mix(const float *gates, const float *values, int width, int n_streams, float *out) {
     for (int i = 0; i < width; i += LANES) {
         vec sum = vec_splat(0);
-        for (int at = i; at < HC_WIDTH * width; at += width)
+        for (int at = i; at < n_streams * width; at += width)
             sum = vec_fma(vec_sigmoid(vec_load(gates + at)), vec_load(values + at), sum);
-        vec_store(out + i, vec_mul(sum, vec_splat(1.0f / HC_WIDTH)));
+        vec_store(out + i, vec_mul(sum, vec_splat(1.0f / (float)n_streams)));
     }
 }
 

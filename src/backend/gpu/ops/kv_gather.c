@@ -3,9 +3,9 @@
 #include "args/qsa.h"
 #include "backend/gpu/internal.h"
 
-enum { KEY_PAGE_BYTES = QSA_PAGE_BLOCKS * QSA_HEAD_SIZE * sizeof(h16) };
+enum { KEY_PART_BYTES = QSA_PAGE_BLOCKS * QSA_HEAD_SIZE * sizeof(h16) }; /* a page of keys is one or two */
 
-_Static_assert(KEY_PAGE_BYTES == GATHER_THREADS * 16, "gather_keys gives a thread 16 bytes");
+_Static_assert(KEY_PART_BYTES == GATHER_THREADS * 16, "gather_keys gives a thread 16 bytes");
 _Static_assert(GATHER_BLOCKS *QSA_BLOCK *SPARSE_HEAD_SIZE == GATHER_THREADS * 32,
                "gather_blocks gives it four runs");
 
@@ -134,12 +134,14 @@ void gpu_gather_pages(struct gpu *gpu, const struct attention_layer *layer) {
 void gpu_gather_keys(struct gpu *gpu, const struct index_layer *layer, struct select_args *select) {
     if (!gpu->pass.gather.meets_mapped) return;
     struct gather_args args = arguments(gpu, layer->keys, layer->mapped_keys, layer->page_bytes);
+    args.n_parts = gpu->index.head_size / QSA_HEAD_SIZE;
     backend_mark(&gpu->base, "kv gather");
-    struct launch launch = {"kv_gather:gather_keys", gpu->pass.gather.n_live, .threads = GATHER_THREADS};
+    struct launch launch = {"kv_gather:gather_keys", gpu->pass.gather.n_live, args.n_parts,
+                            .threads = GATHER_THREADS};
     card_launch(&gpu->card, launch, &args);
     select->batch = args.batch;
     select->keys = gpu->scratch;
-    select->page_bytes = KEY_PAGE_BYTES;
+    select->page_bytes = (size_t)args.n_parts * KEY_PART_BYTES;
 }
 
 struct page_memory gpu_page_memory(const struct gpu *gpu, void *pages, void *mapped, size_t page_bytes) {

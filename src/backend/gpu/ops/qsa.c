@@ -50,6 +50,8 @@ void gpu_index(struct backend *backend, const struct index_layer *layer, void *i
                               gpu_page_memory(gpu, layer->keys, layer->mapped_keys, layer->page_bytes),
                               layer->states,
                               layer->slot_bytes,
+                              gpu->index.n_heads,
+                              gpu->index.head_size,
                               gpu->attention.rope_size,
                               layer->epsilon};
     struct launch launch = {"qsa_index:index_rows", CEIL_DIV(args.batch.n_rows, INDEX_THREADS / WAVE),
@@ -91,6 +93,18 @@ static void copy_scores(struct gpu *gpu, const struct select_args *args, int end
     }
 }
 
+struct scorer {
+    const char *kernel;
+    int n_pages; /* of a block */
+};
+
+static struct scorer choose_scorer(const struct index_shape *shape) {
+    if (shape->head_size != QSA_HEAD_SIZE)
+        return (struct scorer){"qsa_scores:score_by_head_256", SCORE_WAVES};
+    if (shape->n_heads != QSA_HEADS) return (struct scorer){"qsa_scores:score_by_head_128", SCORE_WAVES};
+    return (struct scorer){"qsa_scores:score_blocks", SCORE_PAGES};
+}
+
 void gpu_select_blocks(struct backend *backend, const struct index_layer *layer, const void *queries,
                        int32_t *selected, float *scores, int score_stride) {
     struct gpu *gpu = gpu_of(backend);
@@ -100,7 +114,10 @@ void gpu_select_blocks(struct backend *backend, const struct index_layer *layer,
                                .page_bytes = layer->page_bytes,
                                .scores = (float *)(gpu->scratch + gpu->capacity.gathered_bytes),
                                .selected = selected,
+                               .n_heads = gpu->index.n_heads,
+                               .head_size = gpu->index.head_size,
                                .n_kept = gpu->attention.n_kept_blocks};
+    struct scorer scorer = choose_scorer(&gpu->index);
     gpu_gather_keys(gpu, layer, &args);
     for (struct round round = {0}; round.end_chunk < gpu->pass.n_chunks;) {
         round = next_round(gpu, round);
@@ -111,7 +128,7 @@ void gpu_select_blocks(struct backend *backend, const struct index_layer *layer,
         args.n_pages = CEIL_DIV(round.n_tokens, PAGE_TOKENS);
         args.maxima = args.scores + (size_t)n_rows * (size_t)args.n_pages * QSA_PAGE_BLOCKS;
         backend_mark(backend, "qsa scores");
-        struct launch score = {"qsa_scores:score_blocks", CEIL_DIV(args.n_pages, SCORE_PAGES),
+        struct launch score = {scorer.kernel, CEIL_DIV(args.n_pages, scorer.n_pages),
                                round.end_chunk - round.first_chunk, SCORE_THREADS,
                                .shared_bytes = SCORE_SHARED_BYTES};
         card_launch(&gpu->card, score, &args);
