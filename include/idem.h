@@ -60,6 +60,7 @@ typedef struct {
     /* The directory of a PEFT LoRA adapter. It is merged into copies of the weights that it changes, which
      * must be F32, F16 or BF16. */
     const char *lora;
+    const char *chat_template; /* the path of a Jinja file that replaces the model's own template */
 
     /* Called while a hub file downloads; n_total is 0 if unknown. */
     void (*on_download)(void *user, const char *file, uint64_t n_done, uint64_t n_total);
@@ -99,7 +100,7 @@ typedef struct {
     const char *types;      /* by share of bytes, as "Q8_0 99.9%, F32 0.1%" */
     const char *ngram_type; /* NULL without a table */
 
-    /* Text. The strings are as the tokenizer's files give them, and NULL where they do not. */
+    /* Text. The strings are as the files give them, and NULL where they do not. */
     bool has_tokenizer; /* without one, only token ids go in and out */
     const char *eos_token, *bos_token, *pad_token, *chat_template;
 
@@ -116,6 +117,23 @@ const idem_model_info *idem_model_describe(const idem_model *model); /* lives as
 /* Encodes UTF-8, adding no BOS or EOS. Tags such as <|im_start|> become their tokens. Free *ids. */
 idem_status idem_tokenize(const idem_model *model, const char *text, size_t n_bytes, int32_t **ids,
                           size_t *n_ids, idem_error *err);
+
+/* Which tags in a text become their tokens. The others are encoded as the characters that spell them. */
+typedef enum {
+    IDEM_TAGS_ALL,
+    IDEM_TAGS_NO_CONTROL, /* those such as <think>, but no control token such as <|im_start|> */
+    IDEM_TAGS_NONE
+} idem_tags;
+
+typedef struct {
+    const char *text;
+    size_t n_bytes;
+    idem_tags tags;
+} idem_text_piece;
+
+/* As idem_tokenize of the pieces joined, for a prompt that holds somebody else's text. */
+idem_status idem_tokenize_pieces(const idem_model *model, const idem_text_piece *pieces, size_t n_pieces,
+                                 int32_t **ids, size_t *n_ids, idem_error *err);
 /* A token's bytes, which may end inside a character; empty for an id that has no text. */
 const char *idem_token_bytes(const idem_model *model, int32_t id, size_t *n_bytes);
 
@@ -154,18 +172,23 @@ typedef struct {
 typedef enum { IDEM_DEFAULT, IDEM_ON, IDEM_OFF } idem_switch;
 
 typedef struct {
-    idem_switch thinking;
+    /* The template's variables. One that it does not read changes nothing. */
+    idem_switch thinking;          /* enable_thinking */
     idem_switch preserve_thinking; /* keep the reasoning of earlier turns */
     const char *reasoning_effort;  /* Qwen3.8: "low", "medium" or "xhigh" */
     bool no_generation_prompt;     /* end after the last message instead of opening a reply */
-    bool late_system_messages;     /* render them where they stand, though Qwen3.5's template refuses them */
-} idem_chat_options;
+    const char *template_kwargs;   /* a JSON object of further ones; those above win where they are set */
+    const char *const *names;      /* NULL, or for each message its author's name or NULL */
 
-/* Renders a conversation as the model's chat template does. Free *text. Unless NULL, *in_reasoning says
- * whether the reply will start inside its reasoning, which "</think>" then ends. */
-idem_status idem_chat_render(const idem_model *model, const idem_message *messages, size_t n_messages,
-                             const idem_chat_options *options, char **text, bool *in_reasoning,
-                             idem_error *err);
+    /* The reply goes on with the last message: with its content, or with its reasoning if it has only that.
+     */
+    bool continue_final_message;
+    bool late_system_messages; /* render them where they stand, though the template refuses or drops them */
+    /* Take any history, as the server does. Late system messages are rendered, and so are calls and results
+     * that the template would drop. If it wants a user's query first and has none, it gets an empty one. An
+     * effort that it refuses becomes the nearest that it takes. */
+    bool lenient;
+} idem_chat_options;
 
 typedef struct {
     size_t message;        /* the index of the assistant message that made the call */
@@ -185,7 +208,17 @@ typedef struct {
     const char *must_call;
 } idem_tools;
 
-/* As idem_chat_render, with the tools that the model may call and the calls that it has made. */
+/* Runs the model's chat template, and encodes what it writes. Text stays text: no control token comes from a
+ * message, a definition or a variable, and no tag at all from a tool's result. `tools` may be NULL. Free
+ * *ids. Unless NULL, *in_reasoning says whether the reply will start inside its reasoning. */
+idem_status idem_chat_encode(const idem_model *model, const idem_message *messages, size_t n_messages,
+                             const idem_tools *tools, const idem_chat_options *options, int32_t **ids,
+                             size_t *n_ids, bool *in_reasoning, idem_error *err);
+/* These give that prompt's text, for showing it. Free *text. idem_tokenize would make tokens of the tags in
+ * its messages too. */
+idem_status idem_chat_render(const idem_model *model, const idem_message *messages, size_t n_messages,
+                             const idem_chat_options *options, char **text, bool *in_reasoning,
+                             idem_error *err);
 idem_status idem_chat_render_with_tools(const idem_model *model, const idem_message *messages,
                                         size_t n_messages, const idem_tools *tools,
                                         const idem_chat_options *options, char **text, bool *in_reasoning,
@@ -215,7 +248,11 @@ idem_status idem_reply_open(const idem_model *model, const idem_reply_options *o
                             idem_error *err);
 /* Takes more UTF-8, as from an idem_decoder. What may be the start of a tag is held back. */
 idem_status idem_reply_push(idem_reply *reply, const char *text, size_t n_bytes, idem_error *err);
-idem_status idem_reply_end(idem_reply *reply, idem_error *err); /* gives up what is held back */
+/* Gives up what is held back. Unless a limit has `cut_off` the reply, the model ended its turn, and a call
+ * that lacks only closing tags is complete. */
+idem_status idem_reply_finish(idem_reply *reply, bool cut_off, idem_error *err);
+/* The same for a caller that does not know: only a reply that ends in </tool_call> was not cut off. */
+idem_status idem_reply_end(idem_reply *reply, idem_error *err);
 /* NULL past the last part. Only the last part changes, and its text only grows. Valid until the next push or
  * the end. */
 const idem_part *idem_reply_part(const idem_reply *reply, size_t index);

@@ -1,9 +1,10 @@
 /* Opening, describing and closing a model. */
 #include "base/buffer.h"
+#include "formats/text_file.h"
 #include "hub/hub.h"
 #include "model/load/lora.h"
 #include "model/load/side_files.h"
-#include "text/tokenizer/tokenizer.h"
+#include "text/chat/template.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -77,18 +78,43 @@ static idem_status describe(const struct loader *loader, const char *name, idem_
 }
 
 void model_set_tokenizer(idem_model *model, struct tokenizer *tokenizer) {
+    idem_model_info *info = &model->info;
     model->tokenizer = tokenizer;
+    if (tokenizer) {
+        info->eos_token = tokenizer_note(tokenizer, NOTE_EOS);
+        info->bos_token = tokenizer_note(tokenizer, NOTE_BOS);
+        info->pad_token = tokenizer_note(tokenizer, NOTE_PAD);
+        if (!info->chat_template) info->chat_template = tokenizer_note(tokenizer, NOTE_TEMPLATE);
+        model->chat = chat_template_open(info->chat_template, tokenizer);
+    }
     /* Qwen's cards, for the mode in which each template starts: only the small models do not think. */
-    bool small = tokenizer && tokenizer_chat_style(tokenizer) == CHAT_STYLE_QWEN35_SMALL;
-    model->info.temperature = 1;
-    model->info.top_p = small ? 1 : 0.95f;
-    model->info.top_k = 20;
-    model->info.repetition_penalty = 1;
-    if (!tokenizer) return;
-    model->info.eos_token = tokenizer_note(tokenizer, NOTE_EOS);
-    model->info.bos_token = tokenizer_note(tokenizer, NOTE_BOS);
-    model->info.pad_token = tokenizer_note(tokenizer, NOTE_PAD);
-    model->info.chat_template = tokenizer_note(tokenizer, NOTE_TEMPLATE);
+    info->temperature = 1;
+    info->top_p = model->chat && model->chat->thinks_when_asked ? 1 : 0.95f;
+    info->top_k = 20;
+    info->repetition_penalty = 1;
+}
+
+/* Before the model is loaded, which then keeps this template in place of its own. */
+static idem_status read_chat_template(const char *path, idem_model *model, idem_error *err) {
+    struct buffer text = {0};
+    idem_status status = text_file_read(path, &text, err);
+    if (status == IDEM_OK && !strchr(text.data, '{'))
+        status = FAIL(err, IDEM_ERR_FORMAT, "%s: not a Jinja template, as it has no tag", path);
+    if (status == IDEM_OK) model->info.chat_template = keep_text(model, text.data);
+    if (status == IDEM_OK && !model->info.chat_template) status = FAIL_NO_MEMORY(err, path);
+    buffer_free(&text);
+    return status;
+}
+
+/* A model's own template fails only chat, but one that was asked for must run. */
+static idem_status check_chat_template(const char *path, const idem_model *model, idem_error *err) {
+    if (model->tokenizer && !model->chat) return FAIL_NO_MEMORY(err, "the chat template");
+    if (!path) return IDEM_OK;
+    if (!model->chat)
+        return FAIL(err, IDEM_ERR_UNSUPPORTED, "%s: the model has no tokenizer, so it cannot chat", path);
+    const idem_error *unusable = &model->chat->unusable;
+    return unusable->status == IDEM_OK ? IDEM_OK
+                                       : FAIL(err, unusable->status, "%s: %s", path, unusable->message);
 }
 
 static idem_status load_path(struct loader *loader, const char *path, idem_error *err) {
@@ -126,9 +152,11 @@ static idem_status load_named(struct loader *loader, const char *name, const ide
 
 static idem_status fill_model(struct loader *loader, const char *name, const idem_model_options *options,
                               idem_error *err) {
+    if (options->chat_template) TRY(read_chat_template(options->chat_template, loader->model, err));
     if (options->lora) TRY(adapter_open(options->lora, &loader->adapter, err));
     TRY(loader->model->info.random ? load_random(loader, name, err) : load_named(loader, name, options, err));
     if (loader->adapter) TRY(adapter_refuse_leftovers(loader->adapter, err));
+    TRY(check_chat_template(options->chat_template, loader->model, err));
     return describe(loader, name, err);
 }
 
@@ -179,6 +207,7 @@ idem_status idem_model_open_random(const char *shape, const idem_model_options *
 
 void idem_model_close(idem_model *model) {
     if (!model) return;
+    chat_template_close(model->chat);
     tokenizer_close(model->tokenizer);
     model_storage_close(model->storage);
     free(model);

@@ -81,10 +81,12 @@ struct layer_weights {
 
 enum { MAX_STOP_IDS = 16 };
 
+struct chat_template;
 struct tokenizer;
 struct model_storage;
 
-/* A plain view, which may be copied: `storage` and `tokenizer` belong to the model that was opened. */
+/* A plain view, which may be copied: `storage`, `tokenizer` and `chat` belong to the model that was opened.
+ */
 struct idem_model {
     idem_model_info info;
     struct model_config config;
@@ -95,6 +97,7 @@ struct idem_model {
     enum tensor_type weight_type; /* holds most of the bytes, n-gram tables aside */
 
     struct tokenizer *tokenizer;    /* NULL if the files have none */
+    struct chat_template *chat;     /* NULL without a tokenizer */
     int32_t stop_ids[MAX_STOP_IDS]; /* those that the files list; the tokenizer knows the others */
     int n_stop_ids;
     uint64_t decision_head_hash; /* of the side file that the server reads; 0 without one */

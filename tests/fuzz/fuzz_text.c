@@ -26,13 +26,14 @@ static void open_tokenizers(void) {
     REQUIRE(source_allocate(&source, N_VOCAB, COUNT_OF(MERGES), NULL) == IDEM_OK);
     struct source_token *token = source.tokens;
     for (int byte = 0; byte < 256; byte++)
-        *token++ = (struct source_token){alphabet_spell((uint8_t)byte, spellings[byte]), TOKEN_ORDINARY};
+        *token++ =
+            (struct source_token){alphabet_spell((uint8_t)byte, spellings[byte]), .kind = TOKEN_ORDINARY};
     for (size_t i = 0; i < COUNT_OF(MERGES); i++) {
-        *token++ = (struct source_token){view_of(MERGES[i][0]), TOKEN_ORDINARY};
+        *token++ = (struct source_token){view_of(MERGES[i][0]), .kind = TOKEN_ORDINARY};
         source.merges[i] = (struct source_merge){view_of(MERGES[i][1]), view_of(MERGES[i][2])};
     }
     for (size_t i = 0; i < COUNT_OF(TAGS); i++)
-        *token++ = (struct source_token){view_of(TAGS[i]), TOKEN_NORMALIZED_TAG};
+        *token++ = (struct source_token){view_of(TAGS[i]), .kind = TOKEN_NORMALIZED_TAG};
     for (size_t i = 0; i < COUNT_OF(PIPELINES); i++) {
         source.split = PIPELINES[i].split;
         source.nfc = PIPELINES[i].nfc;

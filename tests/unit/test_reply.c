@@ -7,10 +7,18 @@
 
 #define CALL(name, body) "<tool_call>\n<function=" name ">\n" body "</function>\n</tool_call>"
 #define ARG(key, value) "<parameter=" key ">\n" value "\n</parameter>\n"
+#define OPEN "<tool_call>\n<function=f>\n"
+#define CLOSE "</function>\n</tool_call>"
+#define LS CALL("f", ARG("s", "ls"))
+#define LS_READ "f[{\"s\": \"ls\"}]"
+#define LS_ESCAPED                                                                                           \
+    "<tool_call>\\n<function=f>\\n<parameter=s>\\nls\\n</parameter>\\n</function>\\n</tool_call>"
+#define JSON_CALL(body) "<tool_call>\n" body "\n</tool_call>"
 
 static const char *const DEFINITIONS[] = {
     "{\"type\": \"function\", \"function\": {\"name\": \"f\", \"parameters\": {\"properties\": {"
     "\"s\": {\"type\": \"string\"}, \"i\": {\"type\": \"integer\"}, \"b\": {\"type\": \"boolean\"}, "
+    "\"a\": {\"type\": \"array\"}, \"o\": {\"type\": \"object\"}, "
     "\"maybe\": {\"type\": [\"string\", \"null\"]}, \"enum\": {\"enum\": [\"1\", \"2\"]}, "
     "\"either\": {\"anyOf\": [{\"$ref\": \"#/$defs/S\"}, {\"type\": \"integer\"}]}, "
     "\"loop\": {\"$ref\": \"#/$defs/L\"}}, \"$defs\": {\"S\": {\"const\": \"7\"}, "
@@ -21,6 +29,7 @@ static const char *const DEFINITIONS[] = {
 struct example {
     const char *text, *parts, *must_call;
     bool in_reasoning, in_json, no_tools, plain;
+    enum { UNKNOWN, TURN, LIMIT } ended_by;
 };
 
 static const struct example EXAMPLES[] = {
@@ -51,7 +60,7 @@ static const struct example EXAMPLES[] = {
     {CALL("g", ARG("x", "null")), .parts = "g[{\"x\": \"null\"}]"},
     /* What is no call is not lost. */
     {"a\n<tool_call> is a tag", .parts = "[a\n<tool_call> is a tag]"},
-    {CALL("f", "{}") CALL("g", ""), .parts = "[" CALL("f", "{}") "]g[{}]"},
+    {CALL("f", "ls") CALL("g", ""), .parts = "[" CALL("f", "ls") "]g[{}]"},
     {CALL("", ""), .parts = "[" CALL("", "") "]"},
     {"<tool_call>\n<function=f>\n<param", .parts = "[<tool_call>\n<function=f>\n<param]"},
     /* Cut off. */
@@ -70,13 +79,84 @@ static const struct example EXAMPLES[] = {
     {"<tool_call>{\"name\": \"f", "[<tool_call>{\"name\": \"f]", .in_json = true},
 };
 
+/* What models really write. */
+static const struct example SLIPS[] = {
+    /* Tags that are missing. */
+    {OPEN "<parameter=s>\nls\n" CLOSE "\n" LS, .parts = LS_READ LS_READ},
+    {OPEN "<parameter=s>\nls\n" LS, .parts = LS_READ LS_READ, .ended_by = TURN},
+    {OPEN "<parameter=s>\nls</function></tool_call>" LS, .parts = LS_READ LS_READ},
+    {OPEN "<parameter=s>\nls\n</tool_call>\nDone.", .parts = LS_READ "[\nDone.]", .ended_by = TURN},
+    {OPEN "<parameter=s>\nls\n" ARG("i", "1") CLOSE, .parts = "f[{\"s\": \"ls\", \"i\": 1}]"},
+    {OPEN ARG("s", "ls") LS, .parts = LS_READ LS_READ},
+    {OPEN ARG("s", "ls") "</function>\n<function=g>\n" CLOSE, .parts = LS_READ "g[{}]"},
+    {OPEN ARG("s", "ls"), .parts = LS_READ, .ended_by = TURN},
+    {"a\n<function=f>\n" ARG("s", "ls") CLOSE, .parts = "[a]" LS_READ},
+    {"<tool_call>\n<function=f\n<parameter=s\nls\n</parameter\n" CLOSE, .parts = LS_READ},
+    /* Doubled. */
+    {OPEN ARG("s", "ls") "</function>\n" CLOSE "\n</tool_call>", .parts = LS_READ},
+    {OPEN ARG("s", "ls") "</parameter>\n" CLOSE, .parts = LS_READ},
+    {"<tool_call>\n<tool_call>\n<function=f>\n<function=f>\n" ARG("s", "ls") CLOSE, .parts = LS_READ},
+    {OPEN "<parameter=s>\nls\n" CLOSE OPEN ARG("s", "ls") "</parameter>\n" CLOSE, .parts = LS_READ LS_READ},
+    {"<think>\na</think>\n</think>\n\nb", "think[a][b]", .in_reasoning = true},
+    {"</think>\n\nb", .parts = "[b]"},
+    /* Wrong. */
+    {OPEN "<parameter=s>\nls\n</s>\n" CLOSE, .parts = LS_READ},
+    {OPEN "<parameter=s>\nls\n</function>\n" ARG("i", "1") CLOSE, .parts = "f[{\"s\": \"ls\", \"i\": 1}]"},
+    {OPEN ARG("s", "ls") "</function>\n<tool_call>", .parts = LS_READ},
+    {"<tool_call><function=\"f\"><parameter name=\"s\">ls</param></invoke>", .parts = LS_READ,
+     .ended_by = TURN},
+    {CALL("f", "{'s': 'ls'}\n"), .parts = LS_READ},
+    {JSON_CALL("{\"name\": \"f\", \"arguments\": {\"s\": \"ls\"}}"), .parts = LS_READ},
+    {LS, .parts = LS_READ, .in_json = true},
+    {OPEN ARG("s", "ls") "x" ARG("i", "1") CLOSE, .parts = "f[{\"s\": \"ls\"[\nx" ARG("i", "1") CLOSE "]"},
+    /* What may be half a call is never complete. */
+    {OPEN "<parameter=s>\nls", .parts = "f[{\"s\": \"ls", .ended_by = TURN},
+    {OPEN ARG("s", "ls"), .parts = "f[{\"s\": \"ls\"", .ended_by = LIMIT},
+    {OPEN ARG("s", "ls") "<parameter=i", .parts = "f[{\"s\": \"ls\"", .ended_by = TURN},
+    {OPEN "<parameter=s>\na\n" LS, .parts = "f[{\"s\": \"a\\n" LS_ESCAPED, .ended_by = LIMIT},
+    /* Examples. */
+    {"```xml\n" LS "\n```\n", .parts = "[```xml\n" LS "\n```\n]"},
+    {"- ~~~~\n~~~\n" LS, .parts = "[- ~~~~\n~~~\n" LS "]", .ended_by = TURN},
+    {"Write `" LS "`.", .parts = "[Write `" LS "`.]"},
+    {"\n\n    " LS, .parts = "[\n\n    " LS "]"},
+    {"> <tool_call>{\"name\": \"f\"}", .parts = "[> <tool_call>{\"name\": \"f\"}]"},
+    {"a <function=f></function>\n<function=h></function>",
+     .parts = "[a <function=f></function>\n<function=h></function>]"},
+    {CALL("example_function_name", ""), .parts = "[" CALL("example_function_name", "") "]"},
+    {CALL("f", ARG("s", "a\n" LS "\nb")), .parts = "f[{\"s\": \"a\\n" LS_ESCAPED "\\nb\"}]"},
+    {CALL("f", ARG("s", "<s>a</s>") ARG("i", "1")), .parts = "f[{\"s\": \"<s>a</s>\", \"i\": 1}]"},
+    {"```\na\n```\n```b``` `c\n" LS, .parts = "[```\na\n```\n```b``` `c]" LS_READ},
+    /* Reasoning that is never closed. */
+    {"a\n" LS "\n" LS, "think[a\n]" LS_READ LS_READ, .in_reasoning = true, .ended_by = TURN},
+    {LS " or\n" LS, "think[" LS " or\n]" LS_READ, .in_reasoning = true},
+    {"a\n" LS, "think[a\n" LS, .in_reasoning = true, .ended_by = LIMIT},
+    {LS "\nNo.", "think[" LS "\nNo.", .in_reasoning = true, .ended_by = TURN},
+    {"```\n" LS, "think[```\n" LS, .in_reasoning = true, .ended_by = TURN},
+    /* Values that are nearly JSON. */
+    {CALL("f", ARG("a", "['a\\'\"', None, (1, +.5,),]")),
+     .parts = "f[{\"a\": [\"a'\\\"\", null, [1, 0.5]]}]"},
+    {CALL("f", ARG("o", "{a: \"\\d\n\" // c\n b: [007")),
+     .parts = "f[{\"o\": {\"a\": \"\\\\d\\n\", \"b\": [7]}}]"},
+    {CALL("f", ARG("a", "```json\n[\"\\ud83d\"]]\n```")), .parts = "f[{\"a\": [\"\xEF\xBF\xBD\"]}]"},
+    {CALL("f", ARG("a", "\"[1]\"") ARG("b", "TRUE")), .parts = "f[{\"a\": [1], \"b\": true}]"},
+    {CALL("f", ARG("a", "[1,") ARG("i", "1e999")), .parts = "f[{\"a\": \"[1,\", \"i\": \"1e999\"}]"},
+    {CALL("f", ARG("maybe", "none") ARG("x", "['a']")),
+     .parts = "f[{\"maybe\": \"none\", \"x\": \"['a']\"}]"},
+    /* Calls that are nearly JSON. */
+    {JSON_CALL("{\"name\": \"f\", \"arguments\": {\"s\": \"ls\"}") LS, .parts = LS_READ LS_READ},
+    {JSON_CALL("{'name': 'f', 'parameters': '{\"s\": \"ls\"}'}}"), .parts = LS_READ},
+    {JSON_CALL("{\"name\": \"f\"}\n{\"name\": \"g\", \"arguments\": {\"i\": 18446744073709551615}}"),
+     .parts = "f[{}]g[{\"i\": 18446744073709551615}]"},
+    {JSON_CALL("{\"name\": \"f") LS, .parts = "[" JSON_CALL("{\"name\": \"f") "]" LS_READ},
+};
+
 static idem_reply *open_for(const struct example *example) {
     const idem_tools tools = {DEFINITIONS, example->no_tools ? 0 : COUNT_OF(DEFINITIONS),
                               .must_call = example->must_call};
     const idem_reply_options options = {&tools, example->in_reasoning, example->plain};
     idem_reply *reply;
-    assert_int_equal(
-        reply_open(example->in_json ? CHAT_STYLE_QWEN3 : CHAT_STYLE_QWEN35, &options, &reply, NULL), IDEM_OK);
+    assert_int_equal(reply_open(example->in_json ? IDEM_CALLS_JSON : IDEM_CALLS_XML, &options, &reply, NULL),
+                     IDEM_OK);
     return reply;
 }
 
@@ -103,7 +183,10 @@ static void check_cuts(const struct example *example, const size_t *cuts, size_t
             assert_string_equal(told.data, example->parts);
         start = end;
     }
-    assert_int_equal(idem_reply_end(reply, NULL), IDEM_OK);
+    assert_int_equal(example->ended_by == UNKNOWN
+                         ? idem_reply_end(reply, NULL)
+                         : idem_reply_finish(reply, example->ended_by == LIMIT, NULL),
+                     IDEM_OK);
     describe(reply, &told);
     assert_string_equal(told.data, example->parts);
     buffer_free(&told);
@@ -137,6 +220,19 @@ static void every_split_of_every_window(void **state) {
                 check_cuts(example, cuts, n_cuts);
             }
         }
+    }
+}
+
+static void slips_with_any_one_cut_and_all_at_once(void **state) {
+    (void)state;
+    for (const struct example *example = SLIPS; example < SLIPS + COUNT_OF(SLIPS); example++) {
+        size_t n_bytes = strlen(example->text), all[256];
+        assert_true(n_bytes <= COUNT_OF(all));
+        for (size_t at = 0; at < n_bytes; at++) {
+            all[at] = at;
+            check_cuts(example, &at, 1);
+        }
+        check_cuts(example, all, n_bytes);
     }
 }
 
@@ -174,6 +270,8 @@ static void long_runs_of_what_is_held_back(void **state) {
         {"a", .in_json = false},
         {"<tool_call><function=f><parameter=i>", .in_json = false},
         {"<tool_call><function=f><parameter=s></parameter>", .in_json = false},
+        {"<tool_call><function=f><parameter=s></tool_call><tool_call>{", .in_json = false},
+        {"<tool_call><function=f><parameter=s>", .in_reasoning = true},
         {"<tool_call>{", .in_json = true}};
     for (const struct example *start = STARTS; start < STARTS + COUNT_OF(STARTS); start++) {
         idem_reply *reply = open_for(start);
@@ -181,15 +279,17 @@ static void long_runs_of_what_is_held_back(void **state) {
         for (size_t i = 0; i < N_BYTES && status == IDEM_OK; i++)
             status = idem_reply_push(reply, " ", 1, NULL);
         assert_int_equal(idem_reply_end(reply, NULL), IDEM_OK);
-        assert_in_range(idem_reply_part(reply, 0)->n_bytes, N_BYTES, N_BYTES + 20);
+        assert_in_range(idem_reply_part(reply, 0)->n_bytes, N_BYTES, N_BYTES + 40);
         idem_reply_close(reply);
     }
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(every_one_or_two_cuts_and_all_at_once),
-        cmocka_unit_test(every_split_of_every_window), cmocka_unit_test(a_string_is_told_while_it_is_written),
-        cmocka_unit_test(names_end_at_their_limit), cmocka_unit_test(long_runs_of_what_is_held_back)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(every_one_or_two_cuts_and_all_at_once),
+                                       cmocka_unit_test(every_split_of_every_window),
+                                       cmocka_unit_test(a_string_is_told_while_it_is_written),
+                                       cmocka_unit_test(slips_with_any_one_cut_and_all_at_once),
+                                       cmocka_unit_test(names_end_at_their_limit),
+                                       cmocka_unit_test(long_runs_of_what_is_held_back)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

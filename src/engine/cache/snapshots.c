@@ -1,10 +1,7 @@
 #include "engine/cache/snapshots.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #include "engine/cache/tree.h"
-#include "text/tokenizer/tokenizer.h"
+#include "text/chat/template.h"
 
 enum {
     TAIL_TOKENS = 32, /* prompts often differ in no more than this many last tokens */
@@ -12,19 +9,9 @@ enum {
     TURN_THINNING = 4 /* turns lie at least this share of their distance from the prompt's end apart */
 };
 
-static int32_t find_turn_tag(const idem_model *model) {
-    static const char TAG[] = "<|im_start|>";
-    int32_t *ids = NULL;
-    size_t n_ids = 0;
-    if (model->tokenizer) tokenizer_encode(model->tokenizer, TAG, strlen(TAG), &ids, &n_ids, NULL);
-    int32_t tag = n_ids == 1 ? ids[0] : -1;
-    free(ids);
-    return tag;
-}
-
 /* With passes of 4096 rows, the gain is about what the shortest pass costs. */
 struct snapshot_rules snapshot_rules_make(const idem_model *model, int pass_rows) {
-    return (struct snapshot_rules){.turn_tag = find_turn_tag(model),
+    return (struct snapshot_rules){.turn_tag = model->chat ? model->chat->turn_token : -1,
                                    .min_gain = MAX(pass_rows / 32, 8),
                                    .min_gap = MAX(pass_rows / 8, 32),
                                    .stride = MAX(pass_rows / 2, MIN_STRIDE)};

@@ -8,7 +8,7 @@
 #include "engine/job.h"
 
 struct snapshot_rules {
-    int32_t turn_tag; /* the token that starts a turn, or -1 */
+    int32_t turn_tag; /* the token that starts a turn in the chat template, or -1 */
     int min_gain;     /* tokens that a likely fork must lie beyond the last snapshot */
     int min_gap;      /* the same for any other turn, which must also lie as far from the prompt's end */
     int stride;       /* a span that ends this far beyond the last snapshot leaves one, at no extra pass */

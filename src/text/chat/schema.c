@@ -2,6 +2,9 @@
 
 #include <math.h>
 
+#include "base/json/python.h"
+#include "text/chat/near_json.h"
+
 /* References may form loops, or double the work at each level. */
 enum { MAX_STEPS = 512, MAX_PATH_BYTES = 1024 };
 
@@ -86,18 +89,53 @@ unsigned schema_kinds(json_t *schema, const char *key) {
     return kinds;
 }
 
-struct view schema_read_value(unsigned kinds, struct view text) {
-    static const char *const PYTHON[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
+bool schema_declares(json_t *schema, const char *key) {
+    return json_object_get(json_object_get(schema, "properties"), key) ||
+           schema_kinds(schema, key) != KIND_ANY;
+}
+
+/* ---- Values ---- */
+
+static struct view trim(struct view text) {
     while (text.size && is_blank(text.data[text.size - 1])) text.size--;
     while (text.size && is_blank(text.data[0])) text = view_slice(text, 1, text.size);
-    for (size_t i = 0; i < COUNT_OF(PYTHON); i++)
-        if (view_equal(text, view_of(PYTHON[i][0]))) text = view_of(PYTHON[i][1]);
-    /* Jansson takes a NUL for the end. The text itself is passed on, so a long integer loses no digit. */
-    json_t *value = memchr(text.data, '\0', text.size)
-                        ? NULL
-                        : json_loadb(text.data, text.size,
-                                     JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, NULL);
-    bool is_json = value && (!(kinds & KIND_STRING) || (kinds & ~KIND_STRING & kind_of_value(value)));
+    return text;
+}
+
+/* Jansson would take a NUL for the end. */
+static bool is_strict_json(struct view text) {
+    if (memchr(text.data, '\0', text.size)) return false;
+    json_t *value =
+        json_loadb(text.data, text.size, JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, NULL);
+    bool is_json = value != NULL;
     json_decref(value);
-    return is_json ? text : view_of("");
+    return is_json;
+}
+
+static bool is_python_literal(struct view text) {
+    return view_equal(text, view_of("True")) || view_equal(text, view_of("False")) ||
+           view_equal(text, view_of("None"));
+}
+
+/* Text that may be a string is one, unless it is plainly something else. Text that may not is read for what
+ * was meant, also out of quotes. JSON is passed on as it was written. */
+bool schema_write_value(unsigned kinds, struct view text, struct buffer *out) {
+    text = trim(text);
+    bool is_strict = is_strict_json(text), may_be_string = kinds & KIND_STRING;
+    if (may_be_string && !is_strict && !is_python_literal(text)) return false;
+    json_t *spellings = NULL;
+    json_t *value = near_json_read(text, &spellings);
+    json_t *inner =
+        json_is_string(value) && !may_be_string ? near_json_read(view_of_json(value), &spellings) : NULL;
+    json_t *meant = inner ? inner : value;
+    bool fits = meant && (kinds & ~KIND_STRING & kind_of_value(meant));
+    bool is_passed_on = value && is_strict && (fits ? !inner : !may_be_string);
+    if (is_passed_on)
+        buffer_append(out, text.data, text.size);
+    else if (fits)
+        python_json_append_exact(out, meant, spellings, KEYS_AS_GIVEN);
+    json_decref(inner);
+    json_decref(value);
+    json_decref(spellings);
+    return is_passed_on || fits;
 }

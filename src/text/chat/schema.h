@@ -21,7 +21,9 @@ enum {
 
 /* The types that a property may have; all of them if the schema, which may be NULL, does not tell. */
 unsigned schema_kinds(json_t *schema, const char *key);
-/* The JSON that a value's text stands for, which may point into it. It is empty if the value is a string. */
-struct view schema_read_value(unsigned kinds, struct view text);
+bool schema_declares(json_t *schema, const char *key);
+/* Appends the JSON that a value's text stands for. Returns false, with nothing appended, if it is a string.
+ */
+bool schema_write_value(unsigned kinds, struct view text, struct buffer *out);
 
 #endif

@@ -1,27 +1,63 @@
-/* Matching the tags of a reply whose end has not come yet. Once a step fails or runs out of text, the later
- * ones do nothing. Each looks at a bounded number of bytes, so asking again after every token is cheap. */
+/* Recognizing the tags of a reply whose end may not have come yet. Each call looks at a bounded number of
+ * bytes, so asking again after every token is cheap, and more text never changes an answer but "wait". */
 #ifndef IDEM_TEXT_CHAT_TAG_SCANNER_H
 #define IDEM_TEXT_CHAT_TAG_SCANNER_H
 
-#include "text/tokenizer/unicode.h"
+#include <jansson.h>
 
-enum match { MATCH_NO, MATCH_MAYBE /* with more text */, MATCH_YES };
+#include "base/view.h"
+
+enum match { MATCH_NO, MATCH_WAIT, MATCH_YES };
 
 struct scanner {
     struct view text;
-    size_t at;
-    enum match match;
+    bool ended;
+    const json_t *schemas; /* by the names of the tools */
+    const char *key;       /* of the argument that is open, which a model may use to close it; or "" */
 };
 
-static inline struct scanner scanner_of(struct view text) { return (struct scanner){text, 0, MATCH_YES}; }
+/* Most have the spellings of other formats, and slips, besides the one shown. */
+enum tag_kind {
+    TAG_NONE,
+    TAG_WAIT,
+    TAG_REPLY_END, /* nothing follows, or only a tag that is cut off, which is then the name */
+    TAG_THINK,
+    TAG_THINK_END,
+    TAG_CALL, /* <tool_call> */
+    TAG_CALL_END,
+    TAG_FUNCTION, /* <function=NAME> */
+    TAG_FUNCTION_END,
+    TAG_PARAMETER, /* <parameter=NAME> */
+    TAG_PARAMETER_END,
+    TAG_ODD_PARAMETER_END, /* such as </param> or </NAME> */
+    TAG_BRACE              /* the start of a JSON object; the tag ends before it */
+};
 
-void scan_text(struct scanner *scanner, const char *text);
-void scan_newline(struct scanner *scanner); /* one, if it is there */
-void scan_gap(struct scanner *scanner);     /* a little white space, if there is any */
-/* A gap and a tag such as <function=NAME>, given as "<function=". Returns the name. */
-struct view scan_named_tag(struct scanner *scanner, const char *start);
-/* What follows a call's name or one of its values: the next argument's tag, whose key it returns, or the end
- * of the call, for which the key is empty. */
-struct view scan_next_key(struct scanner *scanner);
+struct tag {
+    enum tag_kind kind;
+    size_t start, end;
+    struct view name;
+};
+
+static inline bool is_closing_tag(struct tag tag) {
+    return tag.kind == TAG_CALL_END || tag.kind == TAG_FUNCTION_END || tag.kind == TAG_PARAMETER_END ||
+           tag.kind == TAG_ODD_PARAMETER_END;
+}
+
+struct tag scan_tag(const struct scanner *scanner, size_t at);
+struct tag scan_next_tag(const struct scanner *scanner, size_t at); /* after a little white space, if any */
+
+/* The start of a call, up to its arguments. */
+struct opening {
+    enum match match;
+    size_t end;
+    struct view name; /* empty if it is in the JSON */
+    bool is_json;
+};
+
+/* Without its <tool_call>, a <function=NAME> opens a call only if `may_be_bare` and there is such a tool. */
+struct opening scan_opening(const struct scanner *scanner, size_t at, bool may_be_bare);
+/* Does a call go on properly after an argument that ends here? */
+enum match scan_sequel(const struct scanner *scanner, size_t at);
 
 #endif

@@ -33,6 +33,7 @@ uint64_t source_digest(const struct tokenizer_source *source) {
         if (source->tokens[id].kind == TOKEN_UNUSED) continue;
         add_number(&hash, id);
         add_number(&hash, source->tokens[id].kind);
+        add_number(&hash, source_is_control(source, &source->tokens[id]));
         add_view(&hash, source->tokens[id].text);
     }
     for (size_t rank = 0; rank < source->n_merges; rank++) {

@@ -3,7 +3,6 @@
 
 #include "formats/json_file.h"
 #include "formats/text_file.h"
-#include "text/chat/chat.h"
 #include "text/tokenizer/pipeline.h"
 
 struct files {
@@ -48,7 +47,8 @@ static idem_status read_vocab(json_t *vocab, struct tokenizer_source *source, id
         int64_t id = 0;
         bool valid = json_whole_number(json_object_iter_value(entry), 0, MAX_VOCABULARY - 1, &id);
         TRY(check_id(source->path, text, valid, err));
-        TRY(set_token(source, source->path, (size_t)id, (struct source_token){text, TOKEN_ORDINARY}, err));
+        TRY(set_token(source, source->path, (size_t)id, (struct source_token){text, .kind = TOKEN_ORDINARY},
+                      err));
     }
     return IDEM_OK;
 }
@@ -64,7 +64,8 @@ static idem_status read_added_token(const json_t *token, const char *path, int64
                         path, quote(text).text, settings[i]);
     enum token_kind kind =
         json_is_true(json_object_get(token, "normalized")) ? TOKEN_NORMALIZED_TAG : TOKEN_TAG;
-    return set_token(source, path, (size_t)id, (struct source_token){text, kind}, err);
+    bool is_special = json_is_true(json_object_get(token, "special"));
+    return set_token(source, path, (size_t)id, (struct source_token){text, kind, is_special}, err);
 }
 
 static idem_status read_added_tokens(const struct files *files, struct tokenizer_source *source,
@@ -138,7 +139,6 @@ static idem_status read_notes(struct files *files, struct tokenizer_source *sour
         source->notes[NOTE_TEMPLATE] = (struct view){files->template_text.data, files->template_text.size};
         TRY(check_template(files->template_path, source->notes[NOTE_TEMPLATE], err));
     }
-    source->chat_style = chat_style_of(source->notes[NOTE_TEMPLATE]);
     return IDEM_OK;
 }
 

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "formats/gguf.h"
-#include "text/chat/chat.h"
 #include "text/tokenizer/vocabulary.h"
 
 enum { TYPE_NORMAL = 1, TYPE_UNKNOWN, TYPE_CONTROL, TYPE_USER_DEFINED, TYPE_UNUSED };
@@ -63,7 +62,8 @@ static idem_status list_tokens(const struct arrays *arrays, struct tokenizer_sou
                 source->path, id, (long long)type);
         if (type != TYPE_UNUSED)
             source->tokens[id] = (struct source_token){view_of_string(arrays->tokens[id]),
-                                                       type == TYPE_NORMAL ? TOKEN_ORDINARY : TOKEN_TAG};
+                                                       type == TYPE_NORMAL ? TOKEN_ORDINARY : TOKEN_TAG,
+                                                       type != TYPE_NORMAL && type != TYPE_USER_DEFINED};
     }
     return IDEM_OK;
 }
@@ -80,7 +80,6 @@ static idem_status read_notes(const struct gguf *gguf, struct tokenizer_source *
     struct gguf_string template_text = {"", 0};
     TRY(gguf_get_string(gguf, "tokenizer.chat_template", &template_text, err));
     source->notes[NOTE_TEMPLATE] = view_of_string(template_text);
-    source->chat_style = chat_style_of(source->notes[NOTE_TEMPLATE]);
     return IDEM_OK;
 }
 

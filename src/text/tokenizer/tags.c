@@ -3,6 +3,7 @@
 struct tag_node {
     uint32_t child, sibling;
     int32_t id; /* of the tag that ends here, or -1 */
+    bool is_control;
     char byte;
 };
 
@@ -26,7 +27,7 @@ static uint32_t add_child(struct tag_set *tags, uint32_t parent, char byte) {
     return *link;
 }
 
-void tag_set_add(struct tag_set *tags, struct view text, int32_t id) {
+void tag_set_add(struct tag_set *tags, struct view text, int32_t id, bool is_control) {
     uint32_t link = 0;
     for (size_t i = 0; i < text.size; i++) {
         uint32_t child = find_child(tags, link, text.data[i]);
@@ -34,17 +35,22 @@ void tag_set_add(struct tag_set *tags, struct view text, int32_t id) {
         if (!link) return;
     }
     node_at(tags, link)->id = id;
+    node_at(tags, link)->is_control = is_control;
 }
 
-struct tag_match tag_set_find(const struct tag_set *tags, struct view text) {
-    struct tag_match match = {text.size, text.size, -1};
-    for (size_t start = 0; start < text.size && match.id < 0; start++) {
+struct tag_match tag_set_find(const struct tag_set *tags, struct marked_text text) {
+    size_t size = text.bytes.size;
+    struct tag_match match = {size, size, -1};
+    for (size_t start = 0; start < size && match.id < 0; start++) {
         uint32_t link = 0;
-        for (size_t at = start; at < text.size; at++) {
-            link = find_child(tags, link, text.data[at]);
-            if (!link) break;
-            int32_t id = node_at(tags, link)->id;
-            if (id >= 0) match = (struct tag_match){start, at + 1, id};
+        uint8_t strictest = IDEM_TAGS_ALL;
+        for (size_t at = start; at < size; at++) {
+            link = find_child(tags, link, text.bytes.data[at]);
+            if (text.marks) strictest = MAX(strictest, text.marks[at]);
+            if (!link || strictest == IDEM_TAGS_NONE) break;
+            const struct tag_node *node = node_at(tags, link);
+            if (node->id >= 0 && (strictest == IDEM_TAGS_ALL || !node->is_control))
+                match = (struct tag_match){start, at + 1, node->id};
         }
     }
     return match;

@@ -12,7 +12,7 @@ struct encoder {
     const struct tokenizer *tokenizer;
     struct split_cursor *cursor;
     struct merge_scratch scratch;
-    struct buffer normalized;
+    struct buffer normalized, normalized_marks;
     int32_t *ids;
     size_t n_ids, capacity;
 };
@@ -49,7 +49,8 @@ static idem_status encode_piece(struct encoder *encoder, struct view piece, idem
     return IDEM_OK;
 }
 
-static idem_status encode_pieces(struct encoder *encoder, struct view text, idem_error *err) {
+static idem_status encode_pieces(struct encoder *encoder, struct marked_text untagged, idem_error *err) {
+    struct view text = untagged.bytes;
     while (text.size > 0) {
         size_t n_bytes;
         TRY(split_first(encoder->cursor, text, &n_bytes, err));
@@ -59,28 +60,51 @@ static idem_status encode_pieces(struct encoder *encoder, struct view text, idem
     return IDEM_OK;
 }
 
-static idem_status encode_around_tags(struct encoder *encoder, struct view text, const struct tag_set *tags,
-                                      idem_status (*encode_rest)(struct encoder *, struct view, idem_error *),
-                                      idem_error *err) {
-    while (text.size > 0) {
+static idem_status
+encode_around_tags(struct encoder *encoder, struct marked_text text, const struct tag_set *tags,
+                   idem_status (*encode_rest)(struct encoder *, struct marked_text, idem_error *),
+                   idem_error *err) {
+    while (text.bytes.size > 0) {
         struct tag_match tag = tag_set_find(tags, text);
-        TRY(encode_rest(encoder, view_slice(text, 0, tag.start), err));
+        TRY(encode_rest(encoder, marked_slice(text, 0, tag.start), err));
         if (tag.id < 0) break;
         TRY(reserve_ids(encoder, 1, err));
         encoder->ids[encoder->n_ids++] = tag.id;
-        text = view_slice(text, tag.end, text.size);
+        text = marked_slice(text, tag.end, text.bytes.size);
     }
     return IDEM_OK;
 }
 
-static idem_status encode_stretch(struct encoder *encoder, struct view text, idem_error *err) {
-    if (encoder->tokenizer->nfc) {
-        buffer_clear(&encoder->normalized);
-        nfc_append(&encoder->normalized, text);
-        if (encoder->normalized.failed) return FAIL_NO_MEMORY(err, "tokenizing");
-        text = (struct view){encoder->normalized.data, encoder->normalized.size};
+/* Nothing combines with an ASCII character that follows it, so the text is normalized from one to the next.
+ * A segment that changes gets the strictest of its marks throughout. */
+static void normalize_with_marks(struct buffer *bytes, struct buffer *marks, struct marked_text text) {
+    for (size_t start = 0, end = 0; start < text.bytes.size; start = end) {
+        uint8_t strictest = text.marks[end++];
+        for (; end < text.bytes.size && (uint8_t)text.bytes.data[end] >= 0x80; end++)
+            strictest = MAX(strictest, text.marks[end]);
+        struct view segment = view_slice(text.bytes, start, end);
+        nfc_append(bytes, segment);
+        if (bytes->failed || marks->failed) return;
+        if (view_equal(segment, (struct view){bytes->data + marks->size, bytes->size - marks->size}))
+            buffer_append(marks, text.marks + start, segment.size);
+        while (marks->size < bytes->size && !marks->failed) buffer_append(marks, &strictest, 1);
     }
-    return encode_around_tags(encoder, text, &encoder->tokenizer->normalized_tags, encode_pieces, err);
+}
+
+static idem_status encode_stretch(struct encoder *encoder, struct marked_text text, idem_error *err) {
+    const struct tag_set *tags = &encoder->tokenizer->normalized_tags;
+    if (encoder->tokenizer->nfc) {
+        struct buffer *bytes = &encoder->normalized, *marks = &encoder->normalized_marks;
+        buffer_clear(bytes);
+        buffer_clear(marks);
+        if (text.marks && tags->nodes.size)
+            normalize_with_marks(bytes, marks, text);
+        else
+            nfc_append(bytes, text.bytes);
+        if (bytes->failed || marks->failed) return FAIL_NO_MEMORY(err, "tokenizing");
+        text = (struct marked_text){{bytes->data, bytes->size}, (const uint8_t *)marks->data};
+    }
+    return encode_around_tags(encoder, text, tags, encode_pieces, err);
 }
 
 static idem_status check_ids(const struct encoder *encoder, idem_error *err) {
@@ -97,7 +121,8 @@ static idem_status check_ids(const struct encoder *encoder, idem_error *err) {
     return IDEM_OK;
 }
 
-static idem_status encode_text(struct encoder *encoder, struct view text, idem_error *err) {
+static idem_status encode_text(struct encoder *encoder, struct marked_text marked, idem_error *err) {
+    struct view text = marked.bytes;
     if (text.size > MAX_TEXT_BYTES)
         return FAIL(err, IDEM_ERR_ARGUMENT, "the text has %zu bytes, and the limit is %zu; split it",
                     text.size, MAX_TEXT_BYTES);
@@ -108,17 +133,23 @@ static idem_status encode_text(struct encoder *encoder, struct view text, idem_e
                     (uint8_t)text.data[n_valid]);
     TRY(reserve_ids(encoder, text.size / 4 + 1, err));
     TRY(split_cursor_open(encoder->tokenizer->splitter, &encoder->cursor, err));
-    TRY(encode_around_tags(encoder, text, &encoder->tokenizer->tags, encode_stretch, err));
+    TRY(encode_around_tags(encoder, marked, &encoder->tokenizer->tags, encode_stretch, err));
     return check_ids(encoder, err);
 }
 
 idem_status tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t n_bytes,
                              int32_t **ids, size_t *n_ids, idem_error *err) {
+    return tokenizer_encode_marked(tokenizer, (struct marked_text){{text, n_bytes}, NULL}, ids, n_ids, err);
+}
+
+idem_status tokenizer_encode_marked(const struct tokenizer *tokenizer, struct marked_text text, int32_t **ids,
+                                    size_t *n_ids, idem_error *err) {
     struct encoder encoder = {.tokenizer = tokenizer};
-    idem_status status = encode_text(&encoder, (struct view){text, n_bytes}, err);
+    idem_status status = encode_text(&encoder, text, err);
     split_cursor_close(encoder.cursor);
     free(encoder.scratch.words);
     buffer_free(&encoder.normalized);
+    buffer_free(&encoder.normalized_marks);
     if (status != IDEM_OK) free(encoder.ids);
     *ids = status == IDEM_OK ? encoder.ids : NULL;
     *n_ids = status == IDEM_OK ? encoder.n_ids : 0;
@@ -144,7 +175,16 @@ bool tokenizer_is_stop_token(const struct tokenizer *tokenizer, int32_t id) {
     return false;
 }
 
-enum chat_style tokenizer_chat_style(const struct tokenizer *tokenizer) { return tokenizer->chat_style; }
+bool tokenizer_is_tag(const struct tokenizer *tokenizer, int32_t id) {
+    struct marked_text text = {0};
+    text.bytes.data = tokenizer_token_bytes(tokenizer, id, &text.bytes.size);
+    return tag_set_find(&tokenizer->tags, text).id == id ||
+           tag_set_find(&tokenizer->normalized_tags, text).id == id;
+}
+
+bool tokenizer_has_byte(const struct tokenizer *tokenizer, uint8_t byte) {
+    return tokenizer->byte_ids[byte] >= 0;
+}
 
 const char *tokenizer_note(const struct tokenizer *tokenizer, enum tokenizer_note note) {
     return tokenizer->notes[note];

@@ -5,24 +5,12 @@
 #ifndef IDEM_TEXT_TOKENIZER_TOKENIZER_H
 #define IDEM_TEXT_TOKENIZER_TOKENIZER_H
 
-#include "base/error.h"
+#include "text/tokenizer/tags.h"
 
 struct gguf;
 struct tokenizer;
 
-/* Which chat template the files carry, as its text tells. */
-enum chat_style {
-    CHAT_STYLE_NONE,    /* no template */
-    CHAT_STYLE_UNKNOWN, /* one that is not among these */
-    CHAT_STYLE_SMOLLM2,
-    CHAT_STYLE_QWEN3,
-    CHAT_STYLE_QWEN35_SMALL, /* 0.8B and 2B, which think only when asked */
-    CHAT_STYLE_QWEN35,
-    CHAT_STYLE_QWEN36,
-    CHAT_STYLE_QWEN38
-};
-
-/* Texts that the files carry for clients. Of these only the end token bears on what idem does. */
+/* Texts that the files carry besides the vocabulary. */
 enum tokenizer_note { NOTE_EOS, NOTE_BOS, NOTE_PAD, NOTE_TEMPLATE, N_NOTES };
 
 /* Reads tokenizer.json, and tokenizer_config.json and chat_template.jinja if they are there. Without a
@@ -41,12 +29,15 @@ void tokenizer_close(struct tokenizer *tokenizer);
 int tokenizer_sampled_ids(const struct tokenizer *tokenizer);
 /* True for <|im_end|>, <|endoftext|> and the token that the files name as the end of a sequence. */
 bool tokenizer_is_stop_token(const struct tokenizer *tokenizer, int32_t id);
-enum chat_style tokenizer_chat_style(const struct tokenizer *tokenizer);
+bool tokenizer_is_tag(const struct tokenizer *tokenizer, int32_t id);
+bool tokenizer_has_byte(const struct tokenizer *tokenizer, uint8_t byte); /* as a token of its own */
 const char *tokenizer_note(const struct tokenizer *tokenizer, enum tokenizer_note note); /* NULL if absent */
 
 /* As idem_tokenize and idem_token_bytes. */
 idem_status tokenizer_encode(const struct tokenizer *tokenizer, const char *text, size_t n_bytes,
                              int32_t **ids, size_t *n_ids, idem_error *err);
+idem_status tokenizer_encode_marked(const struct tokenizer *tokenizer, struct marked_text text, int32_t **ids,
+                                    size_t *n_ids, idem_error *err);
 const char *tokenizer_token_bytes(const struct tokenizer *tokenizer, int32_t id, size_t *n_bytes);
 size_t tokenizer_max_token_bytes(const struct tokenizer *tokenizer);
 

@@ -93,6 +93,15 @@ static idem_status build_bytes(struct tokenizer *tokenizer, const struct tokeniz
     return bytes->failed ? FAIL_NO_MEMORY(err, "the vocabulary") : IDEM_OK;
 }
 
+/* Files are careless with the flag, so a spelling such as <|im_start|> or DeepSeek's, with full-width bars,
+ * counts too. */
+bool source_is_control(const struct tokenizer_source *source, const struct source_token *token) {
+    const struct view eos = source->notes[NOTE_EOS];
+    return token->is_special || view_starts_with(token->text, view_of("<|")) ||
+           view_starts_with(token->text, view_of("<\xEF\xBD\x9C")) ||
+           (eos.size && view_equal(token->text, eos));
+}
+
 static idem_status build_tags(struct tokenizer *tokenizer, const struct tokenizer_source *source,
                               idem_error *err) {
     bool failed = false;
@@ -110,7 +119,7 @@ static idem_status build_tags(struct tokenizer *tokenizer, const struct tokenize
             text = (struct view){normalized.data, normalized.size};
         }
         struct tag_set *tags = kind == TOKEN_TAG ? &tokenizer->tags : &tokenizer->normalized_tags;
-        if (!normalized.failed) tag_set_add(tags, text, id);
+        if (!normalized.failed) tag_set_add(tags, text, id, source_is_control(source, &source->tokens[id]));
         failed = failed || normalized.failed || tags->nodes.failed;
         buffer_free(&normalized);
     }
@@ -210,7 +219,7 @@ idem_status tokenizer_build(const struct tokenizer_source *source, int n_vocab, 
                             idem_error *err) {
     *out = malloc(sizeof **out);
     if (!*out) return FAIL_NO_MEMORY(err, "the tokenizer");
-    **out = (struct tokenizer){.n_vocab = n_vocab, .nfc = source->nfc, .chat_style = source->chat_style};
+    **out = (struct tokenizer){.n_vocab = n_vocab, .nfc = source->nfc};
     (*out)->digest = source_digest(source);
     struct token_index index = {0};
     idem_status status = build_tables(*out, source, &index, err);

@@ -23,6 +23,7 @@ enum token_kind {
 struct source_token {
     struct view text;
     enum token_kind kind;
+    bool is_special; /* the files flag it as a control token */
 };
 
 struct source_merge {
@@ -38,13 +39,14 @@ struct tokenizer_source {
     struct source_merge *merges; /* by rank */
     size_t n_tokens, n_merges;
     struct view notes[N_NOTES]; /* each may be empty */
-    enum chat_style chat_style;
 };
 
 /* Gives the source that many unused tokens and empty merges. Free it even if this fails. */
 idem_status source_allocate(struct tokenizer_source *source, size_t n_tokens, size_t n_merges,
                             idem_error *err);
 void source_free(struct tokenizer_source *source);
+bool source_is_control(const struct tokenizer_source *source,
+                       const struct source_token *token); /* of a tag */
 /* Sets a merge from its "left right" spelling. */
 idem_status source_set_merge(struct tokenizer_source *source, size_t rank, struct view text, idem_error *err);
 
@@ -66,7 +68,6 @@ struct tokenizer {
     struct merge_table merges;
     struct splitter *splitter;
     bool nfc;
-    enum chat_style chat_style;
     char *notes[N_NOTES];
     uint64_t digest;
 };

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import numpy as np
@@ -153,10 +154,11 @@ def test_chat_with_reasoning(client):
         for choice in reply.choices:
             ids, reasoning = choice.token_ids, ""
             answer = decode(ids)
-            if thinks or ids[0] == THINK:
+            answer = answer if thinks else re.sub(r"^(\n*</think>\n*)+", "", answer)  # closed twice
+            if thinks or re.match(r"\n*<think>", answer):
                 reasoning, _, answer = answer.partition("</think>")
-                reasoning = reasoning if thinks else reasoning[len("<think>") :].lstrip("\n")
-                answer = answer.lstrip("\n")
+                reasoning = re.sub(r"^(\n*<think>\n*)+", "", reasoning)
+                answer = re.sub(r"^\n*(</think>\n*)*", "", answer)
             assert (getattr(choice.message, "reasoning_content", ""), choice.message.content) == (
                 reasoning,
                 answer,
@@ -253,7 +255,6 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"messages": [*HELLO, {"role": "robot", "content": ""}]}, "'messages[1].role'"),
         ({"messages": [{"role": "user", "content": "a\0b"}]}, "'messages[0].content' must be free of NUL"),
         ({"messages": [{"role": "user"}]}, "'messages[0].content'"),
-        ({"messages": [{"role": "system", "content": "a"}]}, "no user query"),
         ({"messages": ["a"]}, "'messages[0]'"),
         ({"messages": []}, "'messages'"),
         ({"temperature": "1"}, "'temperature'"),

@@ -1,6 +1,7 @@
 """The text calls of libidem.so. They run in a process of their own, which can preload a sanitizer."""
 
 import ctypes
+import json
 import os
 import pickle
 import re
@@ -26,8 +27,16 @@ class ChatOptions(ctypes.Structure):
         ("preserve_thinking", c_int),
         ("reasoning_effort", c_char_p),
         ("no_generation_prompt", c_bool),
+        ("template_kwargs", c_char_p),
+        ("names", POINTER(c_char_p)),
+        ("continue_final_message", c_bool),
         ("late_system_messages", c_bool),
+        ("lenient", c_bool),
     ]
+
+
+class ChatInfo(ctypes.Structure):
+    _fields_ = [("calls", c_int)]
 
 
 class ToolCall(ctypes.Structure):
@@ -64,6 +73,17 @@ def make_tools(tools=(), calls=(), must_call=None):
     definitions = (c_char_p * len(tools))(*map(to_bytes, tools))
     made = (ToolCall * len(calls))(*[ToolCall(*map(to_bytes, call)) for call in calls])
     return Tools(definitions, len(tools), made, len(calls), to_bytes(must_call))
+
+
+def make_chat(thinking=None, preserve=None, effort=None, prompt=True, kwargs=None, names=(), **more):
+    """A pointer to the tools, or None if none of their fields is given, and the options."""
+    tools = {key: more.pop(key) for key in ["tools", "calls", "must_call"] if key in more}
+    options = ChatOptions(SWITCHES[thinking], SWITCHES[preserve], to_bytes(effort), not prompt, **more)
+    if kwargs is not None:
+        options.template_kwargs = to_bytes(kwargs if isinstance(kwargs, str) else json.dumps(kwargs))
+    if names:
+        options.names = (c_char_p * len(names))(*map(to_bytes, names))
+    return ctypes.pointer(make_tools(**tools)) if tools else None, options
 
 
 def to_bytes(text):
@@ -114,19 +134,35 @@ class Calls:
         self.library.idem_decoder_close(decoder)
         return [part.decode() for part in parts]
 
-    def render(self, messages, thinking=None, preserve=None, effort=None, prompt=True, **tools):
-        """Takes (role, content[, reasoning]) tuples. Returns the text and whether it opens reasoning."""
+    def _chat(self, function, outputs, messages, tools, options):
         array = (Message * len(messages))(*[Message(*map(to_bytes, message)) for message in messages])
-        options = ChatOptions(SWITCHES[thinking], SWITCHES[preserve], to_bytes(effort), not prompt)
-        text, in_reasoning = c_char_p(), c_bool()
-        arguments = [array, c_size_t(len(array)), byref(options), byref(text), byref(in_reasoning)]
-        if tools:
-            arguments.insert(2, byref(make_tools(**tools)))
+        in_reasoning = c_bool()
+        arguments = [array, c_size_t(len(array)), *tools, byref(options), *map(byref, outputs)]
+        self._check(function, self.model, *arguments, byref(in_reasoning))
+        return in_reasoning.value
+
+    def render(self, messages, *switches, **more):
+        """Takes (role, content[, reasoning]) tuples. Returns the text and whether it opens reasoning."""
+        tools, options = make_chat(*switches, **more)
+        text = c_char_p()
         function = self.library.idem_chat_render_with_tools if tools else self.library.idem_chat_render
-        self._check(function, self.model, *arguments)
-        result = text.value.decode(), in_reasoning.value
+        in_reasoning = self._chat(function, [text], messages, [tools] if tools else [], options)
+        result = text.value.decode(), in_reasoning
         self.library.idem_free(text)
         return result
+
+    def encode(self, messages, *switches, **more):
+        tools, options = make_chat(*switches, **more)
+        ids, n_ids = POINTER(c_int32)(), c_size_t()
+        self._chat(self.library.idem_chat_encode, [ids, n_ids], messages, [tools], options)
+        result = ids[: n_ids.value]
+        self.library.idem_free(ids)
+        return result
+
+    def dialect(self):
+        info = ChatInfo()
+        self._check(self.library.idem_chat_describe, self.model, byref(info))
+        return [None, "json", "xml"][info.calls]
 
     def parse(self, pieces, tools, in_reasoning):
         """The (kind, name, text) of each part of a reply."""

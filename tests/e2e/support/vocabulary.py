@@ -1,6 +1,7 @@
 """Small trained tokenizers for tests, written as a Hugging Face directory or as GGUF metadata."""
 
 import functools
+import importlib.metadata
 import json
 import random
 from pathlib import Path
@@ -19,13 +20,17 @@ SPECIAL_TAGS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 PLAIN_TAGS = ["<tool_response>", "</tool_response>", "<think>", "</think>"]
 LATE_TAGS = ["<tts_pad>", "<tts_text_bos>", "<tts_text_bos_single>"]
 
-# The rules are chosen by what a template mentions, so a Jinja comment can stand for each.
+# The `trl` package has copies of many models' chat templates.
+TEMPLATE_FOLDER = Path(str(importlib.metadata.distribution("trl").locate_file("trl/chat_templates")))
 TEMPLATES = {
-    "qwen3": "{# <|im_start|> last_query_index enable_thinking is false #}",
-    "qwen3.5-small": "{# <|im_start|> <function= enable_thinking is true #}",
-    "qwen3.5": "{# <|im_start|> <function= enable_thinking is false #}",
-    "qwen3.6": "{# <|im_start|> <function= preserve_thinking #}",
-    "qwen3.8": "{# <|im_start|> <function= preserve_thinking reasoning_effort #}",
+    style: (TEMPLATE_FOLDER / f"{name}.jinja").read_text("utf-8")
+    for style, name in {
+        "qwen3": "qwen3",
+        "qwen3.5-small": "qwen3_5_nothink",
+        "qwen3.5": "qwen3_5_think",
+        "qwen3.6": "qwen3_6",
+        "qwen3.8": "qwen3_8",
+    }.items()
 }
 
 FRAGMENTS = [

@@ -365,14 +365,15 @@ def test_qwen_chat(api, tmp_path, qwen, style, messages, options, expected):
     ("messages", "options", "text"),
     [
         ([], {}, "no messages"),
-        ([("system", "S")], {}, "no user query"),
-        ([("user", WRAPPED)], {}, "no user query"),
-        ([*QUERY, ("system", "S")], {}, "messages[1] is a system message"),
-        ([("tool", "T"), *QUERY], {}, "messages[0] is a tool's result"),
+        ([("system", "S")], {}, "No user query"),
+        ([("user", WRAPPED)], {}, "No user query"),
+        ([*QUERY, ("system", "S")], {}, "System message must be at the beginning"),
         ([*QUERY, ("narrator", "N")], {}, "'narrator'"),
         ([(None, "Q")], {}, "no role"),
         ([("user", b"ab\xff")], {}, "messages[0].content is not valid UTF-8 at byte offset 2"),
-        (QUERY, {"effort": "high"}, "'high'"),
+        (QUERY, {"effort": "high"}, "reasoning effort high"),
+        (QUERY, {"kwargs": "[]"}, "variables must be a JSON object"),
+        (QUERY, {"kwargs": {"messages": []}}, "'messages' comes from the conversation"),
     ],
 )
 def test_bad_conversations_are_refused(api, tmp_path, qwen, messages, options, text):
@@ -392,8 +393,8 @@ def test_where_the_template_is_found(api, tmp_path, qwen):
     assert api.render(QUERY)[0] == ASKED + NOT_THINKING
 
 
-@pytest.mark.parametrize(("template", "text"), [(None, "no chat template"), ("{{ messages }}", "--raw")])
-def test_an_unknown_template_fails_only_chat(api, tmp_path, qwen, template, text):
+@pytest.mark.parametrize(("template", "text"), [(None, "no chat template"), ("{% include 'x' %}", "--raw")])
+def test_an_unusable_template_fails_only_chat(api, tmp_path, qwen, template, text):
     api.open(write_directory(tmp_path, qwen, template=template))
     assert api.tokenize("the fox") == qwen.encode("the fox").ids
     with fails(UNSUPPORTED, text):

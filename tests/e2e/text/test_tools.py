@@ -1,7 +1,6 @@
-"""Tools in prompts and replies, against Qwen's own chat templates, of which the `trl` package has copies."""
+"""Tools in prompts and replies, under Qwen's own chat templates."""
 
 import contextlib
-import importlib.metadata
 import json
 import random
 
@@ -9,12 +8,9 @@ import pytest
 import scripted
 import vocabulary
 from conftest import BUILD
+from conversations import TYPES, random_call
 from text_api import ARGUMENT, UNSUPPORTED, TextApi
 
-TEMPLATES = ["qwen3", "qwen3_5_nothink", "qwen3_5_think", "qwen3_6", "qwen3_8", "qwen3_8_v2"]
-TAGS = ["<think>", "</think>", "<tool_response>", "</tool_response>", "<tool_call>", "</parameter>", "\n"]
-NUMBERS = [0, -7, 2**63 - 1, 1.0, -0.0, 1e-5, 1e16, 0.1, 123456.789, 5e-324]
-TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 QUERY = [("user", "Q")]
 
 
@@ -29,79 +25,16 @@ def directory(tmp_path_factory):
     return scripted.write_model(tmp_path_factory.mktemp("model"), ["Hello"]).directory
 
 
-@pytest.fixture(params=TEMPLATES)
+@pytest.fixture(params=vocabulary.TEMPLATES.values(), ids=vocabulary.TEMPLATES)
 def reference(request, api, directory):
     """Opens a model that has the template, and gives transformers' way to apply it."""
     import transformers
 
-    try:
-        path = importlib.metadata.distribution("trl").locate_file(f"trl/chat_templates/{request.param}.jinja")
-    except importlib.metadata.PackageNotFoundError:
-        pytest.skip("trl needs Python 3.11")
-    (directory / "chat_template.jinja").write_text(path.read_text())
+    (directory / "chat_template.jinja").write_text(request.param)
     api.open(directory)
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(directory / "tokenizer.json"))
-    tokenizer.chat_template = path.read_text()
+    tokenizer.chat_template = request.param
     return lambda messages, **options: tokenizer.apply_chat_template(messages, tokenize=False, **options)
-
-
-def random_text(rng):
-    return vocabulary.random_text(rng, rng.choice([0, 1, 2, 5]), TAGS * 3).replace("\0", "")
-
-
-def random_value(rng, depth=0):
-    kind = rng.randrange(6 if depth < 2 else 4)
-    if kind == 4:
-        return [random_value(rng, depth + 1) for _ in range(rng.randrange(3))]
-    if kind == 5:
-        return {random_text(rng): random_value(rng, depth + 1) for _ in range(rng.randrange(3))}
-    lookalike = rng.choice(["1", "true", "None", "[]", '"a"'])
-    return [random_text(rng), lookalike, rng.choice(NUMBERS), rng.choice([True, False, None])][kind]
-
-
-def random_call(rng, name):
-    keys = rng.sample(["path", "z", "a b", "é", '"'], rng.randrange(4))
-    return {"name": name, "arguments": {key: random_value(rng) for key in keys}}
-
-
-def random_message(rng, role):
-    message = {"role": role, "content": random_text(rng)}
-    if role == "user" and rng.random() < 0.2:
-        message["content"] = f"<tool_response>{message['content']}</tool_response>"
-    if role == "assistant" and rng.random() < 0.6:
-        message["reasoning_content"] = random_text(rng)
-    if role == "assistant":
-        calls = [random_call(rng, rng.choice("fg")) for _ in range(rng.randrange(3))]
-        message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
-    return message
-
-
-def test_rendering_equals_transformers(api, reference):
-    rng = random.Random(0)
-    for _ in range(400):
-        roles = ["system"] * rng.randrange(2) + ["user"]
-        roles += rng.choices(["user", "assistant", "assistant", "tool"], k=rng.randrange(7))
-        messages = [random_message(rng, role) for role in roles]
-        messages[roles.index("user")]["content"] += "?"
-        functions = [{"name": name, "parameters": random_value(rng)} for name in "gf"[: rng.randrange(3)]]
-        tools = [{"type": "function", "function": function} for function in functions]
-        switches = {key: rng.choice([None, True, False]) for key in ["enable_thinking", "preserve_thinking"]}
-        switches["reasoning_effort"] = rng.choice([None, "low", "medium", "xhigh"])
-        prompt = rng.random() < 0.7
-        given = {key: value for key, value in switches.items() if value is not None}
-        expected = reference(messages, tools=tools or None, add_generation_prompt=prompt, **given)
-        calls = [
-            (
-                i,
-                call["function"]["name"],
-                json.dumps(call["function"]["arguments"], indent=rng.choice([None, 1])),
-            )
-            for i, message in enumerate(messages)
-            for call in message.get("tool_calls", [])
-        ]
-        plain = [(m["role"], m["content"], m.get("reasoning_content")) for m in messages]
-        found = api.render(plain, *switches.values(), prompt, tools=map_json(tools), calls=calls)
-        assert found == (expected, prompt and expected.endswith("<think>\n")), messages
 
 
 def map_json(values):
@@ -114,6 +47,8 @@ def test_a_reply_that_the_template_writes_is_read_back(api, reference):
     start = reference(question, add_generation_prompt=True, enable_thinking=True)
     for _ in range(200):
         calls = [random_call(rng, f"f{i}") for i in range(rng.randrange(3))]
+        if any(str(v).endswith("</parameter>") for call in calls for v in call["arguments"].values()):
+            continue  # that may be a closing tag written twice
         tools = [{"name": "other"}]
         for call in calls:
             kinds = {
@@ -157,8 +92,7 @@ def test_bad_tools_are_refused(api, directory, tools, words):
 
 
 def test_a_template_without_tools_says_so(api, directory):
-    marker = "You are a helpful AI assistant named SmolLM, trained by Hugging Face<|im_end|>"
-    (directory / "chat_template.jinja").write_text(marker)
+    (directory / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
     api.open(directory)
     with pytest.raises(ValueError, match="has no tools") as caught:
         api.render(QUERY, tools=['{"name": "f"}'])
