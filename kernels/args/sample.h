@@ -109,8 +109,9 @@ struct cut {
     int32_t id;
 };
 
+/* Without branches, which would go either way at random. */
 ANYWHERE bool is_above(float logit, int id, struct cut cut) {
-    return logit > cut.logit || (logit == cut.logit && id < cut.id);
+    return (logit > cut.logit) | ((logit == cut.logit) & (id < cut.id));
 }
 
 /* Keeps every allowed token that lies within min_gap of the best. */

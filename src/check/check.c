@@ -121,6 +121,7 @@ static idem_status check_device(struct harness *harness, const idem_model *model
     check_promise(harness, model, model ? &all : &engine, is_gpu);
     check_crowd(harness, model, model ? &all : &engine, is_gpu && !real_gpu);
     check_cache(harness, model, model ? &all : &engine, is_gpu && !real_gpu);
+    check_endings(harness, model, model ? &all : &engine);
     if (is_gpu) check_memory(harness, model, &engine);
     check_split(harness, model, &all, (struct device_traits){is_gpu, is_gpu && !real_gpu, is_mixed});
     return is_gpu && !model && picks_math ? sample_other_modes(harness, engine, err) : IDEM_OK;

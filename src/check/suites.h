@@ -28,6 +28,7 @@ void check_promise(struct harness *harness, const idem_model *model, const idem_
                    bool is_gpu);
 void check_crowd(struct harness *harness, const idem_model *model, const idem_engine_options *options,
                  bool is_emulated);
+void check_endings(struct harness *harness, const idem_model *model, const idem_engine_options *options);
 void check_cache(struct harness *harness, const idem_model *model, const idem_engine_options *options,
                  bool is_emulated);
 /* `kind` is the back end's, and options->math is not auto. */

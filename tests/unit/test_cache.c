@@ -19,6 +19,9 @@ struct rig {
     struct cache cache;
     struct scheduler scheduler;
     bool checks_every_page;
+    bool runs_ahead; /* as a GPU's engine does; and draws are then sometimes late, as masks can be */
+    const struct pass *in_flight;
+    uint64_t n_followed, n_lingered, n_parked;
     struct backend_ops ops; /* the CPU's, as if some of the pages were mapped */
 };
 
@@ -94,8 +97,8 @@ static uint64_t first_hash(const idem_job *job) { return 1 + job->request.seed %
 
 static float logprob_of(uint64_t hash, int32_t id) { return -(float)(random_bits(hash, (uint64_t)id) >> 44); }
 
-static uint64_t *kv_at(const struct rig *rig, const struct span *span, int position) {
-    return &rig->pages[span->pages[position / PAGE_TOKENS]][position % PAGE_TOKENS];
+static uint64_t *kv_at(const struct rig *rig, const idem_job *job, int position) {
+    return &rig->pages[job->pages[position / PAGE_TOKENS]][position % PAGE_TOKENS];
 }
 
 static void read_logits(const struct rig *rig, idem_job *job, size_t position, uint64_t hash) {
@@ -111,30 +114,60 @@ static void read_logits(const struct rig *rig, idem_job *job, size_t position, u
 }
 
 static void run_span(const struct rig *rig, idem_job *job, const struct span *span, const int32_t *tokens) {
+    assert_in_range(span->position + span->n_rows, 1,
+                    MIN(job->n_pages * PAGE_TOKENS, (int)job->result.n_tokens));
     uint64_t hash = first_hash(job);
     for (int position = 0; rig->checks_every_page && position < span->position; position++)
-        assert_true(*kv_at(rig, span, position) == (hash = hash_token(hash, job->ids[position])));
-    if (span->position) hash = *kv_at(rig, span, span->position - 1);
+        assert_true(*kv_at(rig, job, position) == (hash = hash_token(hash, job->ids[position])));
+    if (span->position) hash = *kv_at(rig, job, span->position - 1);
     if (span->position && rig->cache.has_state) assert_true(rig->slots[span->slot] == hash);
     if (span->position <= (int)job->result.n_cached) assert_true(hash != 0);
     for (int row = 0, position = span->position; row < span->n_rows; row++, position++) {
-        *kv_at(rig, span, position) = hash = hash_token(hash, tokens[row]);
+        *kv_at(rig, job, position) = hash = hash_token(hash, tokens[row]);
         if (tokens[row] == SATURATING_TOKEN)
             job_note_saturated(job, position / PAGE_TOKENS, UINT64_C(1) << position % PAGE_TOKENS);
-        if (!job->result.finish && job_reads(job, (size_t)position + 1))
+        bool waits = job->is_parked && row + 1 == span->n_rows;
+        if (!job->result.finish && !job->lingers && !waits && job_reads(job, (size_t)position + 1))
             read_logits(rig, job, (size_t)position + 1, hash);
     }
     rig->slots[span->slot] = hash;
     job->uncacheable |= !hash;
 }
 
+/* Parks some of the jobs that would draw. Returns whether every row of the pass then draws. */
+static bool park_some(struct rig *rig, const struct pass *pass) {
+    int n_draws = 0;
+    for (int i = 0; i < pass->batch.n_spans; i++) {
+        idem_job *job = pass->jobs[i];
+        size_t end = (size_t)pass->spans[i].position + (size_t)pass->spans[i].n_rows;
+        if (job->lingers || end < job->result.n_tokens || end == job->max_length) continue;
+        job->is_parked = random_bits(job->serial, end) % 40 == 0;
+        rig->n_parked += job->is_parked;
+        n_draws += !job->is_parked;
+    }
+    return n_draws == pass->batch.n_rows && !pass->n_parked;
+}
+
 static void step(struct rig *rig) {
-    const struct pass *pass = scheduler_pack(&rig->scheduler);
+    const struct pass *pass = rig->in_flight ? rig->in_flight : scheduler_pack(&rig->scheduler);
     const struct batch *batch = &pass->batch;
-    assert_in_range(batch->n_rows, 1, rig->limits.forward.max_rows);
-    for (int i = 0; i < batch->n_spans; i++)
-        run_span(rig, pass->jobs[i], &batch->spans[i], batch->tokens + batch->spans[i].first_row);
+    assert_in_range(batch->n_rows, !pass->n_parked, rig->limits.forward.max_rows);
+    rig->in_flight = rig->runs_ahead && park_some(rig, pass) ? scheduler_follow(&rig->scheduler) : NULL;
+    rig->n_followed += pass->is_followed;
+    for (int i = 0; i < pass->n_parked; i++) {
+        idem_job *job = pass->parked[i];
+        job->is_parked = random_bits(job->serial, rig->n_parked++) % 2;
+        if (!job->is_parked) read_logits(rig, job, job->result.n_tokens, *kv_at(rig, job, job->position - 1));
+    }
+    for (int i = 0; i < batch->n_spans; i++) {
+        const struct span *span = &batch->spans[i];
+        idem_job *job = pass->jobs[i];
+        rig->n_lingered += job->lingers;
+        run_span(rig, job, span, batch->tokens ? batch->tokens + span->first_row : job->ids + span->position);
+    }
     scheduler_advance(&rig->scheduler, pass);
+    for (int i = 0; i < batch->n_spans; i++)
+        if (pass->jobs[i]->is_closed) job_destroy(pass->jobs[i]);
 }
 
 static idem_job *submit(struct rig *rig, idem_request request) {
@@ -156,14 +189,19 @@ static void check_result(const idem_job *job) {
         for (size_t k = 0; k < n_top; k++)
             assert_true(result->top[i * n_top + k].logprob == logprob_of(hash, (int32_t)k));
     }
-    assert_int_equal(result->n_tokens, job->max_length);
+    if (result->finish == IDEM_FINISH_LENGTH) assert_int_equal(result->n_tokens, job->max_length);
     assert_int_equal(result->n_saturated, n_saturated);
     assert_in_range(result->n_cached, 0, result->n_prompt - 1);
 }
 
 static void close_job(struct rig *rig, idem_job *job) {
+    if (job->result.finish == IDEM_FINISH_LENGTH || job->result.finish == IDEM_FINISH_STOP) check_result(job);
+    if (job->running && rig->in_flight) {
+        job->is_closed = true;
+        scheduler_linger(&rig->scheduler, job);
+        return;
+    }
     if (!job->result.finish) scheduler_remove(&rig->scheduler, job);
-    if (job->result.finish == IDEM_FINISH_LENGTH) check_result(job);
     job_destroy(job);
 }
 
@@ -207,6 +245,8 @@ static idem_job *submit_random(struct rig *rig, uint64_t *key, int32_t stories[N
     request.prompt_logprobs = draw(key, 3) == 0;
     request.n_top = draw(key, 3);
     request.seed = draw(key, 10) == 0;
+    request.stop_token_ids = &(int32_t){0};
+    request.n_stop_token_ids = draw(key, 5) == 0;
     return submit(rig, request);
 }
 
@@ -232,7 +272,8 @@ static void play(struct rig *rig, uint64_t key, int n_requests) {
 }
 
 static void any_budget_gives_every_job_its_own_prefix(void **state) {
-    uint64_t n_reused = 0, n_preemptions = 0, n_evictions = 0, n_spills = 0;
+    uint64_t n_reused = 0, n_preemptions = 0, n_evictions = 0, n_spills = 0, n_followed = 0, n_lingered = 0,
+             n_parked = 0;
     for (uint64_t seed = 1; seed <= 150; seed++) {
         uint64_t key = seed;
         struct sizes sizes = {.n_pages = 1 + draw(&key, seed % 3 ? 16 : 200),
@@ -243,7 +284,12 @@ static void any_budget_gives_every_job_its_own_prefix(void **state) {
         sizes.n_host = draw(&key, 4);
         if (seed % 5 == 1) sizes.n_mapped = draw(&key, sizes.n_pages);
         struct rig *rig = rig_open(*state, sizes);
+        rig->runs_ahead = seed % 7 < 4;
+        if (seed % 3 == 0) rig->scheduler.pacing = (struct pacing){1 + draw(&key, 100), 0.01};
         play(rig, key, 150);
+        n_followed += rig->n_followed;
+        n_lingered += rig->n_lingered;
+        n_parked += rig->n_parked;
         n_reused += rig->scheduler.statistics.n_reused;
         n_preemptions += rig->scheduler.statistics.n_preemptions;
         n_evictions += rig->cache.space.n_evictions;
@@ -254,6 +300,9 @@ static void any_budget_gives_every_job_its_own_prefix(void **state) {
     assert_in_range(n_preemptions, 100, UINT64_MAX);
     assert_in_range(n_evictions, 10000, UINT64_MAX);
     assert_in_range(n_spills, 10000, UINT64_MAX);
+    assert_in_range(n_followed, 10000, UINT64_MAX);
+    assert_in_range(n_lingered, 100, UINT64_MAX);
+    assert_in_range(n_parked, 1000, UINT64_MAX);
 }
 
 /* What the tree may add is a few nodes and their logprobs for each page. The sanitizers have their own heap,
@@ -440,6 +489,57 @@ static void a_conversation_comes_back_from_host_memory(void **state) {
     rig_close(rig);
 }
 
+/* The pacing of the 9B, as test_plan.c finds it. */
+static struct rig *open_paced(void **state) {
+    struct sizes sizes = CARD;
+    sizes.n_sequences = 256;
+    struct rig *rig = rig_open(*state, sizes);
+    rig->scheduler.pacing = (struct pacing){1280, 1e-5};
+    return rig;
+}
+
+static void a_long_prompt_is_paced_only_beside_a_reply(void **state) {
+    struct rig *rig = open_paced(state);
+    int32_t *ids = make_ids(1, 100000), *other = make_ids(2, 1);
+    idem_job *reader = submit(rig, (idem_request){ids, 100000, .max_tokens = 1});
+    step(rig);
+    assert_int_equal(reader->position, CARD.chunk);
+    idem_job *talker = submit(rig, (idem_request){other, 1, .max_tokens = 1000});
+    for (size_t n_steps = 1; reader->position < 98000; n_steps++) {
+        int position = reader->position;
+        step(rig);
+        assert_int_equal(talker->result.n_tokens, 1 + n_steps);
+        assert_in_range((reader->position - position) * (1 + position * 1e-5), 1270, 1284);
+    }
+    close_job(rig, talker);
+    finish(rig, reader);
+    free(ids);
+    free(other);
+    rig_close(rig);
+}
+
+/* Each client sends its next prompt as soon as it has its reply. */
+static void pacing_lets_256_clients_fill_their_passes(void **state) {
+    enum { N_MANY = 256, N_STEPS = 600, N_PROMPT = 1024, N_REPLY = 128 };
+    struct rig *rig = open_paced(state);
+    idem_job *jobs[N_MANY] = {0};
+    uint64_t n_read_early = 0, n_requests = 0;
+    for (int n_steps = 0; n_steps < N_STEPS; n_steps++) {
+        for (int i = 0; i < N_MANY; i++) {
+            if (jobs[i] && !jobs[i]->result.finish) continue;
+            if (jobs[i]) close_job(rig, jobs[i]);
+            int32_t *ids = make_ids(n_requests++, N_PROMPT);
+            jobs[i] = submit(rig, (idem_request){ids, N_PROMPT, .max_tokens = N_REPLY});
+            free(ids);
+        }
+        if (n_steps == N_STEPS / 2) n_read_early = rig->scheduler.statistics.n_read;
+        step(rig);
+    }
+    assert_in_range((rig->scheduler.statistics.n_read - n_read_early) / (N_STEPS / 2), 2000, CARD.chunk);
+    for (int i = 0; i < N_MANY; i++) close_job(rig, jobs[i]);
+    rig_close(rig);
+}
+
 static int open_model(void **state) {
     return idem_model_open_random("tiny", NULL, (idem_model **)state, NULL) != IDEM_OK;
 }
@@ -462,6 +562,8 @@ int main(void) {
         cmocka_unit_test(short_jobs_move_beside_long_ones),
         cmocka_unit_test(a_flood_of_short_prompts_fills_passes_and_spares_a_long_conversation),
         cmocka_unit_test(a_conversation_comes_back_from_host_memory),
+        cmocka_unit_test(a_long_prompt_is_paced_only_beside_a_reply),
+        cmocka_unit_test(pacing_lets_256_clients_fill_their_passes),
     };
     return cmocka_run_group_tests(tests, open_model, close_model);
 }

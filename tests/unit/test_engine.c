@@ -5,8 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "args/sample.h"
-#include "model/model.h"
+#include "engine/job.h"
 #include "text/tokenizer/tokenizer.h"
 
 enum { N_VOCAB = 1000, MAX_PROMPT = 400 };
@@ -304,6 +303,49 @@ static void a_job_ends_at_a_stop_token_or_the_context(void **state) {
     idem_engine_close(engine);
 }
 
+/* Its arrays move three times, and what they held must come along. */
+static void a_job_takes_memory_as_it_generates(void **state) {
+    idem_engine *engine = open_engine(*state, 4096, 0, 2);
+    idem_job *job =
+        submit(engine,
+               (idem_request){
+                   .n_prompt = 3, .max_tokens = INT32_MAX, .n_top = 2, .temperature = 1, .ignore_eos = true});
+    const idem_result *result = idem_job_result(job);
+    while (result->n_tokens < 300) {
+        assert_in_range(job->capacity, result->n_tokens + 1, 2 * result->n_tokens + PAGE_TOKENS);
+        assert_int_equal(idem_engine_step(engine, NULL), IDEM_OK);
+    }
+    int32_t ids[300];
+    memcpy(ids, result->ids, sizeof ids);
+    idem_job *scored =
+        submit(engine, (idem_request){.prompt = ids, .n_prompt = 300, .prompt_logprobs = true, .n_top = 2});
+    assert_int_equal(idem_job_wait(scored, NULL), IDEM_OK);
+    assert_memory_equal(idem_job_result(scored)->logprobs + 3, result->logprobs + 3, 297 * sizeof(float));
+    assert_memory_equal(idem_job_result(scored)->top + 6, result->top + 6, 297 * 2 * sizeof(idem_choice));
+    idem_job_close(scored);
+    idem_job_close(job);
+    idem_engine_close(engine);
+}
+
+/* Their adjustments do not fit the lists of one tile. */
+static void jobs_that_bias_every_token_equal_solitary_ones(void **state) {
+    idem_bias biases[N_VOCAB];
+    for (int id = 0; id < N_VOCAB; id++) biases[id] = (idem_bias){id, random_normal(1, (uint64_t)id)};
+    idem_engine *engine = open_engine(*state, 512, 16, 4), *idle = open_engine(*state, 0, 0, 1);
+    idem_request request = {
+        .n_prompt = 2, .max_tokens = 4, .temperature = 1, .logit_bias = biases, .n_logit_bias = N_VOCAB};
+    idem_job *jobs[4];
+    for (request.seed = 0; request.seed < COUNT_OF(jobs); request.seed++)
+        jobs[request.seed] = submit(engine, request);
+    for (request.seed = 0; request.seed < COUNT_OF(jobs); request.seed++) {
+        assert_int_equal(idem_job_wait(jobs[request.seed], NULL), IDEM_OK);
+        assert_same_as_alone(jobs[request.seed], idle, request);
+        idem_job_close(jobs[request.seed]);
+    }
+    idem_engine_close(engine);
+    idem_engine_close(idle);
+}
+
 static void bad_requests_are_refused_by_name(void **state) {
     idem_engine *engine = open_engine(*state, 3, 0, 1);
     const int32_t ids[] = {1, N_VOCAB, -1, 2};
@@ -368,6 +410,8 @@ int main(void) {
         cmocka_unit_test(biases_and_penalties_move_the_draw_and_no_logprob),
         cmocka_unit_test(the_last_token_gives_its_logits_and_hidden_row),
         cmocka_unit_test(a_job_ends_at_a_stop_token_or_the_context),
+        cmocka_unit_test(a_job_takes_memory_as_it_generates),
+        cmocka_unit_test(jobs_that_bias_every_token_equal_solitary_ones),
         cmocka_unit_test(bad_requests_are_refused_by_name),
     };
     return cmocka_run_group_tests(tests, open_model, close_model);

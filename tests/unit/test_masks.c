@@ -36,7 +36,7 @@ static const idem_result *finish(idem_job *job) {
 /* Allows the ids that leave the same remainder by 7 as the count so far. Forces the third token, and leaves
  * the fifth free. Before each answer it is not ready `n_delays` times. */
 struct rule {
-    int n_delays, n_asked;
+    int n_delays, n_asked, n_announced;
     size_t n_answered;
 };
 
@@ -94,6 +94,28 @@ static void a_late_mask_changes_no_result(void **state) {
         assert_memory_equal(late->logprobs, prompt_one->logprobs, (N_PROMPT + N_GENERATED) * sizeof(float));
     }
     for (size_t i = 0; i < COUNT_OF(rules); i++) idem_job_close(jobs[i]);
+}
+
+static void count_due(void *user, const int32_t *generated, size_t n_generated) {
+    (void)generated;
+    struct rule *rule = user;
+    assert_int_equal(n_generated, rule->n_answered);
+    rule->n_announced++;
+}
+
+static void a_mask_that_is_not_ready_holds_nobody_up(void **state) {
+    struct rule rule = {.n_delays = 1000};
+    idem_job *late =
+        submit(state, (idem_request){.on_mask = follow_rule, .on_mask_due = count_due, .mask_user = &rule});
+    idem_job *beside = submit(state, (idem_request){0});
+    assert_int_equal(finish(beside)->n_tokens, N_PROMPT + N_GENERATED);
+    assert_int_equal(idem_job_result(late)->n_tokens, N_PROMPT);
+    assert_in_range(rule.n_asked, N_GENERATED, N_GENERATED + 2);
+    assert_int_equal(rule.n_announced, rule.n_asked);
+    idem_job_close(beside);
+    rule.n_delays = 0;
+    assert_int_equal(finish(late)->n_tokens, N_PROMPT + N_GENERATED);
+    idem_job_close(late);
 }
 
 /* `user` points to the kind to answer with at the fourth token; with NONE the hook itself fails. */
@@ -214,6 +236,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_mask_decides_the_draw_and_no_logprob),
         cmocka_unit_test(a_late_mask_changes_no_result),
+        cmocka_unit_test(a_mask_that_is_not_ready_holds_nobody_up),
         cmocka_unit_test(a_bad_mask_fails_only_its_own_job),
         cmocka_unit_test(stop_tokens_wait_for_min_tokens_unless_they_are_forced),
         cmocka_unit_test(the_repetition_penalty_counts_the_prompt_and_the_reply),

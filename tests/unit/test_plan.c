@@ -96,6 +96,24 @@ static void defaults_fit_any_memory_and_use_it(void **state) {
     tear_down(&fixture);
 }
 
+/* The CPU, planned for as if it were a card. Its KV is twice a card's, and its states are smaller. */
+static void a_card_serves_many_and_paces_its_prompts(void **state) {
+    (void)state;
+    struct fixture fixture;
+    set_up(&fixture, "9b:bf16", 0);
+    fixture.backend->is_gpu = true;
+    fixture.backend->default_chunk = 4096;
+    fixture.metered.available = 78 * GIB;
+    idem_plan plan;
+    struct engine_limits limits;
+    assert_int_equal(plan_make(fixture.model, NULL, fixture.backend, &plan, &limits, NULL), IDEM_OK);
+    assert_true(plan.max_sequences == 256 && plan.context == 262144);
+    assert_int_equal(limits.pacing.work, 1280);
+    /* 8 layers of 16 heads of 256, twice, against 6.9 billion weights. */
+    assert_true(fabs(limits.pacing.work_a_key * 6.9e9 / (8 * 16 * 256 * 2) - 1) < 0.01);
+    tear_down(&fixture);
+}
+
 static void explicit_sizes_are_kept_or_refused(void **state) {
     (void)state;
     struct fixture fixture;
@@ -194,6 +212,7 @@ static void rope_is_filled_as_far_as_it_is_reached(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(defaults_fit_any_memory_and_use_it),
+        cmocka_unit_test(a_card_serves_many_and_paces_its_prompts),
         cmocka_unit_test(explicit_sizes_are_kept_or_refused),
         cmocka_unit_test(the_plan_is_what_gets_allocated),
         cmocka_unit_test(rope_is_filled_as_far_as_it_is_reached),

@@ -1,12 +1,13 @@
 /* Sampling (see args/sample.h), a task for each row. The best logit of each group of ids lets the passes
  * after the first skip most of a peaked row. */
 #include <math.h>
+#include <string.h>
 
 #include "backend/cpu/context.h"
 #include "base/half.h"
 #include "base/numerics.h"
 
-enum { LEAST_EXPONENT = -200 }; /* of a weight; its exponential is 0 in f32 */
+static const float LEAST_EXPONENT = -200; /* of a weight, which is then far below any top_p */
 
 /* An insertion sort. Ids ascend and only a greater logit passes another, so ties go to the lower id. */
 static void find_top(const float *logits, int n_vocab, int n_top, struct logit_summary *summary) {
@@ -45,12 +46,28 @@ static float allowed_logit(const struct draw *draw, int id) {
 
 static int group_end(const struct draw *draw, int group) { return MIN((group + 1) * GROUP_IDS, draw->n_ids); }
 
+/* With -infinity for the tokens that are not allowed. Loops over the whole of it become vector code. */
+static void read_group(const struct draw *draw, int group, float logits[GROUP_IDS]) {
+    int first = group * GROUP_IDS, count = group_end(draw, group) - first;
+    memcpy(logits, draw->logits + first, (size_t)count * sizeof *logits);
+    for (int i = 0; draw->mask && i < count; i++) logits[i] = allowed_logit(draw, first + i);
+    for (int i = count; i < GROUP_IDS; i++) logits[i] = -INFINITY;
+}
+
+static float group_best(const struct draw *draw, int group) {
+    float logits[GROUP_IDS], bests[LANES], best = -INFINITY;
+    read_group(draw, group, logits);
+    memcpy(bests, logits, sizeof bests);
+    for (int i = LANES; i < GROUP_IDS; i += LANES)
+        for (int lane = 0; lane < LANES; lane++) bests[lane] = MAX(logits[i + lane], bests[lane]);
+    for (int lane = 0; lane < LANES; lane++) best = MAX(bests[lane], best);
+    return best;
+}
+
 static void find_bests(struct draw *draw) {
     draw->best = -INFINITY;
     for (int group = 0; group < draw->n_groups; group++) {
-        float best = -INFINITY;
-        for (int id = group * GROUP_IDS, end = group_end(draw, group); id < end; id++)
-            best = MAX(allowed_logit(draw, id), best);
+        float best = group_best(draw, group);
         draw->group_bests[group] = best;
         draw->best = MAX(best, draw->best);
     }
@@ -100,41 +117,45 @@ static struct cut cut_top_k(const struct draw *draw, int k) {
     return cut_at(find_kth(draw, false, bound.logit, k), bound);
 }
 
-/* Order: log_sum over each group's tokens above the cut; the groups are added ascending in f64. */
+/* Order: log_sum over each group; the groups are added ascending in f64. */
 static double weight_above(const struct draw *draw, struct cut cut) {
     double weight = 0;
-    float steepness = 1 / draw->row->temperature;
+    float best = draw->best, steepness = 1 / draw->row->temperature;
     for (int group = 0; group < draw->n_groups; group++) {
         if (draw->group_bests[group] < cut.logit) continue;
-        float exponents[GROUP_IDS];
-        int count = 0;
-        for (int id = group * GROUP_IDS, end = group_end(draw, group); id < end; id++) {
-            float logit = allowed_logit(draw, id);
-            exponents[count] = MAX((logit - draw->best) * steepness, (float)LEAST_EXPONENT);
-            count += is_above(logit, id, cut);
+        float values[GROUP_IDS];
+        read_group(draw, group, values);
+        for (int i = 0; i < GROUP_IDS; i++) {
+            float exponent = (values[i] - best) * steepness;
+            bool counts = is_above(values[i], group * GROUP_IDS + i, cut) & (exponent > LEAST_EXPONENT);
+            values[i] = counts ? exponent : LEAST_EXPONENT;
         }
-        if (count == 0) continue;
         struct logit_summary part;
-        draw->cpu->kernels->floats->log_sum(exponents, count, &part);
+        draw->cpu->kernels->floats->log_sum(values, GROUP_IDS, &part);
         weight += part.sum * fixed_exp(part.max);
     }
     return weight;
 }
 
-/* The token with the largest score above a cut. The noise's leading zeros bound its score, so few tokens need
- * their logarithms. */
+/* The token with the largest score above a cut. A token's noise is at most -ln(unit), so for a group to beat
+ * the leader a token's random bits must be small, and few tokens need their logarithms. */
 static int winner_above(const struct draw *draw, struct cut cut) {
     const struct sample_row *row = draw->row;
     double temperature = row->temperature, leading_score = -INFINITY;
     int leader = 0;
     for (int group = 0; group < draw->n_groups; group++) {
         if (draw->group_bests[group] < cut.logit) continue;
+        /* Twice the bound, which covers every rounding. */
+        double most_bits = temperature
+                               ? 0x1p33 * fixed_exp((draw->group_bests[group] - leading_score) / temperature)
+                               : 0x1p32;
+        uint32_t limit = (uint32_t)MIN(most_bits, UINT32_MAX);
         for (int id = group * GROUP_IDS, end = group_end(draw, group); id < end; id++) {
-            float logit = allowed_logit(draw, id);
-            if (!is_above(logit, id, cut)) continue;
             uint32_t bits = noise_bits(row->key[0], row->key[1], id);
+            if (bits > limit) continue;
+            float logit = allowed_logit(draw, id);
             double most_noise = 0.7 * (__builtin_clz(bits | 1) + 2); /* 0.7 > ln 2 */
-            if (logit + temperature * most_noise <= leading_score) continue;
+            if (logit + temperature * most_noise <= leading_score || !is_above(logit, id, cut)) continue;
             double score = logit - temperature * fixed_log(-fixed_log(1.0 - noise_unit(bits)));
             if (score <= leading_score) continue;
             leading_score = score;

@@ -17,8 +17,8 @@ struct crowd_size {
 };
 
 static const struct crowd_size FULL = {256, 1, 256, 70, 6500, 0},
-                               FULL_FOR_LARGE_MODEL = {256, 1, 256, 12, 6500, 0},
-                               SMALL = {64, 1, 64, 6, 200, 128}, BRIEF = {4, 61, 64, 7, 40, 24};
+                               FULL_FOR_LARGE_MODEL = {256, 1, 128, 20, 6500, 0},
+                               SMALL = {64, 1, 64, 18, 200, 0}, BRIEF = {4, 61, 64, 7, 40, 24};
 
 enum { LARGE_MODEL = 50000000, N_ENDINGS = 5 };
 
@@ -139,10 +139,16 @@ static void play(struct trial *trial, const void *parameters) {
     for (int i = 0; i < n_sequences; i++) line_start(script, &script->lines[i]);
     while (!all_generate(script->lines, n_sequences)) script_step(script);
     line_start(script, reader);
-    while (idem_engine_busy(script->engine)) script_step(script);
+    int most_running = 0;
+    while (idem_engine_busy(script->engine)) {
+        script_step(script);
+        most_running = MAX(most_running, idem_engine_statistics(script->engine).n_running);
+    }
     line_finish(script, reader);
     expect_rescored(script, script->lines, n_sequences);
     for (int i = 0; i < n_sequences; i++) line_finish(script, &script->lines[i]);
+    if (most_running <= size.n_sequences)
+        trial_skip(trial, "no bit moved, but this device did not run the whole crowd at once");
 }
 
 void check_crowd(struct harness *harness, const idem_model *model, const idem_engine_options *options,

@@ -123,7 +123,7 @@ int planner_default_chunk(const struct planner *planner) {
     return chunk / MAX(planner->pieces.chunk_share, 1);
 }
 
-/* Raises the sequences into two thirds of the memory that an ample context would leave. */
+/* Raises the sequences into half of the memory that an ample context would leave. */
 static idem_status grow_crowd(struct planner *planner, int context, int n_sequences, size_t budget) {
     struct sizes ample = planner->sizes;
     struct bytes bytes;
@@ -132,7 +132,7 @@ static idem_status grow_crowd(struct planner *planner, int context, int n_sequen
     size_t spare = budget - MIN(budget, total_bytes(&bytes));
     return planner_grow(planner, &planner->sizes.n_sequences,
                         MIN(n_sequences, CEIL_DIV(planner->sizes.context, PAGE_TOKENS)), 1,
-                        planner->n_bytes + spare / 3 * 2);
+                        planner->n_bytes + spare / 2);
 }
 
 static idem_status grow_defaults(struct planner *planner, const idem_engine_options *options, size_t budget,
