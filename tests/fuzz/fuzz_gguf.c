@@ -46,6 +46,10 @@ static void put_optional_keys(struct small_keys *keys) {
     small_key_f32(keys, "general.sampling", "temp", 0.7f);
     small_key_f32(keys, "general.sampling", "top_p", 0.9f);
     small_key_u32(keys, "general.sampling", "top_k", 2);
+    small_key_f32(keys, "general.sampling", "min_p", 0.1f);
+    small_key_f32(keys, "general.sampling", "penalty_repeat", 1.1f);
+    small_key_u32(keys, "general.sampling", "penalty_last_n", 0);
+    small_key_u32(keys, "qwen35", "pooling_type", 3);
     small_key_f32(keys, "qwen35.rope", "freq_base", 1e7f);
     small_key_text(keys, "qwen35.rope.scaling", "type", "yarn");
     small_key_f32(keys, "qwen35.rope.scaling", "factor", 4);

@@ -140,6 +140,24 @@ static void check_harmful(struct fixture *fixture, file_change *change) {
     idem_model_close(model);
 }
 
+static void no_hidden_row_leaves_either(void **state) {
+    struct fixture *fixture = *state;
+    const idem_request request = {.prompt = PROMPT, .n_prompt = COUNT_OF(PROMPT), .last_hidden = true};
+    idem_model *model;
+    idem_engine *engine;
+    idem_job *job;
+    idem_error err;
+    assert_int_equal(idem_model_open(fixture->path, NULL, &model, NULL), IDEM_OK);
+    assert_int_equal(idem_engine_open(model, &OPTIONS, &engine, NULL), IDEM_OK);
+    overwrite(fixture);
+    assert_int_equal(idem_job_open(engine, &request, &job, NULL), IDEM_OK);
+    assert_names_the_file(fixture, idem_job_wait(job, &err), &err);
+    assert_null(idem_job_result(job)->last_hidden);
+    idem_job_close(job);
+    idem_engine_close(engine);
+    idem_model_close(model);
+}
+
 static float last_logprob(idem_engine *engine) {
     const idem_request request = {.prompt = PROMPT, .n_prompt = COUNT_OF(PROMPT), .prompt_logprobs = true};
     idem_job *job;
@@ -264,6 +282,7 @@ int main(void) {
         WITH_FILE(overwriting_is_an_error),
         WITH_FILE(restored_times_hide_nothing),
         WITH_FILE(truncating_is_an_error),
+        WITH_FILE(no_hidden_row_leaves_either),
         WITH_FILE(replacing_by_rename_is_harmless),
         WITH_FILE(moving_is_harmless),
         WITH_FILE(linking_is_harmless),
