@@ -1,5 +1,5 @@
-/* Staging KV pages (kernels/args/kv_gather.h). Attention reads 16-bit pages on the card. If a pass's are
- * int8, or some are in host memory, it gets copies in the scratch, one layer at a time. */
+/* Gathering KV pages (kernels/args/kv_gather.h). Attention reads 16-bit pages on the card. If a pass's pages
+ * are int8, or some are in host memory, attention reads copies in the scratch, made one layer at a time. */
 #include "args/qsa.h"
 #include "backend/gpu/internal.h"
 
@@ -7,7 +7,7 @@ enum { KEY_PART_BYTES = QSA_PAGE_BLOCKS * QSA_HEAD_SIZE * sizeof(h16) }; /* a pa
 
 _Static_assert(KEY_PART_BYTES == GATHER_THREADS * 16, "gather_keys gives a thread 16 bytes");
 _Static_assert(GATHER_BLOCKS *QSA_BLOCK *SPARSE_HEAD_SIZE == GATHER_THREADS * 32,
-               "gather_blocks gives it four runs");
+               "gather_blocks gives a thread four runs");
 
 static size_t gathered_page_bytes(const struct attention_shape *shape) {
     return kv_page_values(shape) * sizeof(h16);
@@ -39,13 +39,13 @@ static bool meets_mapped_page(const struct gpu *gpu, const struct batch *batch) 
     return false;
 }
 
-/* Do its rows select fewer blocks between them than its old pages hold? */
+/* Do the span's rows together select fewer blocks than its old pages hold? Then only those are fetched. */
 static bool fetches_by_row(const struct gpu *gpu, const struct span *span) {
     return gpu_dense_rows(gpu, span) == 0 &&
            span->n_rows * gpu->attention.n_kept_blocks < span->position / QSA_BLOCK;
 }
 
-/* The portable dense kernel can widen the codes itself. That pays if it reads each page once. */
+/* The portable dense kernel can dequantize int8 itself. That pays if only one block reads each page. */
 static bool reads_in_place(const struct gpu *gpu, const struct batch *batch) {
     const struct attention_shape *shape = &gpu->attention;
     if (gpu->pass.gather.meets_mapped || shape->n_kept_blocks || gpu_attends_on_hopper(gpu)) return false;
@@ -54,20 +54,27 @@ static bool reads_in_place(const struct gpu *gpu, const struct batch *batch) {
     return true;
 }
 
-/* A page that spans share is listed once. An entry of gather->numbers counts only if the list confirms it, so
- * they are never cleared. */
+/* The page's index in `live`. A page that spans share is listed once. */
+static int32_t list_page(struct kv_gather *gather, struct live_page *live, int32_t page) {
+    int32_t index = gather->numbers[page]; /* may be left over from an earlier pass */
+    bool is_listed = index < gather->n_live && live[index].page == page;
+    if (is_listed) return index;
+    index = gather->n_live++;
+    gather->numbers[page] = index;
+    live[index] = (struct live_page){.page = page};
+    return index;
+}
+
+/* Lists the span's pages in `live`, and writes their indices there, which number the scratch's pages. */
 static void list_pages(struct gpu *gpu, const struct span *span, struct live_page *live, int32_t *numbers) {
     struct kv_gather *gather = &gpu->pass.gather;
     bool skips_old = gather->reads_in_place || fetches_by_row(gpu, span);
     for (int i = 0; i < count_pages(span); i++) {
-        int32_t page = span->pages[i], *number = &gather->numbers[page];
-        if (*number >= gather->n_live || live[*number].page != page)
-            live[ *number = gather->n_live++] = (struct live_page){.page = page};
-        numbers[i] = *number;
+        numbers[i] = list_page(gather, live, span->pages[i]);
         int n_old = span->position - i * PAGE_TOKENS;
         if (skips_old && n_old >= PAGE_TOKENS) continue;
-        live[*number].n_old = (int16_t)MIN(MAX(n_old, 0), PAGE_TOKENS);
-        live[*number].n_tokens = (int16_t)MIN(n_old + span->n_rows, PAGE_TOKENS);
+        live[numbers[i]].n_old = (int16_t)MIN(MAX(n_old, 0), PAGE_TOKENS);
+        live[numbers[i]].n_tokens = (int16_t)MIN(n_old + span->n_rows, PAGE_TOKENS);
     }
 }
 
