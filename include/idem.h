@@ -474,10 +474,20 @@ const idem_result *idem_job_result(const idem_job *job);
 idem_status idem_job_wait(idem_job *job, idem_error *err);
 void idem_job_close(idem_job *job); /* cancels a job that is not done */
 
+/* Jobs start in the order of a queue. These let a caller share the engine in another way, and change no
+ * result. A paused job gives up its sequence and its memory, leaves its work in the prefix cache, and does
+ * not keep the engine busy. A pass that is already queued on the device may give it one more token. A job
+ * that is resumed, as idem_job_wait also does, joins the back of the queue. */
+void idem_job_pause(idem_job *job);
+void idem_job_resume(idem_job *job);
+/* Is it waiting for a sequence or for memory? Not if it is paused, or waits for another job to read its
+ * prefix. */
+bool idem_job_is_queued(const idem_job *job);
+
 /* Runs one pass over rows of the running jobs. A job that fails reports it in its own result and harms no
  * other. An error here means that the device failed: every job has then failed too. */
 idem_status idem_engine_step(idem_engine *engine, idem_error *err);
-bool idem_engine_busy(const idem_engine *engine); /* is any job not done? */
+bool idem_engine_busy(const idem_engine *engine); /* is any job neither done nor paused? */
 
 typedef struct {
     /* Work since the engine was opened. */

@@ -9,7 +9,7 @@
 
 /* The type of an option's field. A CHOICE is an enum whose values are in the order of the "a|b|c" in its
  * help. */
-enum kind { FLAG, TEXT, CHOICE, INTEGER, INTEGERS, REAL, SIZE, SEED };
+enum kind { FLAG, TEXT, TEXTS, CHOICE, INTEGER, INTEGERS, REAL, SIZE, SEED };
 
 struct option_spec {
     const char *name, *value;
@@ -51,7 +51,10 @@ static const struct option_spec OPTIONS[] = {
 
     {"host", "ADDRESS", IN(SERVE), TEXT, AT(host), .help = "where to listen (default: 127.0.0.1)"},
     {"port", "N", IN(SERVE), INTEGER, AT(port), "0 picks a free one (default: 8080)", 0, 65535},
-    {"api-key", "KEY", IN(SERVE), TEXT, AT(api_key), .help = "what clients must send (default: $IDEM_API_KEY)"},
+    {"api-key", "KEY", IN(SERVE), TEXTS, AT(api_keys),
+     .help = "what clients must send; each key gets its own cache (default: $IDEM_API_KEY)"},
+    {"allow-origin", "ORIGIN", IN(SERVE), TEXTS, AT(origins),
+     .help = "a web site that may use the server, as https://chat.example"},
     {"timeout", "SECONDS", IN(SERVE), INTEGER, AT(timeout),
      "longest wait for a client to send or read (default: 120)", 1, 86400},
 
@@ -157,6 +160,12 @@ static bool parse_size(const char *text, uint64_t *n_bytes) {
     return true;
 }
 
+static bool append_text(struct text_list *list, const char *text) {
+    if (list->count == MAX_TEXTS) return false;
+    list->values[list->count++] = text;
+    return true;
+}
+
 static bool parse_value(const struct option_spec *spec, const char *text, void *field) {
     char *end;
     double *real = field;
@@ -164,6 +173,7 @@ static bool parse_value(const struct option_spec *spec, const char *text, void *
     switch (spec->kind) {
     case FLAG: *(bool *)field = true; return true;
     case TEXT: *(const char **)field = text; return true;
+    case TEXTS: return append_text(field, text);
     case CHOICE: return parse_choice(spec->value, text, field);
     case INTEGER: return parse_integer(spec, text, &end, field) && !*end;
     case INTEGERS: return parse_integers(spec, text, field);
@@ -175,6 +185,8 @@ static bool parse_value(const struct option_spec *spec, const char *text, void *
 }
 
 static idem_status refuse_value(const struct option_spec *spec, const char *text, idem_error *err) {
+    if (spec->kind == TEXTS) /* the text may be a secret */
+        return FAIL(err, IDEM_ERR_ARGUMENT, "--%s may be given at most %d times", spec->name, MAX_TEXTS);
     char wanted[128];
     if (spec->kind == CHOICE)
         snprintf(wanted, sizeof wanted, "one of %s", spec->value);

@@ -6,11 +6,17 @@
 
 enum command_id { RUN, SCORE, TOKENIZE, SERVE, BENCH, CHECK, INFO, N_COMMANDS };
 enum input_format { FORMAT_AUTO, FORMAT_JSONL, FORMAT_TEXT };
-enum { MAX_LIST = 32, UNSET = -1 };
+enum { MAX_LIST = 32, MAX_TEXTS = 256, UNSET = -1 };
 
 struct int_list {
     int32_t values[MAX_LIST];
     int count;
+};
+
+/* The values of an option that may be given several times. */
+struct text_list {
+    const char *values[MAX_TEXTS];
+    size_t count;
 };
 
 struct seed {
@@ -40,7 +46,8 @@ struct options {
     int compare_kv; /* an idem_kv */
     const char *compare_model;
     /* serve */
-    const char *host, *api_key;
+    const char *host;
+    struct text_list api_keys, origins;
     int32_t port, timeout;
     /* bench */
     struct int_list prompts, sequences;

@@ -1,5 +1,6 @@
 /* idem serve */
 #include <stdio.h>
+#include <string.h>
 
 #include "cli/cli.h"
 #include "server/server.h"
@@ -22,14 +23,40 @@ static idem_status serve(struct server *server, bool has_key, idem_error *err) {
     return server_run(server, err);
 }
 
-int serve_main(const struct options *options) {
-    const char *key = options->api_key ? options->api_key : getenv("IDEM_API_KEY");
-    if (key && !is_usable_key(key)) {
-        notice("%s must be printable ASCII without spaces, and not empty",
-               options->api_key ? "--api-key" : "IDEM_API_KEY");
-        return EXIT_USAGE;
+/* Cuts the text into keys at its spaces. Fails unless there are some, and all are usable. */
+static bool split_keys(char *text, struct text_list *keys) {
+    char *rest = NULL;
+    for (char *key = strtok_r(text, " ", &rest); key; key = strtok_r(NULL, " ", &rest)) {
+        if (keys->count == MAX_TEXTS || !is_usable_key(key)) return false;
+        keys->values[keys->count++] = key;
     }
-    const struct server_options settings = {options->host, options->port, key, options->timeout};
+    return keys->count > 0;
+}
+
+static bool check_options(const struct options *options) {
+    for (size_t i = 0; i < options->api_keys.count; i++) {
+        if (is_usable_key(options->api_keys.values[i])) continue;
+        notice("--api-key must be printable ASCII without spaces, and not empty");
+        return false;
+    }
+    for (size_t i = 0; i < options->origins.count; i++) {
+        if (server_is_origin(options->origins.values[i])) continue;
+        notice("--allow-origin takes a scheme, a host and perhaps a port, as https://chat.example, or *; not "
+               "'%s'",
+               options->origins.values[i]);
+        return false;
+    }
+    return true;
+}
+
+static int load_and_serve(const struct options *options, const struct text_list *keys) {
+    const struct server_options settings = {.host = options->host,
+                                            .port = options->port,
+                                            .api_keys = keys->values,
+                                            .n_api_keys = keys->count,
+                                            .origins = options->origins.values,
+                                            .n_origins = options->origins.count,
+                                            .timeout_seconds = options->timeout};
     struct server *server;
     idem_model *model = NULL;
     idem_error err;
@@ -37,8 +64,23 @@ int serve_main(const struct options *options) {
     if (code == EXIT_SUCCESS) code = open_model(options, &model);
     if (code == EXIT_SUCCESS)
         code = exit_status_of_options(server_load(server, model, &options->engine, &err), &err);
-    if (code == EXIT_SUCCESS) code = exit_status(serve(server, key != NULL, &err), &err);
+    if (code == EXIT_SUCCESS) code = exit_status(serve(server, keys->count > 0, &err), &err);
     server_close(server);
     idem_model_close(model);
+    return code;
+}
+
+int serve_main(const struct options *options) {
+    if (!check_options(options)) return EXIT_USAGE;
+    const char *variable = getenv("IDEM_API_KEY");
+    if (options->api_keys.count || !variable) return load_and_serve(options, &options->api_keys);
+    struct text_list keys = {0};
+    char *text = strdup(variable);
+    int code = EXIT_USAGE;
+    if (text && split_keys(text, &keys))
+        code = load_and_serve(options, &keys);
+    else
+        notice("IDEM_API_KEY must hold 1 to %d keys of printable ASCII, separated by spaces", MAX_TEXTS);
+    free(text);
     return code;
 }

@@ -155,6 +155,7 @@ idem_statistics idem_engine_statistics(const idem_engine *engine) {
     const struct block_pool *pages = &space->pools[KV_BLOCK], *states = &space->pools[STATE_BLOCK];
     idem_statistics statistics = engine->scheduler.statistics;
     statistics.n_running -= engine->scheduler.n_lingering;
+    statistics.n_waiting += engine->scheduler.n_paused;
     for (int i = 0; i < N_FENCES; i++) statistics.n_generated += engine->readouts[i].n_generated;
     statistics.n_evictions = space->n_evictions;
     statistics.n_spills = space->n_spills;
@@ -195,7 +196,24 @@ idem_status idem_job_open(idem_engine *engine, const idem_request *request, idem
     return status;
 }
 
+void idem_job_pause(idem_job *job) {
+    if (job->result.finish || job->is_paused) return;
+    scheduler_pause(&job->engine->scheduler, job, job->running && job->engine->in_flight);
+}
+
+void idem_job_resume(idem_job *job) {
+    if (!job->is_paused) return;
+    idem_engine *engine = job->engine;
+    scheduler_resume(&engine->scheduler, job);
+    if (engine->failure.status != IDEM_OK) fail_jobs(engine);
+}
+
+bool idem_job_is_queued(const idem_job *job) {
+    return !job->result.finish && !job->running && !job->is_paused && !cache_waits(job);
+}
+
 idem_status idem_job_wait(idem_job *job, idem_error *err) {
+    idem_job_resume(job);
     while (!job->result.finish) TRY(idem_engine_step(job->engine, err));
     return error_pass_on(&job->result.error, err);
 }

@@ -47,9 +47,9 @@ struct idem_job {
     bool is_parked;
     void *parked_row; /* only with on_mask */
 
-    /* The scheduler's. A job is in one of its queues until it is done. */
+    /* The scheduler's. A job is in one of its queues until it is done, unless it is paused. */
     TAILQ_ENTRY(idem_job) link;
-    uint64_t serial;    /* in the order of arrival, from 1 */
+    uint64_t serial;    /* in the order of arrival or resumption, from 1 */
     bool running;       /* it has memory */
     int position;       /* the tokens that this memory holds: less than result.n_read after a preemption */
     int n_rows;         /* in this pass */
@@ -58,6 +58,8 @@ struct idem_job {
      * pass is over, and its result no longer changes. */
     bool lingers;
     bool is_closed; /* by its caller, while it lingers */
+    bool is_paused; /* it keeps its place in the prefix tree */
+    bool yields;    /* it was paused with a row in a pass that was queued ahead, and stops after that pass */
 
     /* The cache's. */
     struct place place;

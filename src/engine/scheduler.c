@@ -49,12 +49,16 @@ void scheduler_close(struct scheduler *scheduler) {
 
 /* ---- The queues ---- */
 
-idem_status scheduler_add(struct scheduler *scheduler, idem_job *job, const char *salt, idem_error *err) {
+static void enqueue(struct scheduler *scheduler, idem_job *job) {
     job->serial = ++scheduler->n_jobs;
-    TRY(cache_add(scheduler->cache, job, salt, err));
     TAILQ_INSERT_TAIL(&scheduler->waiting, job, link);
     scheduler->statistics.n_waiting++;
     scheduler->has_changed = true;
+}
+
+idem_status scheduler_add(struct scheduler *scheduler, idem_job *job, const char *salt, idem_error *err) {
+    TRY(cache_add(scheduler->cache, job, salt, err));
+    enqueue(scheduler, job);
     return IDEM_OK;
 }
 
@@ -83,7 +87,38 @@ static void change_queue(struct scheduler *scheduler, idem_job *job) {
     ++*(job->running ? &scheduler->statistics.n_running : &scheduler->statistics.n_waiting);
 }
 
+static void preempt(struct scheduler *scheduler, idem_job *job) {
+    cache_stop(scheduler->cache, job);
+    change_queue(scheduler, job);
+    job->is_parked = false; /* it will read its last row again */
+    scheduler->statistics.n_preemptions++;
+}
+
+void scheduler_resume(struct scheduler *scheduler, idem_job *job) {
+    job->is_paused = false;
+    if (job->running) return;
+    scheduler->n_paused--;
+    enqueue(scheduler, job);
+}
+
+/* If it was resumed while it was still in its last pass, it goes straight to the back of the queue. */
+static void set_aside(struct scheduler *scheduler, idem_job *job) {
+    if (job->running) preempt(scheduler, job);
+    job->yields = false;
+    leave_queue(scheduler, job);
+    scheduler->n_paused++;
+    scheduler->has_changed = true;
+    if (!job->is_paused) scheduler_resume(scheduler, job);
+}
+
+void scheduler_pause(struct scheduler *scheduler, idem_job *job, bool is_in_pass) {
+    job->is_paused = true;
+    job->yields = is_in_pass;
+    if (!is_in_pass) set_aside(scheduler, job);
+}
+
 void scheduler_remove(struct scheduler *scheduler, idem_job *job) {
+    if (job->is_paused) scheduler_resume(scheduler, job);
     if (job->running) cache_stop(scheduler->cache, job);
     cache_remove(scheduler->cache, job);
     leave_queue(scheduler, job);
@@ -214,10 +249,7 @@ static void find_pages(struct scheduler *scheduler, idem_job *job) {
         } else if (youngest == job) {
             job->n_rows = job->n_pages * PAGE_TOKENS - job->position;
         } else {
-            cache_stop(scheduler->cache, youngest);
-            change_queue(scheduler, youngest);
-            youngest->is_parked = false; /* it will read its last row again */
-            scheduler->statistics.n_preemptions++;
+            preempt(scheduler, youngest);
         }
     }
 }
@@ -287,6 +319,7 @@ static bool can_follow(const struct scheduler *scheduler) {
     int n_new_pages = 0;
     for (int i = 0; i < last->batch.n_spans; i++) {
         const idem_job *job = last->jobs[i];
+        if (job->yields) return false;
         int end = job->position + job->n_rows;
         if ((size_t)end + 1 == job->max_length || !cache_is_idle(scheduler->cache, job, end)) return false;
         n_new_pages += end == job->n_pages * PAGE_TOKENS;
@@ -331,6 +364,8 @@ void scheduler_advance(struct scheduler *scheduler, const struct pass *pass) {
         job->position = end;
         if (job->result.finish || job->lingers)
             scheduler_remove(scheduler, job);
+        else if (job->yields)
+            set_aside(scheduler, job);
         else
             cache_keep(scheduler->cache, job);
     }

@@ -31,6 +31,7 @@ struct scheduler {
     int max_rows, max_running;
     struct pacing pacing;
     uint64_t n_jobs;
+    int n_paused;               /* jobs that are in neither queue */
     int n_lingering;            /* of the running jobs */
     bool has_changed;           /* a job has come or gone since the last pack */
     idem_statistics statistics; /* all but the cache's figures */
@@ -48,6 +49,9 @@ idem_status scheduler_add(struct scheduler *scheduler, idem_job *job, const char
 void scheduler_remove(struct scheduler *scheduler, idem_job *job); /* not while it is in a pass */
 /* For a job that is done with, but is in a pass that is not over. Advancing over that pass removes it. */
 void scheduler_linger(struct scheduler *scheduler, idem_job *job);
+/* Takes a job out of the queues, once it is in no pass. */
+void scheduler_pause(struct scheduler *scheduler, idem_job *job, bool is_in_pass);
+void scheduler_resume(struct scheduler *scheduler, idem_job *job);
 /* A job in the queues, or NULL if there is none. */
 idem_job *scheduler_any(const struct scheduler *scheduler);
 

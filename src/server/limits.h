@@ -12,18 +12,21 @@ enum {
     MAX_UNSENT_BYTES = 256 << 10, /* of one reply; past it, the writing waits for the client to read */
     MAX_NESTING = 64,
     MAX_JSON_VALUES = 8 << 20, /* keys included; an object or array counts as four more */
-    MAX_JOBS = 4096,           /* waiting or running */
+    MAX_JOBS = 4096,           /* of one request */
+    MAX_ALL_JOBS = 65536,      /* waiting or running; a request of up to MAX_CHOICES passes all the same */
     MAX_CHOICES = 128,
     MAX_STOPS = 64,
     MAX_STOP_BYTES = 256,
     MAX_SALT_BYTES = 1024,
     MAX_BIASES = 4096,
     MAX_TOOLS = 4096,
-    KEEP_ALIVE_SECONDS = 2
+    KEEP_ALIVE_SECONDS = 2,
+    FAILED_DRAIN_SECONDS = 5 /* after the engine has failed, for clients to read what they are owed */
 };
 
 /* What the requests in progress may reserve together, by the estimates below. */
 #define MAX_RESERVED_BYTES ((size_t)4 << 30)
+#define ALLOWANCE_BYTES ((size_t)1 << 20) /* that each request gets all the same */
 
 enum {
     COST_OF_BODY_BYTE = 4, /* as received, parsed, joined and rendered */

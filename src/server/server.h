@@ -11,12 +11,18 @@ struct server;
 
 struct server_options {
     const char *host;
-    int port;            /* 0 picks a free one */
-    const char *api_key; /* NULL lets everyone in */
+    int port;                    /* 0 picks a free one */
+    const char *const *api_keys; /* none lets everyone in */
+    size_t n_api_keys;
+    const char *const *origins; /* of the web pages that may use it; each passes server_is_origin */
+    size_t n_origins;
     int timeout_seconds;
 };
 
-/* Takes the port, so that a taken one is reported before a model is loaded. Clients wait until server_run. */
+bool server_is_origin(const char *text);
+
+/* Takes the port, so that a taken one is reported before a model is loaded. Clients wait until server_run.
+ * What the options point to must outlive the server. */
 idem_status server_open(const struct server_options *options, struct server **out, idem_error *err);
 /* Loads the model on its device. The model must outlive the server. */
 idem_status server_load(struct server *server, const idem_model *model, const idem_engine_options *options,
@@ -24,7 +30,8 @@ idem_status server_load(struct server *server, const idem_model *model, const id
 const idem_plan *server_plan(const struct server *server); /* after server_load */
 const char *server_url(const struct server *server);
 bool server_is_local(const struct server *server); /* can only this machine reach it? */
-/* Serves until SIGTERM or SIGINT, then finishes the requests in progress. A second signal cuts them off. */
+/* Serves until SIGTERM or SIGINT, then finishes the requests in progress. A second signal cuts them off. If
+ * the engine fails, it answers the open requests with the cause, and returns that. */
 idem_status server_run(struct server *server, idem_error *err);
 void server_close(struct server *server); /* accepts NULL */
 

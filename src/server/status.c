@@ -2,15 +2,8 @@
 #include <inttypes.h>
 
 #include "server/api/routes.h"
-#include "server/engine/runner.h"
 
-idem_status route_models(struct exchange *exchange, idem_error *err) {
-    (void)err;
-    const struct service *service = exchange->service;
-    struct buffer *out = &exchange->out;
-    json_begin(out, NULL, '{');
-    json_put_text(out, "object", "list");
-    json_begin(out, "data", '[');
+static void put_model(const struct service *service, struct buffer *out) {
     json_begin(out, NULL, '{');
     json_put_text(out, "id", service->info->name);
     json_put_text(out, "object", "model");
@@ -19,17 +12,29 @@ idem_status route_models(struct exchange *exchange, idem_error *err) {
     json_put_int(out, "max_model_len", (int64_t)service->context);
     json_put_text(out, "system_fingerprint", service->fingerprint);
     json_end(out, '}');
+}
+
+idem_status route_models(struct exchange *exchange, idem_error *err) {
+    (void)err;
+    struct buffer *out = &exchange->out;
+    json_begin(out, NULL, '{');
+    json_put_text(out, "object", "list");
+    json_begin(out, "data", '[');
+    put_model(exchange->service, out);
     json_end(out, ']');
     json_end(out, '}');
     return IDEM_OK;
 }
 
+/* A request may give any name for the model, so this route takes any too. */
+idem_status route_model(struct exchange *exchange, idem_error *err) {
+    (void)err;
+    put_model(exchange->service, &exchange->out);
+    return IDEM_OK;
+}
+
 idem_status route_health(struct exchange *exchange, idem_error *err) {
-    idem_statistics statistics;
-    idem_error failure;
-    if (runner_statistics(exchange->service->runner, &statistics, &failure) != IDEM_OK)
-        return FAIL(err, IDEM_ERR_DEVICE, "restart the server, since its device has failed: %s",
-                    failure.message);
+    TRY(runner_check(exchange->service->runner, err));
     buffer_append_text(&exchange->out, "{\"status\":\"ok\"}");
     return IDEM_OK;
 }
@@ -62,7 +67,7 @@ static void put_engine_metrics(struct buffer *out, const idem_statistics *engine
                "Recurrent states cached.");
     put_metric(out, "cache_host_bytes", "gauge", engine->host_bytes, "Spilled pages and snapshots.");
     put_metric(out, "expert_uses_total", "counter", engine->n_expert_uses,
-               "Streamed experts that passes used.");
+               "Offloaded experts that passes used.");
     put_metric(out, "expert_hits_total", "counter", engine->n_expert_hits,
                "Those that were cached on the device.");
     put_metric(out, "streamed_bytes_total", "counter", engine->n_streamed_bytes,
@@ -82,11 +87,12 @@ idem_status route_metrics(struct exchange *exchange, idem_error *err) {
     }
     put_metric(out, "connections", "gauge", (uint64_t)service->n_connections, "Open connections.");
     put_metric(out, "reserved_jobs", "gauge", service->budgets[BUDGET_JOBS].n_reserved,
-               "Sequences of the requests in progress.");
+               "Sequences that have been accepted and have not ended.");
     put_metric(out, "reserved_bytes", "gauge", service->budgets[BUDGET_BYTES].n_reserved,
                "Memory of the requests in progress.");
-    idem_statistics engine;
-    runner_statistics(service->runner, &engine, NULL);
+    put_metric(out, "tokens_saturated_total", "counter", service->n_saturated,
+               "Tokens of ended requests at which an activation was clamped to the range of f16.");
+    const idem_statistics engine = runner_statistics(service->runner);
     put_engine_metrics(out, &engine);
     return IDEM_OK;
 }

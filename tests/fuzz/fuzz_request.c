@@ -29,37 +29,41 @@ struct runner {
     struct view script; /* a token for each byte, then a stop token */
 };
 
-static void recite(struct view script, struct task *task, size_t context) {
-    const idem_request *request = &task->request;
-    size_t length = MIN(request->n_prompt + (size_t)request->max_tokens, context);
-    size_t end = MIN(request->n_prompt + script.size + 1, length), n_top = (size_t)request->n_top;
-    for (size_t at = request->prompt_logprobs ? 0 : request->n_prompt; at < end; at++) {
-        size_t i = at - request->n_prompt;
-        task->ids[at] = at < request->n_prompt ? request->prompt[at]
-                        : i < script.size      ? (uint8_t)script.data[i]
-                                               : 0;
-        task->logprobs[at] = -1;
-        for (size_t j = 0; j < n_top; j++) task->top[at * n_top + j] = (idem_choice){(int32_t)(j * 13), -2};
-    }
-    for (size_t i = 0; i < request->n_last_ids; i++) task->last[i] = (float)(i * request->n_prompt % 7);
-    bool stops = end > request->n_prompt + script.size;
-    task->seen = task->progress = (struct task_progress){
-        .finish = stops ? IDEM_FINISH_STOP : IDEM_FINISH_LENGTH, .n_tokens = end, .n_read = end};
-}
-
 enum { CONTEXT = 4096 };
 
+static void recite(struct view script, struct task_list *list, struct task *task) {
+    static int32_t ids[CONTEXT];
+    static float logprobs[CONTEXT], last[CONTEXT];
+    static idem_choice top[CONTEXT * IDEM_MAX_TOP];
+    const idem_request *request = &task->request;
+    size_t end = MIN(request->n_prompt + script.size + 1, task->max_length), n_top = (size_t)request->n_top;
+    for (size_t at = request->prompt_logprobs ? 0 : request->n_prompt; at < end; at++) {
+        size_t i = at - request->n_prompt;
+        ids[at] = at < request->n_prompt ? request->prompt[at]
+                  : i < script.size      ? (uint8_t)script.data[i]
+                                         : 0;
+        logprobs[at] = -1;
+        for (size_t j = 0; j < n_top; j++) top[at * n_top + j] = (idem_choice){(int32_t)(j * 13), -2};
+    }
+    for (size_t i = 0; i < task->n_last; i++) last[i] = (float)(i * request->n_prompt % 7);
+    bool stops = end > request->n_prompt + script.size;
+    task_publish(list, task,
+                 &(idem_result){.finish = stops ? IDEM_FINISH_STOP : IDEM_FINISH_LENGTH,
+                                .n_prompt = request->n_prompt,
+                                .n_tokens = end,
+                                .n_read = end,
+                                .ids = ids,
+                                .logprobs = logprobs,
+                                .top = top,
+                                .last_logits = task->n_last ? last : NULL});
+}
+
 void runner_submit(struct runner *runner, struct task_list *list) {
-    for (size_t i = 0; i < list->n_tasks; i++) recite(runner->script, &list->tasks[i], CONTEXT);
-}
-
-idem_status runner_look(struct runner *runner, struct task_list *list, idem_error *err) {
-    (void)runner, (void)err;
+    for (size_t i = 0; i < list->n_tasks; i++) recite(runner->script, list, &list->tasks[i]);
     sem_post(list->wake);
-    return IDEM_OK;
 }
 
-void runner_withdraw(struct runner *runner, struct task_list *list) { (void)runner, (void)list; }
+void runner_withdraw(struct task_list *list) { (void)list; }
 
 void service_record(struct service *service, const struct log_entry *entry) {
     (void)service;
@@ -114,10 +118,10 @@ static void require_events(struct view rest) {
 }
 
 static struct runner engine;
-static struct service shared = {
-    .runner = &engine,
-    .context = CONTEXT,
-    .budgets = {[BUDGET_JOBS] = {"sequences", .limit = 16}, [BUDGET_BYTES] = {"bytes", .limit = 4 << 20}}};
+static struct service shared = {.runner = &engine,
+                                .context = CONTEXT,
+                                .budgets = {[BUDGET_JOBS] = {"sequences", 16, .request_limit = 16},
+                                            [BUDGET_BYTES] = {"bytes", 4 << 20, .request_limit = 4 << 20}}};
 static struct event_base *base;
 
 static void set_up(void) {
@@ -141,7 +145,7 @@ bool fuzz_one(struct view input) {
     struct evhttp_request *request = evhttp_request_new(NULL, NULL);
     int n_running = 0;
     REQUIRE(evbuffer_add(evhttp_request_get_input_buffer(request), body.data, body.size) == 0);
-    REQUIRE(exchange_start(&shared, route, base, &connection, request, &n_running, NULL) == IDEM_OK);
+    REQUIRE(exchange_start(&shared, route, "", base, &connection, request, &n_running, NULL) == IDEM_OK);
     while (n_running) event_base_loop(base, EVLOOP_ONCE | EVLOOP_NO_EXIT_ON_EMPTY);
     evhttp_request_free(request);
 

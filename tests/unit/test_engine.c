@@ -86,6 +86,54 @@ static void crowded_jobs_with_cancels_equal_solitary_ones(void **state) {
     idem_engine_close(idle);
 }
 
+static idem_request pausable_request(uint64_t seed) {
+    idem_request request = random_request(seed);
+    request.max_tokens += 6;
+    request.frequency_penalty = 1;
+    return request;
+}
+
+static void paused_jobs_stand_still_and_then_equal_solitary_ones(void **state) {
+    enum { N_JOBS = 6, N_STEPS = 40 };
+    idem_engine *idle = open_engine(*state, 0, 0, 1);
+    for (int caches = 0; caches < 2; caches++) {
+        const idem_engine_options options = {.device = "cpu",
+                                             .context = 512,
+                                             .chunk = 48,
+                                             .max_sequences = 3,
+                                             .n_threads = 1,
+                                             .no_cache = !caches};
+        idem_engine *engine;
+        assert_int_equal(idem_engine_open(*state, &options, &engine, NULL), IDEM_OK);
+        idem_job *jobs[N_JOBS];
+        for (size_t i = 0; i < N_JOBS; i++) jobs[i] = submit(engine, pausable_request(i));
+        for (uint64_t step = 0; step < N_STEPS; step++) {
+            idem_job *paused = jobs[random_bits(1, step) % N_JOBS];
+            idem_job_resume(jobs[random_bits(2, step) % N_JOBS]);
+            idem_job_resume(jobs[random_bits(3, step) % N_JOBS]);
+            idem_job_pause(paused);
+            assert_false(idem_job_is_queued(paused));
+            size_t n_read = idem_job_result(paused)->n_read;
+            assert_int_equal(idem_engine_step(engine, NULL), IDEM_OK);
+            assert_int_equal(idem_job_result(paused)->n_read, n_read);
+        }
+        assert_true(idem_engine_statistics(engine).n_preemptions > 0);
+        idem_job *unfinished = submit(engine, pausable_request(N_JOBS));
+        assert_true(idem_job_is_queued(unfinished));
+        idem_job_pause(unfinished);
+        for (size_t i = 0; i < N_JOBS; i++) {
+            assert_int_equal(idem_job_wait(jobs[i], NULL), IDEM_OK);
+            assert_same_as_alone(jobs[i], idle, pausable_request(i));
+            idem_job_close(jobs[i]);
+        }
+        assert_false(idem_engine_busy(engine));
+        idem_job_close(unfinished);
+        assert_int_equal(idem_engine_statistics(engine).n_waiting, 0);
+        idem_engine_close(engine);
+    }
+    idem_engine_close(idle);
+}
+
 static void a_long_prompt_holds_nobody_up(void **state) {
     idem_engine *engine = open_engine(*state, 1024, 16, 3);
     idem_job *talker = submit(engine, (idem_request){.n_prompt = 1, .max_tokens = 50, .ignore_eos = true});
@@ -404,6 +452,7 @@ static int close_model(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(crowded_jobs_with_cancels_equal_solitary_ones),
+        cmocka_unit_test(paused_jobs_stand_still_and_then_equal_solitary_ones),
         cmocka_unit_test(a_long_prompt_holds_nobody_up),
         cmocka_unit_test(a_nan_fails_only_its_own_job),
         cmocka_unit_test(sampling_skips_padding),

@@ -8,8 +8,12 @@
 #include "server/limits.h"
 
 idem_status jobs_open(struct jobs *jobs, struct exchange *exchange, size_t n_tasks, idem_error *err) {
-    *jobs =
-        (struct jobs){.exchange = exchange, .list = {.wake = &exchange->wake, .abandoned = &exchange->gone}};
+    *jobs = (struct jobs){.exchange = exchange,
+                          .list = {.sequences = &exchange->accounts[BUDGET_JOBS],
+                                   .memory = &exchange->accounts[BUDGET_BYTES],
+                                   .wake = &exchange->wake,
+                                   .abandoned = &exchange->gone,
+                                   .lock = PTHREAD_MUTEX_INITIALIZER}};
     TRY(exchange_reserve(exchange, BUDGET_JOBS, n_tasks, err));
     jobs->list.tasks = calloc(MAX(n_tasks, 1), sizeof *jobs->list.tasks);
     return jobs->list.tasks ? IDEM_OK : FAIL_NO_MEMORY(err, "the request");
@@ -30,21 +34,15 @@ static idem_status check_length(const struct service *service, const idem_reques
 idem_status jobs_add(struct jobs *jobs, const idem_request *request, idem_error *err) {
     const struct service *service = jobs->exchange->service;
     TRY(check_length(service, request, err));
-    size_t length = MIN(request->n_prompt + (size_t)request->max_tokens, service->context);
-    size_t n_top = (size_t)request->n_top;
+    size_t max_length = MIN(request->n_prompt + (size_t)request->max_tokens, service->context);
     size_t n_last = request->last_hidden ? (size_t)service->info->hidden_size : request->n_last_ids;
-    size_t n_copied = n_last * sizeof(float) + request->n_logit_bias * sizeof(idem_bias);
-    TRY(exchange_reserve(jobs->exchange, BUDGET_BYTES,
-                         COST_OF_JOB + length * (COST_OF_TOKEN + n_top * COST_OF_TOP_TOKEN) + 2 * n_copied,
-                         err));
-    struct task *task = &jobs->list.tasks[jobs->list.n_tasks++];
-    task->request = *request;
-    task->ids = malloc(length * sizeof *task->ids);
-    task->logprobs = malloc(length * sizeof *task->logprobs);
-    if (n_top) task->top = malloc(length * n_top * sizeof *task->top);
-    if (n_last) task->last = malloc(n_last * sizeof *task->last);
-    bool allocated = task->ids && task->logprobs && (task->top || !n_top) && (task->last || !n_last);
-    return allocated ? IDEM_OK : FAIL_NO_MEMORY(err, "the request's tokens");
+    if (jobs->list.n_tasks == 0)
+        buffer_printf(&jobs->salt, "%s:%s", jobs->exchange->tenant,
+                      request->cache_salt ? request->cache_salt : "");
+    if (jobs->salt.failed) return FAIL_NO_MEMORY(err, "the request");
+    idem_request salted = *request;
+    salted.cache_salt = jobs->salt.data;
+    return task_list_add(&jobs->list, &salted, max_length, n_last, err);
 }
 
 void jobs_start(struct jobs *jobs, bool wakes_on_token) {
@@ -53,13 +51,14 @@ void jobs_start(struct jobs *jobs, bool wakes_on_token) {
     runner_submit(jobs->exchange->service->runner, &jobs->list);
 }
 
-/* The first look tells the runner what is unwanted. News that it finds has been posted, and ends the sleep.
- */
 idem_status jobs_wait(struct jobs *jobs, double until, idem_error *err) {
-    struct runner *runner = jobs->exchange->service->runner;
-    TRY(runner_look(runner, &jobs->list, err));
     TRY(exchange_sleep(jobs->exchange, until, err));
-    return runner_look(runner, &jobs->list, err);
+    return task_list_look(&jobs->list, err);
+}
+
+void jobs_put_saturation(const struct jobs *jobs) {
+    size_t n_tokens = jobs->list.n_saturated;
+    if (n_tokens) json_put_int(&jobs->exchange->out, "saturated_tokens", (int64_t)n_tokens);
 }
 
 static void add_to_tally(const struct jobs *jobs, struct tally *tally) {
@@ -68,28 +67,25 @@ static void add_to_tally(const struct jobs *jobs, struct tally *tally) {
     tally->prefill_seconds += prompts_read - jobs->start_seconds;
     tally->decode_seconds += now - prompts_read;
     tally->n_jobs += jobs->list.n_tasks;
+    tally->n_passes_waited = jobs->list.n_passes_waited;
     for (size_t i = 0; i < jobs->list.n_tasks; i++) {
         const struct task_progress *progress = &jobs->list.tasks[i].progress;
         size_t n_prompt = jobs->list.tasks[i].request.n_prompt;
         tally->n_reused += progress->n_cached;
         tally->n_read += MAX(MIN(progress->n_read, n_prompt), progress->n_cached) - progress->n_cached;
         tally->n_generated += MAX(progress->n_tokens, n_prompt) - n_prompt;
+        tally->n_saturated += progress->n_saturated;
     }
 }
 
 void jobs_close(struct jobs *jobs) {
     if (jobs->start_seconds > 0) {
-        runner_withdraw(jobs->exchange->service->runner, &jobs->list);
+        runner_withdraw(&jobs->list);
         add_to_tally(jobs, &jobs->exchange->tally);
     }
-    for (size_t i = 0; i < jobs->list.n_tasks; i++) {
-        struct task *task = &jobs->list.tasks[i];
-        free(task->ids);
-        free(task->logprobs);
-        free(task->top);
-        free(task->last);
-    }
+    task_list_free_tasks(&jobs->list);
     free(jobs->list.tasks);
+    buffer_free(&jobs->salt);
 }
 
 idem_status jobs_read_salt(struct exchange *exchange, const char **salt, idem_error *err) {

@@ -8,17 +8,21 @@
 struct jobs {
     struct exchange *exchange;
     struct task_list list;
+    struct buffer salt; /* the tenant and the client's own */
     double start_seconds;
 };
 
-/* Makes room for n_tasks. Close the work after a failure too; a zeroed one can be closed. */
+/* Makes room for n_tasks. Close the jobs after a failure too; zeroed ones can be closed. */
 idem_status jobs_open(struct jobs *jobs, struct exchange *exchange, size_t n_tasks, idem_error *err);
-/* The prompt is not copied. max_tokens is clamped to the context. */
+/* The prompt is not copied. max_tokens is clamped to the context. All jobs take the first one's cache_salt,
+ * and share cached work only with requests that came with the same API key. */
 idem_status jobs_add(struct jobs *jobs, const idem_request *request, idem_error *err);
 void jobs_start(struct jobs *jobs, bool wakes_on_token);
-/* Ends the unwanted tasks, sleeps until there is news or clock_seconds() reaches `until`, and updates `seen`.
- */
+/* Sleeps until there is news or clock_seconds() reaches `until`, and updates `seen`. */
 idem_status jobs_wait(struct jobs *jobs, double until, idem_error *err);
+/* Writes `saturated_tokens` to the exchange's `out`, if activations have been clamped at any token seen so
+ * far. */
+void jobs_put_saturation(const struct jobs *jobs);
 /* Ends what still runs, and adds the work to the exchange's tally. */
 void jobs_close(struct jobs *jobs);
 

@@ -1,21 +1,33 @@
 #include "server/engine/runner.h"
 
-#include <pthread.h>
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
+#include "server/engine/admission.h"
+#include "server/engine/waker.h"
+
+#define OFFLOAD_STATISTICS_SECONDS 1.0
 
 struct runner {
-    idem_engine *engine;
     idem_plan plan;
-    size_t hidden_size;
+    struct failure_hook hook;
     pthread_t thread;
     bool has_thread;
+    atomic_uint_least64_t n_passes;
 
-    pthread_mutex_t lock; /* the engine's thread holds it except during a pass */
-    pthread_cond_t has_work, released;
-    TAILQ_HEAD(, task_list) lists;
+    /* The engine's thread's. */
+    idem_engine *engine;
+    struct waker *waker;
+    struct admission admission;
+    struct task_lists ended; /* since the last pass, and not yet released */
+    double statistics_seconds;
+
+    pthread_mutex_t lock; /* held only to move or copy these */
+    pthread_cond_t has_work;
+    struct task_lists submitted;
     idem_statistics statistics;
     idem_error failure;
     bool closing;
@@ -23,83 +35,105 @@ struct runner {
 
 /* ---- On the engine's thread ---- */
 
-static void copy_tokens(struct task *task, const idem_result *result) {
-    size_t first = MAX(task->progress.n_tokens, task->request.prompt_logprobs ? 0 : result->n_prompt);
-    size_t n_new = result->n_tokens - first, n_top = (size_t)task->request.n_top;
-    if (n_new == 0) return;
-    memcpy(task->ids + first, result->ids + first, n_new * sizeof *task->ids);
-    memcpy(task->logprobs + first, result->logprobs + first, n_new * sizeof *task->logprobs);
-    if (n_top)
-        memcpy(task->top + first * n_top, result->top + first * n_top, n_new * n_top * sizeof *task->top);
+static bool is_over(const struct task_list *list) {
+    return list->withdrawn || *list->abandoned || list->error.status != IDEM_OK ||
+           (list->n_admitted == 0 && TAILQ_EMPTY(&list->paused));
 }
 
-/* Returns whether the list's owner should be woken. */
-static bool publish(const struct runner *runner, struct task_list *list, struct task *task) {
-    const idem_result *result = idem_job_result(task->job);
-    task->progress.n_read = result->n_read;
-    task->progress.n_cached = result->n_cached;
-    if (result->finish == IDEM_FINISH_ERROR) {
-        if (list->error.status == IDEM_OK) list->error = result->error;
-        return true;
-    }
-    if (!result->finish && result->n_tokens <= MAX(task->progress.n_tokens, result->n_prompt)) return false;
-    if (task->progress.n_tokens == 0) list->prompts_read_seconds = clock_seconds();
-    copy_tokens(task, result);
-    task->progress.n_tokens = result->n_tokens;
-    task->progress.finish = result->finish;
-    if (!result->finish) return list->wakes_on_token;
-    if (result->last_hidden) memcpy(task->last, result->last_hidden, runner->hidden_size * sizeof(float));
-    if (result->last_logits)
-        memcpy(task->last, result->last_logits, task->request.n_last_ids * sizeof(float));
-    return true;
+static void end_list(struct runner *runner, struct task_list *list) {
+    admission_remove(&runner->admission, list);
+    TAILQ_INSERT_TAIL(&runner->ended, list, link);
 }
 
-/* Opens new jobs, publishes progress, closes what is over, and lets go of a list that has no job left. */
-static void tend(struct runner *runner, struct task_list *list) {
-    struct task *end = list->tasks + list->n_tasks;
-    if (list->state == TASKS_SUBMITTED) {
-        list->state = TASKS_OPEN;
-        for (struct task *task = list->tasks; task < end; task++)
-            if (idem_job_open(runner->engine, &task->request, &task->job, &list->error) != IDEM_OK) break;
+/* Publishes what the pass gave the list's jobs, and closes those that are over. */
+static void collect(struct runner *runner, struct task_list *list) {
+    enum task_news most = NEWS_NONE;
+    for (struct task *task = TAILQ_FIRST(&list->admitted), *next; task; task = next) {
+        next = TAILQ_NEXT(task, link);
+        enum task_news news = task_publish(list, task, idem_job_result(task->job));
+        most = MAX(most, news);
+        if (news == NEWS_END || task->unwanted) admission_end(&runner->admission, list, task);
     }
-    bool wake = false, any_left = false;
-    for (struct task *task = list->tasks; task < end; task++)
-        if (task->job) wake |= publish(runner, list, task);
-    bool over = list->state == TASKS_WITHDRAWN || *list->abandoned || list->error.status != IDEM_OK;
-    for (struct task *task = list->tasks; task < end; task++) {
-        if (over || task->stopped || task->progress.finish) {
-            idem_job_close(task->job);
-            task->job = NULL;
-        }
-        any_left |= task->job != NULL;
+    if (most >= NEWS_TOKENS && !list->n_passes_waited)
+        list->n_passes_waited = runner->n_passes - list->first_pass;
+    if (is_over(list))
+        end_list(runner, list);
+    else if (most >= (list->wakes_on_token ? NEWS_TOKENS : NEWS_END))
+        waker_post(runner->waker, list->wake);
+}
+
+/* No request is to blame for a failure of the engine, so whatever its cause, clients are told to try again.
+ */
+static void note_failure(struct runner *runner, idem_error failure) {
+    failure.status = IDEM_ERR_DEVICE;
+    pthread_mutex_lock(&runner->lock);
+    runner->failure = failure;
+    pthread_mutex_unlock(&runner->lock);
+    runner->hook.on_failure(runner->hook.user);
+}
+
+static void run_pass(struct runner *runner) {
+    idem_error failure;
+    bool has_failed = idem_engine_step(runner->engine, &failure) != IDEM_OK;
+    if (has_failed) note_failure(runner, failure);
+    runner->n_passes++;
+    for (struct task_list *list = TAILQ_FIRST(&runner->admission.lists), *next; list; list = next) {
+        next = TAILQ_NEXT(list, link);
+        if (has_failed) task_list_fail(list, &runner->failure);
+        collect(runner, list);
     }
-    if (wake || !any_left) sem_post(list->wake);
-    if (any_left) return;
-    TAILQ_REMOVE(&runner->lists, list, link);
-    list->state = TASKS_ABSENT;
-    pthread_cond_broadcast(&runner->released);
+}
+
+/* The counts of offloaded experts are kept on the device, and reading them waits for it. */
+static idem_statistics read_statistics(struct runner *runner) {
+    if (runner->plan.streamed_expert_layers && runner->admission.n_lists) {
+        double now = clock_seconds();
+        if (now - runner->statistics_seconds < OFFLOAD_STATISTICS_SECONDS) return runner->statistics;
+        runner->statistics_seconds = now;
+    }
+    return idem_engine_statistics(runner->engine);
+}
+
+/* The statistics come first, so that a client that has its reply finds its work counted. The post of
+ * `released` is the last use of a list. */
+static void report(struct runner *runner) {
+    const idem_statistics statistics = read_statistics(runner);
+    pthread_mutex_lock(&runner->lock);
+    runner->statistics = statistics;
+    pthread_mutex_unlock(&runner->lock);
+    for (struct task_list *list; (list = TAILQ_FIRST(&runner->ended));) {
+        TAILQ_REMOVE(&runner->ended, list, link);
+        waker_post(runner->waker, list->wake);
+        waker_post(runner->waker, &list->released);
+    }
+    waker_flush(runner->waker);
+}
+
+/* Sleeps while there is nothing to do. Returns false if the runner is closing. */
+static bool take_submitted(struct runner *runner) {
+    struct task_lists taken = TAILQ_HEAD_INITIALIZER(taken);
+    pthread_mutex_lock(&runner->lock);
+    while (TAILQ_EMPTY(&runner->submitted) && runner->admission.n_lists == 0 && !runner->closing)
+        pthread_cond_wait(&runner->has_work, &runner->lock);
+    TAILQ_CONCAT(&taken, &runner->submitted, link);
+    bool closing = runner->closing;
+    pthread_mutex_unlock(&runner->lock);
+    for (struct task_list *list; (list = TAILQ_FIRST(&taken));) {
+        TAILQ_REMOVE(&taken, list, link);
+        if (runner->failure.status != IDEM_OK) task_list_fail(list, &runner->failure);
+        admission_add(&runner->admission, list, runner->engine);
+        if (is_over(list)) end_list(runner, list);
+    }
+    return !closing;
 }
 
 static void *run_engine(void *argument) {
     struct runner *runner = argument;
-    pthread_mutex_lock(&runner->lock);
-    while (!runner->closing) {
-        for (struct task_list *list = TAILQ_FIRST(&runner->lists), *next; list; list = next) {
-            next = TAILQ_NEXT(list, link);
-            tend(runner, list);
-        }
-        runner->statistics = idem_engine_statistics(runner->engine);
-        if (TAILQ_EMPTY(&runner->lists)) {
-            pthread_cond_wait(&runner->has_work, &runner->lock);
-            continue;
-        }
-        pthread_mutex_unlock(&runner->lock);
-        idem_error failure;
-        idem_status status = idem_engine_step(runner->engine, &failure);
-        pthread_mutex_lock(&runner->lock);
-        if (status != IDEM_OK) runner->failure = failure;
+    while (take_submitted(runner)) {
+        admission_share(&runner->admission);
+        run_pass(runner);
+        report(runner);
     }
-    pthread_mutex_unlock(&runner->lock);
     return NULL;
 }
 
@@ -108,22 +142,24 @@ static void *run_engine(void *argument) {
 static idem_status start(struct runner *runner, const idem_model *model, const idem_engine_options *options,
                          idem_error *err) {
     TRY(idem_engine_open(model, options, &runner->engine, err));
+    TRY(waker_open(&runner->waker, err));
     runner->plan = *idem_engine_describe(runner->engine);
     runner->statistics = idem_engine_statistics(runner->engine);
+    admission_init(&runner->admission, (size_t)runner->plan.max_sequences);
     int code = pthread_create(&runner->thread, NULL, run_engine, runner);
     runner->has_thread = code == 0;
     return code == 0 ? IDEM_OK : FAIL(err, IDEM_ERR_MEMORY, "cannot start a thread: %s", strerror(code));
 }
 
-idem_status runner_open(const idem_model *model, const idem_engine_options *options, struct runner **out,
-                        idem_error *err) {
+idem_status runner_open(const idem_model *model, const idem_engine_options *options, struct failure_hook hook,
+                        struct runner **out, idem_error *err) {
     struct runner *runner = *out = malloc(sizeof *runner);
     if (!runner) return FAIL_NO_MEMORY(err, "the engine");
-    *runner = (struct runner){.hidden_size = (size_t)idem_model_describe(model)->hidden_size,
+    *runner = (struct runner){.hook = hook,
+                              .ended = TAILQ_HEAD_INITIALIZER(runner->ended),
                               .lock = PTHREAD_MUTEX_INITIALIZER,
                               .has_work = PTHREAD_COND_INITIALIZER,
-                              .released = PTHREAD_COND_INITIALIZER,
-                              .lists = TAILQ_HEAD_INITIALIZER(runner->lists)};
+                              .submitted = TAILQ_HEAD_INITIALIZER(runner->submitted)};
     idem_status status = start(runner, model, options, err);
     if (status != IDEM_OK) {
         runner_close(runner);
@@ -139,42 +175,38 @@ void runner_close(struct runner *runner) {
     pthread_cond_signal(&runner->has_work);
     pthread_mutex_unlock(&runner->lock);
     if (runner->has_thread) pthread_join(runner->thread, NULL);
+    waker_close(runner->waker);
     idem_engine_close(runner->engine);
     free(runner);
 }
 
 const idem_plan *runner_plan(const struct runner *runner) { return &runner->plan; }
 
-idem_status runner_statistics(struct runner *runner, idem_statistics *statistics, idem_error *err) {
+idem_statistics runner_statistics(struct runner *runner) {
     pthread_mutex_lock(&runner->lock);
-    *statistics = runner->statistics;
+    const idem_statistics statistics = runner->statistics;
+    pthread_mutex_unlock(&runner->lock);
+    return statistics;
+}
+
+idem_status runner_check(struct runner *runner, idem_error *err) {
+    pthread_mutex_lock(&runner->lock);
     idem_status status = error_pass_on(&runner->failure, err);
     pthread_mutex_unlock(&runner->lock);
     return status;
 }
 
 void runner_submit(struct runner *runner, struct task_list *list) {
+    sem_init(&list->released, 0, 0);
+    list->first_pass = runner->n_passes;
     pthread_mutex_lock(&runner->lock);
-    list->state = TASKS_SUBMITTED;
-    TAILQ_INSERT_TAIL(&runner->lists, list, link);
+    TAILQ_INSERT_TAIL(&runner->submitted, list, link);
     pthread_cond_signal(&runner->has_work);
     pthread_mutex_unlock(&runner->lock);
 }
 
-idem_status runner_look(struct runner *runner, struct task_list *list, idem_error *err) {
-    pthread_mutex_lock(&runner->lock);
-    for (struct task *task = list->tasks; task < list->tasks + list->n_tasks; task++) {
-        task->seen = task->progress;
-        task->stopped = task->unwanted;
-    }
-    idem_status status = error_pass_on(&list->error, err);
-    pthread_mutex_unlock(&runner->lock);
-    return status;
-}
-
-void runner_withdraw(struct runner *runner, struct task_list *list) {
-    pthread_mutex_lock(&runner->lock);
-    if (list->state != TASKS_ABSENT) list->state = TASKS_WITHDRAWN;
-    while (list->state != TASKS_ABSENT) pthread_cond_wait(&runner->released, &runner->lock);
-    pthread_mutex_unlock(&runner->lock);
+void runner_withdraw(struct task_list *list) {
+    list->withdrawn = true;
+    TEMP_FAILURE_RETRY(sem_wait(&list->released));
+    sem_destroy(&list->released);
 }

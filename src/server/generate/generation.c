@@ -75,8 +75,7 @@ static idem_status add_choices(struct generation *generation, idem_error *err) {
         request.choice = (uint32_t)(i % generation->n_draws);
         TRY(jobs_add(&generation->jobs, &request, err));
         TRY(transcript_open(&generation->transcripts[i], &generation->rules, service->model,
-                            &generation->jobs.list.tasks[i],
-                            MIN(request.n_prompt + (size_t)request.max_tokens, service->context), err));
+                            &generation->jobs.list.tasks[i], err));
     }
     return IDEM_OK;
 }
@@ -166,6 +165,7 @@ void generation_put_identity(const struct generation *generation, const char *id
     json_put_text(out, "model", service->info->name);
     json_put_text(out, "system_fingerprint", service->fingerprint);
     json_put_int(out, "seed", (int64_t)generation->request.seed);
+    jobs_put_saturation(&generation->jobs);
 }
 
 void generation_put_call_id(const struct generation *generation, const char *key, const char *prefix,

@@ -8,11 +8,9 @@ static size_t first_position(const struct transcript *transcript) {
 }
 
 idem_status transcript_open(struct transcript *transcript, const struct transcript_rules *rules,
-                            const idem_model *model, struct task *task, size_t length, idem_error *err) {
-    *transcript = (struct transcript){
-        .rules = rules, .task = task, .offsets = malloc(length * sizeof *transcript->offsets)};
+                            const idem_model *model, struct task *task, idem_error *err) {
+    *transcript = (struct transcript){.rules = rules, .task = task};
     transcript->n_taken = first_position(transcript);
-    if (!transcript->offsets) return FAIL_NO_MEMORY(err, "the reply");
     TRY(idem_reply_open(model, &rules->reply, &transcript->reply, err));
     bool has_text = idem_model_describe(model)->has_tokenizer || rules->n_stops;
     return has_text ? idem_decoder_open(model, &transcript->decoder, err) : IDEM_OK;
@@ -31,8 +29,19 @@ static bool is_reasoning(const struct transcript *transcript) {
     return first && first->kind == IDEM_PART_REASONING && !first->complete;
 }
 
+static idem_status grow_offsets(struct transcript *transcript, idem_error *err) {
+    size_t n_prompt = transcript->task->request.n_prompt;
+    size_t n_offsets = n_prompt + 2 * (MAX(transcript->n_offsets, n_prompt + 8) - n_prompt);
+    size_t *offsets = realloc(transcript->offsets, n_offsets * sizeof *offsets);
+    if (!offsets) return FAIL_NO_MEMORY(err, "the reply");
+    transcript->offsets = offsets;
+    transcript->n_offsets = n_offsets;
+    return IDEM_OK;
+}
+
 static idem_status take_token(struct transcript *transcript, idem_error *err) {
     const struct task *task = transcript->task;
+    if (transcript->n_taken >= transcript->n_offsets) TRY(grow_offsets(transcript, err));
     size_t position = transcript->n_taken++, n_bytes;
     int32_t id = position < task->request.n_prompt ? task->request.prompt[position] : task->ids[position];
     transcript->offsets[position] = transcript->n_characters;

@@ -51,16 +51,16 @@ struct transcript {
     struct task *task;
     idem_decoder *decoder; /* NULL if the model has no tokenizer: there is then no text */
     idem_reply *reply;
-    size_t *offsets;
+    size_t *offsets, n_offsets; /* the array grows with the tokens */
     size_t n_taken, n_characters, n_reasoning_tokens;
     struct place settled; /* what comes before it can be no part of a stop string */
     enum ending ending;
     const struct view *stop; /* the string that ended it, if one did */
 };
 
-/* Close it after a failure too. `length` bounds the task's tokens. */
+/* Close it after a failure too. */
 idem_status transcript_open(struct transcript *transcript, const struct transcript_rules *rules,
-                            const idem_model *model, struct task *task, size_t length, idem_error *err);
+                            const idem_model *model, struct task *task, idem_error *err);
 void transcript_close(struct transcript *transcript);
 bool transcript_can_advance(const struct transcript *transcript);
 /* Takes the next token that has been seen, or the whole of an echoed prompt, and gives what that adds. */

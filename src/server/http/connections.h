@@ -1,6 +1,5 @@
-/* libevent's HTTP server, with what it lacks: limits on connections, on buffered input and on time, errors in
- * JSON, and word of a client that leaves before its reply. Only the thread of the event loop may call these.
- */
+/* libevent's HTTP server, with what it lacks: limits on connections, on buffered input and on time, and word
+ * of a client that leaves before its reply. Only the thread of the event loop may call these. */
 #ifndef IDEM_SERVER_HTTP_CONNECTIONS_H
 #define IDEM_SERVER_HTTP_CONNECTIONS_H
 
@@ -14,7 +13,8 @@ struct connection;
 
 struct connections_options {
     int timeout_seconds;
-    /* A whole request has arrived. It is valid until its reply is complete or its client is gone. */
+    /* A whole request has arrived, whose body may be past MAX_BODY_BYTES. It is valid until its reply is
+     * complete or its client is gone. */
     void (*on_request)(void *user, struct connection *connection, struct evhttp_request *request);
     /* Something was refused before it became a request. */
     void (*on_refusal)(void *user, const char *client, int status, const char *message);
@@ -40,8 +40,8 @@ struct connection_watcher {
 };
 
 struct reply_part {
-    int status; /* with the type, taken from the first part */
-    const char *content_type;
+    int status;               /* with the type, taken from the first part */
+    const char *content_type; /* NULL if there is no body */
     const char *bytes;
     size_t n_bytes;
     bool is_last;

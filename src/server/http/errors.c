@@ -11,7 +11,8 @@ enum { MAX_LOGGED_PATH = 200 };
 
 static const char *anthropic_type(int status) {
     if (status >= 500) return status == 503 ? "overloaded_error" : "api_error";
-    return status == 401 ? "authentication_error" : "invalid_request_error";
+    if (status == 401) return "authentication_error";
+    return status == 403 ? "permission_error" : "invalid_request_error";
 }
 
 void report_error(struct buffer *out, enum error_form form, int status, const char *code,
@@ -22,6 +23,11 @@ void report_error(struct buffer *out, enum error_form form, int status, const ch
     json_put_text(out, "message", message);
     if (form == ERRORS_OF_ANTHROPIC) {
         json_put_text(out, "type", anthropic_type(status));
+        if (code) {
+            json_begin(out, "details", '{');
+            json_put_text(out, "error_code", code);
+            json_end(out, '}');
+        }
     } else {
         json_put_text(out, "type", status >= 500 ? "server_error" : "invalid_request_error");
         json_put_null(out, "param");
@@ -42,6 +48,8 @@ static void put_tally(struct buffer *line, const struct tally *tally) {
     json_put_int(line, "reused", (int64_t)tally->n_reused);
     json_put_int(line, "read", (int64_t)tally->n_read);
     json_put_int(line, "generated", (int64_t)tally->n_generated);
+    if (tally->n_saturated) json_put_int(line, "saturated_tokens", (int64_t)tally->n_saturated);
+    if (tally->n_passes_waited) json_put_int(line, "passes_to_first_token", (int64_t)tally->n_passes_waited);
     put_speed(line, "read_per_s", tally->n_read, tally->prefill_seconds);
     /* Each job's first token comes out of its prompt's last pass. */
     put_speed(line, "generated_per_s", tally->n_generated - MIN(tally->n_generated, tally->n_jobs),

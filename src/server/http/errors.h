@@ -9,6 +9,8 @@ enum { STATUS_CLIENT_GONE = 499, STATUS_LIMIT = 600 };
 /* The work that the engine did for a request. */
 struct tally {
     size_t n_jobs, n_reused, n_read, n_generated; /* n_read counts prompt tokens only */
+    size_t n_saturated;
+    uint64_t n_passes_waited; /* until the first token or result; 0 if none came */
     double prefill_seconds, decode_seconds;
 };
 
@@ -21,7 +23,7 @@ struct log_entry {
 
 enum error_form { ERRORS_OF_OPENAI, ERRORS_OF_ANTHROPIC };
 
-/* Appends an error object. `code` is OpenAI's, and may be NULL. */
+/* Appends an error object. `code` names the cause for programs, and may be NULL. */
 void report_error(struct buffer *out, enum error_form form, int status, const char *code,
                   const char *message);
 /* Writes one line of JSON, so that no text of a client's can pass for anything else. */

@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "server/http/body.h"
 #include "server/http/connections.h"
+#include "server/http/stored_state.h"
 #include "server/limits.h"
 
 enum { STACK_BYTES = 1 << 20, SPILL_BYTES = 64 << 10 };
@@ -28,7 +29,6 @@ struct exchange_state {
 
     /* The thread's. */
     struct evbuffer *raw_body;
-    size_t reserved[N_BUDGETS];
     bool uses_events, in_event, has_sent;
 
     pthread_mutex_t lock;
@@ -54,26 +54,11 @@ static idem_status check_client(const struct exchange_state *state, idem_error *
 
 idem_status exchange_reserve(struct exchange *exchange, enum budget_kind kind, size_t amount,
                              idem_error *err) {
-    struct budget *budget = &exchange->service->budgets[kind];
-    size_t *held = &state_of(exchange)->reserved[kind];
-    if (amount > budget->limit - *held)
-        return FAIL(err, IDEM_ERR_ARGUMENT,
-                    "the request is too large: it needs more than the server's %zu %s; split it, or lower n, "
-                    "max_tokens or logprobs",
-                    budget->limit, budget->what);
-    size_t before = budget->n_reserved;
-    do {
-        if (amount > budget->limit - before)
-            return FAIL(err, IDEM_ERR_MEMORY, "the server is busy: other requests hold its %zu %s; try again",
-                        budget->limit, budget->what);
-    } while (!atomic_compare_exchange_weak(&budget->n_reserved, &before, before + amount));
-    *held += amount;
-    return IDEM_OK;
+    return account_reserve(&exchange->accounts[kind], amount, err);
 }
 
 static void release(struct exchange *exchange, enum budget_kind kind, size_t amount) {
-    exchange->service->budgets[kind].n_reserved -= amount;
-    state_of(exchange)->reserved[kind] -= amount;
+    account_release(&exchange->accounts[kind], amount);
 }
 
 idem_status exchange_tokenize(struct exchange *exchange, const char *text, size_t n_bytes, int32_t **ids,
@@ -188,8 +173,9 @@ static void end_reply(struct exchange_state *state, int status, const idem_error
         }
         buffer_clear(&exchange->out);
         exchange->event_name = state->exchange.route->error_form == ERRORS_OF_ANTHROPIC ? "error" : NULL;
-        report_error(&exchange->out, state->exchange.route->error_form, status,
-                     error->status == IDEM_ERR_CONTEXT ? "context_length_exceeded" : NULL, error->message);
+        if (error->status == IDEM_ERR_CONTEXT) exchange->error_code = "context_length_exceeded";
+        report_error(&exchange->out, exchange->route->error_form, status, exchange->error_code,
+                     error->message);
     }
     if (exchange->out.size || !state->uses_events) post(state, exchange->out.size, true);
     state->ended = true;
@@ -203,6 +189,7 @@ static void *run_exchange(void *argument) {
     idem_error error;
     idem_status status =
         strcmp(state->exchange.route->method, "POST") == 0 ? read_body(state, &error) : IDEM_OK;
+    if (status == IDEM_OK) status = stored_state_refuse(exchange->body, &exchange->error_code, &error);
     if (status == IDEM_OK) status = state->exchange.route->answer(exchange, &error);
     if (status == IDEM_OK && exchange->out.failed) status = FAIL_NO_MEMORY(&error, "the reply");
     if (status == IDEM_OK) exchange_spill(exchange); /* a long reply keeps its reservation until it is read */
@@ -216,7 +203,7 @@ static void *run_exchange(void *argument) {
                                     .tally = exchange->tally};
     json_decref(exchange->body);
     /* First, so that a client that has its reply finds the room free and the request counted. */
-    for (int kind = 0; kind < N_BUDGETS; kind++) release(exchange, kind, state->reserved[kind]);
+    for (int kind = 0; kind < N_BUDGETS; kind++) release(exchange, kind, exchange->accounts[kind].n_held);
     service_record(exchange->service, &entry);
     end_reply(state, entry.status, status == IDEM_OK ? NULL : &error);
     return NULL;
@@ -280,22 +267,24 @@ static bool start_thread(struct exchange_state *state) {
     return started;
 }
 
-idem_status exchange_start(struct service *service, const struct route *route, struct event_base *base,
-                           struct connection *connection, struct evhttp_request *request, int *n_running,
-                           idem_error *err) {
+idem_status exchange_start(struct service *service, const struct route *route, const char *tenant,
+                           struct event_base *base, struct connection *connection,
+                           struct evhttp_request *request, int *n_running, idem_error *err) {
     struct exchange_state *state = malloc(sizeof *state);
     if (!state) return FAIL_NO_MEMORY(err, "the request");
-    *state =
-        (struct exchange_state){.exchange = {.service = service, .route = route, .content_type = JSON_TYPE},
-                                .start_seconds = clock_seconds(),
-                                .connection = connection,
-                                .has_output = event_new(base, -1, 0, on_output, state),
-                                .n_running = n_running,
-                                .raw_body = evbuffer_new(),
-                                .lock = PTHREAD_MUTEX_INITIALIZER,
-                                .has_room = PTHREAD_COND_INITIALIZER,
-                                .status = HTTP_OK};
+    *state = (struct exchange_state){
+        .exchange = {.service = service, .route = route, .tenant = tenant, .content_type = JSON_TYPE},
+        .start_seconds = clock_seconds(),
+        .connection = connection,
+        .has_output = event_new(base, -1, 0, on_output, state),
+        .n_running = n_running,
+        .raw_body = evbuffer_new(),
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .has_room = PTHREAD_COND_INITIALIZER,
+        .status = HTTP_OK};
     snprintf(state->client, sizeof state->client, "%s", connection_client(connection));
+    for (int kind = 0; kind < N_BUDGETS; kind++)
+        state->exchange.accounts[kind].budget = &service->budgets[kind];
     sem_init(&state->exchange.wake, 0, 0);
     if (!state->has_output || !state->raw_body ||
         evbuffer_add_buffer(state->raw_body, evhttp_request_get_input_buffer(request)) != 0 ||

@@ -19,18 +19,21 @@ struct evhttp_request;
 struct exchange {
     struct service *service;
     const struct route *route;
-    json_t *body; /* of a POST: an object */
+    const char *tenant; /* names the API key that it came with, in a fixed number of bytes; "" without keys */
+    json_t *body;       /* of a POST: an object */
     struct buffer out;
     const char *content_type; /* JSON unless the route says otherwise */
     const char *event_name;   /* of the next event; NULL for none */
     bool has_told_error;      /* the route has ended its stream with an event of its own for its failure */
+    const char *error_code;   /* for programs, if the route fails; may be NULL */
+    struct account accounts[N_BUDGETS];
     struct tally tally;
     sem_t wake;       /* ends exchange_sleep */
     atomic_bool gone; /* the client has left */
 };
 
 struct route {
-    const char *method, *path;
+    const char *method, *path; /* a path that ends in * stands for all that go on from there */
     idem_status (*answer)(struct exchange *exchange, idem_error *err);
     bool is_public;     /* needs no API key */
     int invalid_status; /* for a sound JSON object with bad content; 0 is 400 */
@@ -39,9 +42,9 @@ struct route {
 };
 
 /* On the event loop's thread. *n_running counts the exchanges that have not ended. */
-idem_status exchange_start(struct service *service, const struct route *route, struct event_base *base,
-                           struct connection *connection, struct evhttp_request *request, int *n_running,
-                           idem_error *err);
+idem_status exchange_start(struct service *service, const struct route *route, const char *tenant,
+                           struct event_base *base, struct connection *connection,
+                           struct evhttp_request *request, int *n_running, idem_error *err);
 
 /* ---- On the exchange's own thread ---- */
 

@@ -30,7 +30,8 @@ static bool describe(struct listener *listener) {
         return false;
     snprintf(listener->url, sizeof listener->url, strchr(host, ':') ? "http://[%s]:%s" : "http://%s:%s", host,
              port);
-    listener->is_local = strncmp(host, "127.", 4) == 0 || strcmp(host, "::1") == 0;
+    listener->is_local =
+        strncmp(host, "127.", 4) == 0 || strncmp(host, "::ffff:127.", 11) == 0 || strcmp(host, "::1") == 0;
     return true;
 }
 

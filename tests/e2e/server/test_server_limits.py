@@ -1,11 +1,15 @@
-"""HTTP itself: each limit just past its value, keys, clients that leave or dawdle, and signals."""
+"""HTTP itself: each limit just past its value, clients that leave or dawdle, signals and failures."""
 
 import contextlib
 import http.client
 import json
+import re
 import resource
 import select
 import signal
+import socket
+import struct
+import time
 
 import protocols
 import pytest
@@ -52,11 +56,11 @@ def test_body_size(server):
     assert str(32 * MIB) in server.refusal(413, "/tokenize", body.ljust(32 * MIB + 1))
     assert server.call("/tokenize", iter([body[:5], body[5:]]))["tokens"] == [97]
     server.refusal(413, "/tokenize", iter([body.ljust(MIB)] * 32 + [b" "]))
-    for extra in (b"", b"Expect: 100-continue\r\n"):  # refused before any of it is sent
-        with server.connect(
-            b"POST /tokenize HTTP/1.1\r\nContent-Length: 99999999999\r\n%s\r\n" % extra
-        ) as client:
-            assert read_response(client)[0] == 413
+    with server.connect(b"POST /tokenize HTTP/1.1\r\nContent-Length: 99999999999\r\n\r\n") as client:
+        client.sendall(bytes(70 * MIB))  # it is refused long before its end
+        status, reply = read_response(client)
+    assert status == 413 and str(32 * MIB) in reply["error"]["message"]
+    assert [line["status"] for line in server.log()[-4:]] == [413, 200, 413, 413]
 
 
 def test_a_client_that_asks_before_it_sends(server):
@@ -80,7 +84,7 @@ def test_bodies_that_arrive_at_once(server):
 
 def test_header_size(server):
     assert server.call("/health", headers={"X-Filler": "a" * 65000})
-    assert "65536" in server.refusal(400, "/health", headers={"X-Filler": "a" * 65536})
+    assert server.fetch("/health", headers={"X-Filler": "a" * 65536})[0] == 400
 
 
 def test_nesting(server):
@@ -162,17 +166,20 @@ def test_memory_that_n_and_tools_multiply(server):
 def test_queue_length(server):
     assert "at most 4096" in server.refusal(400, COMPLETIONS, {"prompt": ["a"] * 4097})
     assert "4096 sequences" in server.refusal(400, COMPLETIONS, {"prompt": ["a"] * 241, "n": 17})
-    with server.connect(encode_request(COMPLETIONS, ENDLESS | {"prompt": ["a"] * 4095, "max_tokens": 1000})):
-        server.wait_for("reserved_jobs", 4095)
-        assert "busy" in server.refusal(503, COMPLETIONS, {"prompt": "a", "n": 2})
-        with server.connect(encode_request(COMPLETIONS, ENDLESS)):
-            server.wait_for("reserved_jobs", 4096)
-            assert "busy" in server.refusal(503, COMPLETIONS, {"prompt": "a"})
-            assert server.call("/tokenize", {"prompt": "a"})["tokens"] == [97]
+    with contextlib.ExitStack() as stack:
+        for _ in range(16):
+            stack.enter_context(
+                server.connect(encode_request(COMPLETIONS, ENDLESS | {"prompt": ["a"] * 4096}))
+            )
+        server.wait_for("reserved_jobs", 65536)
+        assert "65536 sequences" in server.refusal(503, COMPLETIONS, {"prompt": ["a"] * 129})
+        stack.enter_context(server.connect(encode_request(COMPLETIONS, ENDLESS | {"n": 128})))
+        server.wait_for("reserved_jobs", 65536 + 128)
 
 
 def test_memory_that_n_and_logprobs_multiply(server):
-    heavy = ENDLESS | {"logprobs": 64}  # 131072 x (32 + 64 x 16) bytes a choice: 31 of them fit in 4 GiB
+    # About 131072 x (32 + 64 x 16) bytes a choice: 31 of them fit in 4 GiB, with 2 MiB to spare.
+    heavy = {"prompt": "a" * 131_071, "logprobs": 64}
     assert "too large" in server.refusal(400, COMPLETIONS, heavy | {"n": 32})
     with server.connect(encode_request(COMPLETIONS, heavy | {"n": 31})):
         wait_until(lambda: server.metrics()["jobs_running"])
@@ -197,9 +204,8 @@ def test_connections(server):
     [
         (b"GET /v1/nothing HTTP/1.1\r\n\r\n", 404, "no such route"),
         (b"GET /tokenize HTTP/1.1\r\n\r\n", 405, "takes POST"),
-        (b"DELETE /health HTTP/1.1\r\n\r\n", 405, "GET and POST"),
-        (b"hello\r\n\r\n", 400, "not plain HTTP"),
-        (b"POST /tokenize HTTP/1.1\r\nContent-Length: -1\r\n\r\n", 400, "not plain HTTP"),
+        (b"DELETE /health HTTP/1.1\r\n\r\n", 405, "takes GET"),
+        (b"OPTIONS /health HTTP/1.1\r\n\r\n", 405, "takes GET"),
         (b"POST /tokenize HTTP/1.1\r\n\r\n", 400, "empty"),
     ],
 )
@@ -207,6 +213,21 @@ def test_bad_requests_get_json(server, data, status, words):
     with server.connect(data) as client:
         found, reply = read_response(client)
     assert found == status and words in reply["error"]["message"]
+    assert server.log()[-1]["method"] == data.split()[0].decode()
+
+
+@pytest.mark.parametrize("before", [b"", b"GET /health HTTP/1.1\r\n\r\n"], ids=["first", "second"])
+@pytest.mark.parametrize("data", [b"hello\r\n\r\n", b"POST /tokenize HTTP/1.1\r\nContent-Length: -1\r\n\r\n"])
+def test_what_is_not_http_gets_400_and_is_closed(server, before, data):
+    with server.connect(before + data) as client:
+        replies = client.makefile("rb").read()
+    assert re.findall(rb"HTTP/1.. (\d+)", replies) == [b"200"] * bool(before) + [b"400"]
+
+
+def test_the_reply_to_head_has_no_body(server):
+    with server.connect(b"HEAD /health HTTP/1.1\r\n\r\nGET /health HTTP/1.0\r\n\r\n") as client:
+        refusal, head, body = client.makefile("rb").read().split(b"\r\n\r\n")
+    assert refusal.startswith(b"HTTP/1.1 405") and head.startswith(b"HTTP/1.0 200") and json.loads(body)
 
 
 @pytest.mark.parametrize(
@@ -258,11 +279,12 @@ def test_the_log_has_one_line_for_a_request(server):
     assert server.log_path.read_text().replace("\n", "").isprintable()
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("stream", "reset"), [(False, False), (False, True), (True, False)])
 @pytest.mark.parametrize("fields", [LONG_PROMPT, ENDLESS], ids=["prefill", "decode"])
-def test_a_disconnect_stops_the_work_within_one_chunk(server, fields, stream):
+def test_a_disconnect_stops_the_work_within_one_chunk(server, fields, stream, reset):
     before = server.metrics()
-    with server.connect(encode_request(COMPLETIONS, fields | {"stream": stream})):
+    with server.connect(encode_request(COMPLETIONS, fields | {"stream": stream})) as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
         wait_until(lambda: server.metrics()["passes_total"] > before["passes_total"] + 1)
     n_passes = server.metrics()["passes_total"]
     gone = 'requests_total{status="499"}'
@@ -328,37 +350,17 @@ def test_clients_that_dawdle_are_dropped():
         server.wait_for('requests_total{status="499"}', 3)
 
 
-@pytest.mark.parametrize("source", ["option", "environment"])
-def test_api_key(source):
-    args, env = (
-        (["--api-key", "sesame"], {"IDEM_API_KEY": "other"})
-        if source == "option"
-        else ([], {"IDEM_API_KEY": "sesame"})
-    )
-    with serve(*TINY, *args, env=env) as server:
-        assert server.call("/health")
-        for path in ("/v1/models", "/metrics", "/nothing"):
-            server.refusal(401, path)
-        for wrong in ("Bearer sesam", "Bearer sesamE", "Bearer sesame1", "Bearer other", "Bearer ", "sesame"):
-            server.refusal(401, "/tokenize", {"prompt": "a"}, headers={"Authorization": wrong})
-        assert server.call("/v1/models", headers={"Authorization": "bearer sesame"})
-        assert server.call("/v1/models", headers={"x-api-key": "sesame"})
-        assert json.loads(server.fetch(MESSAGES, {})[1])["error"]["type"] == "authentication_error"
-        assert "sesam" not in server.log_path.read_text()
-
-
 def test_starting_fails_clearly(idem, server):
     assert "in use" in idem("serve", *TINY, "--port", server.port, status=1).stderr
-    assert "IDEM_API_KEY" in idem("serve", *TINY, "--port", 0, env={"IDEM_API_KEY": ""}, status=2).stderr
 
 
 @pytest.mark.skipif(not (BUILD / "emulator/libcuda.so.1").exists(), reason="the emulator needs x86-64")
-def test_a_device_that_fails_ends_every_request_and_the_health(tmp_path):
+def test_a_device_that_fails_ends_every_request_and_then_the_server(tmp_path):
     fault = tmp_path / "fault"
     env = {"LD_LIBRARY_PATH": str(BUILD / "emulator"), "IDEM_EMULATE_FAULT": str(fault)}
     bodies = {path: protocols.request(path, ASKED) | {"ignore_eos": True} for path in PATHS}
     with (
-        serve(*TINY, "--device", "cuda", "--context", 2048, env=env) as server,
+        serve(*TINY, "--device", "cuda", "--context", 2048, env=env, status=1) as server,
         contextlib.ExitStack() as stack,
     ):
         assert server.complete("a", max_tokens=1) and server.call("/health")
@@ -376,19 +378,9 @@ def test_a_device_that_fails_ends_every_request_and_the_health(tmp_path):
         assert all(
             "cuda:0" in each["error"]["message"] for each in (chat, message, response["response"], whole)
         )
-
-        fault.unlink()  # what the card held is lost, so it stays failed
-        assert "restart the server" in server.refusal(503, "/health")
-        for path, body in bodies.items():
-            assert all(
-                "cuda:0" in server.refusal(503, path, body | {"stream": stream}) for stream in (False, True)
-            )
-        with http.client.HTTPResponse(
-            stack.enter_context(server.connect(b"GET /health HTTP/1.1\r\n\r\n"))
-        ) as reply:
-            reply.begin()
-            assert reply.getheader("Retry-After") == "1"
-        assert server.call("/tokenize", {"prompt": "a"}) and server.metrics()["reserved_jobs"] == 0
+        assert server.process.wait(PATIENCE) == 1
+        assert [line["status"] for line in server.log()[-4:]] == [503] * 4
+        assert re.fullmatch("idem: .*cuda:0.*", server.log_path.read_text().splitlines()[-1])
 
 
 def start_draining(server, kept):
@@ -426,3 +418,18 @@ def test_a_second_signal_cuts_them_off():
         start_draining(server, kept)
         server.process.send_signal(signal.SIGINT)
         assert client.recv(1) == b"" and server.process.wait(PATIENCE) == 0
+
+
+def test_a_slow_reader_cannot_keep_the_server_from_ending():
+    """It reads often enough never to time out."""
+    with (
+        serve(*TINY, "--timeout", 2) as server,
+        server.connect(encode_request("/detokenize", {"tokens": [IM_END] * 4 * MIB}), window=4096) as client,
+    ):
+        assert client.recv(12) == b"HTTP/1.1 200"
+        server.process.terminate()
+        n_bytes = 0
+        while server.process.poll() is None:
+            n_bytes += len(client.recv(1 << 16))
+            time.sleep(0.002)
+        assert server.process.returncode == 0 and n_bytes < 30 * MIB

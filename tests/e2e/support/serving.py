@@ -26,9 +26,10 @@ def wait_until(condition):
     return result
 
 
-def encode_request(path, body):
+def encode_request(path, body, key=None):
     data = json.dumps(body).encode()
-    head = f"POST {path} HTTP/1.1\r\nHost: idem\r\nContent-Type: application/json\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    head += f"X-Api-Key: {key}\r\n" if key else ""
     return f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data
 
 
@@ -71,16 +72,26 @@ def join_chunks(chunks):
 class Client:
     def __init__(self, port):
         self.port = port
+        self.headers = {}  # of every request that fetch sends
 
-    def connect(self, data=b""):
-        connection = socket.create_connection(("127.0.0.1", self.port), PATIENCE)
+    def connect(self, data=b"", window=None):
+        """With a small `window` in bytes, a reply that is not read soon holds the server up."""
+        connection = socket.socket()
+        if window:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, window)
+        connection.settimeout(PATIENCE)
+        connection.connect(("127.0.0.1", self.port))
         connection.sendall(data)
         return connection
 
     def fetch(self, path, body=None, headers=None, method=None):
         """(status, bytes). A body that is a dict is sent as JSON."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body
-        headers = ({"Content-Type": "application/json"} if isinstance(body, dict) else {}) | (headers or {})
+        headers = (
+            ({"Content-Type": "application/json"} if isinstance(body, dict) else {})
+            | self.headers
+            | (headers or {})
+        )
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, PATIENCE)) as connection:
             connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
             response = connection.getresponse()

@@ -138,6 +138,7 @@ static void finish(struct block_call *call) {
     json_begin(out, "delta", '{');
     put_ending(&call->generation, out);
     json_end(out, '}');
+    jobs_put_saturation(&call->generation.jobs);
     put_usage(generation_usage(&call->generation), out);
     blocks_send_event(call);
     blocks_begin_event(call, "message_stop");

@@ -90,6 +90,7 @@ static idem_status write_ranking(struct exchange *exchange, const struct ranking
         exchange_spill(exchange);
     }
     json_end(out, ']');
+    jobs_put_saturation(&decision->jobs);
     json_begin(out, "usage", '{');
     json_put_int(out, "total_tokens", (int64_t)decision->n_input_tokens);
     json_end(out, '}');

@@ -174,6 +174,7 @@ static void write_answers(struct exchange *exchange, const struct question *ques
         exchange_spill(exchange);
     }
     json_end(out, '}');
+    jobs_put_saturation(&decision->jobs);
     json_begin(out, "usage", '{');
     json_put_int(out, "input_tokens", (int64_t)decision->n_input_tokens);
     json_put_int(out, "output_tokens", 0);
