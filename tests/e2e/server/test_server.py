@@ -48,10 +48,26 @@ def rendered(server, messages, **fields):
 
 
 def test_completion_equals_the_command_line(idem, client):
-    sampling = ["--seed", 5, "--temperature", 1, "--top-p", 1, "--top-k", 0, "--max-tokens", 16]
+    sampling = [
+        "--seed",
+        5,
+        "--temperature",
+        1,
+        "--top-p",
+        1,
+        "--top-k",
+        0,
+        "--max-tokens",
+        16,
+        "--ignore-eos",
+    ]
     expected = json.loads(idem("run", *TINY, "--device", "cpu", "--raw", "--json", *sampling, "Hi").stdout)
     reply = client.completions.create(
-        model="any", prompt="Hi", seed=5, logprobs=0, extra_body={"return_token_ids": True}
+        model="any",
+        prompt="Hi",
+        seed=5,
+        logprobs=0,
+        extra_body={"return_token_ids": True, "ignore_eos": True},
     )
     (choice,) = reply.choices
     assert (choice.text, choice.token_ids) == (expected["text"], expected["ids"])
