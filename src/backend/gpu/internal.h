@@ -53,7 +53,6 @@ enum { N_TRANSFER_BUFFERS = 2, N_MARKS = 1024, N_TILINGS = 64, TRANSFER_BYTES = 
 /* Pinned memory through which large transfers go: threads work on one half while the other is copied. */
 struct transfer_buffers {
     void *host[N_TRANSFER_BUFFERS], *copied[N_TRANSFER_BUFFERS];
-    bool is_pageable[N_TRANSFER_BUFFERS]; /* the system would pin no more */
     int next;
 };
 

@@ -77,7 +77,7 @@ static struct question ask(struct trial *trial, const struct setting *setting, i
 /* ---- Each draw ---- */
 
 /* Their number shares no factor with that of the settings, so that consecutive rows make every pair. */
-enum row_shape { FLAT, PEAKED_EARLY, TIES, ZEROS, RISING, HUGE, SPOILT, N_SHAPES };
+enum row_shape { FLAT, PEAKED_EARLY, TIES, ZEROS, RISING, VAST, SPOILT, N_SHAPES };
 
 static void shape_logits(const void *context, int row, int width, float *values) {
     (void)context;
@@ -90,7 +90,7 @@ static void shape_logits(const void *context, int row, int width, float *values)
         case TIES: values[i] = floorf(noise); break;
         case ZEROS: values[i] = i % 3 == 2 ? -1.0f : i % 3 ? 0.0f : -0.0f; break;
         case RISING: values[i] = (float)i / 1024; break; /* the padding is best */
-        case HUGE: values[i] = noise * 9e37f; break;
+        case VAST: values[i] = noise * 9e37f; break;
         default: values[i] = 2 * noise;
         }
     }

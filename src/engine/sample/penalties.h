@@ -3,8 +3,7 @@
 #ifndef IDEM_ENGINE_SAMPLE_PENALTIES_H
 #define IDEM_ENGINE_SAMPLE_PENALTIES_H
 
-#include "args/sample.h"
-#include "base/error.h"
+#include "backend/backend.h"
 
 struct bias {
     int32_t id, n_generated;

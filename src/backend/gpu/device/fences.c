@@ -1,19 +1,38 @@
 /* Transfers that do not hold up the host, and the fences that tell when they are done. */
+#include <stdlib.h>
+
 #include "backend/gpu/weights/offload.h"
+
+/* Where pinning is rationed and has run out, pageable memory serves, and its transfers then wait. This
+ * precedes the caller's bytes, and says which they are. */
+struct pin_header {
+    _Alignas(256) bool is_pageable;
+};
 
 idem_status gpu_pin(struct backend *backend, size_t n_bytes, void **host, idem_error *err) {
     struct card *card = &gpu_of(backend)->card;
-    if (!card_ready(card) ||
-        !card_ok(card, card->driver.host_alloc(host, MAX(n_bytes, 1), 0), "pinning host memory"))
-        *host = NULL;
-    return error_pass_on(&card->failure, err);
+    *host = NULL;
+    if (!card_ready(card)) return error_pass_on(&card->failure, err);
+    void *memory;
+    n_bytes += sizeof(struct pin_header);
+    bool is_pageable = card->driver.host_alloc(&memory, n_bytes, 0) != 0;
+    if (is_pageable && posix_memalign(&memory, _Alignof(struct pin_header), n_bytes) != 0)
+        return FAIL_NO_MEMORY(err, "transfers to the GPU");
+    struct pin_header *header = memory;
+    header->is_pageable = is_pageable;
+    *host = header + 1;
+    return IDEM_OK;
 }
 
 void gpu_unpin(struct backend *backend, void *host) {
     struct card *card = &gpu_of(backend)->card;
     if (!host) return;
+    struct pin_header *header = (struct pin_header *)host - 1;
     card_settle(card);
-    card->driver.host_free(host);
+    if (header->is_pageable)
+        free(header);
+    else
+        card->driver.host_free(header);
 }
 
 void gpu_queue_upload(struct backend *backend, void *device, const void *pinned, size_t n_bytes) {

@@ -1,18 +1,10 @@
 /* Large transfers. The driver copies pageable memory with one thread, which also takes its page faults, so
  * they go through pinned memory that the whole pool fills or empties. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "backend/gpu/internal.h"
 
 enum { MIN_GATHERED_BYTES = 1 << 20, TASK_BYTES = 128 << 10 };
-
-static bool make_buffer(struct card *card, struct transfer_buffers *buffers, int half) {
-    int code = card->driver.host_alloc(&buffers->host[half], TRANSFER_BYTES, 0);
-    buffers->is_pageable[half] = code != 0;
-    if (code != 0) buffers->host[half] = malloc(TRANSFER_BYTES);
-    return buffers->host[half] || card_ok(card, code, "taking host memory");
-}
 
 uint8_t *gpu_take_transfer_buffer(struct gpu *gpu) {
     struct card *card = &gpu->card;
@@ -21,7 +13,7 @@ uint8_t *gpu_take_transfer_buffer(struct gpu *gpu) {
     if (!card_ready(card)) return NULL;
     if (s->copied[half]) {
         card_ok(card, card->driver.event_sync(s->copied[half]), "copying to it");
-    } else if (make_buffer(card, s, half)) {
+    } else if (gpu_pin(&gpu->base, TRANSFER_BYTES, &s->host[half], &card->failure) == IDEM_OK) {
         card_ok(card, card->driver.event_create(&s->copied[half], 0), "copying to it");
     }
     return card->failure.status == IDEM_OK ? s->host[half] : NULL;
@@ -33,10 +25,7 @@ void gpu_release_transfer_buffers(struct gpu *gpu) {
             gpu->card.driver.event_sync(gpu->transfer.copied[half]);
             gpu->card.driver.event_destroy(gpu->transfer.copied[half]);
         }
-        if (gpu->transfer.is_pageable[half])
-            free(gpu->transfer.host[half]);
-        else if (gpu->transfer.host[half])
-            gpu->card.driver.host_free(gpu->transfer.host[half]);
+        gpu_unpin(&gpu->base, gpu->transfer.host[half]);
     }
 }
 
