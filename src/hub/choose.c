@@ -177,6 +177,7 @@ idem_status choose_model(const struct listing *listing, const char *repo_id, con
         return choose_gguf(listing, repo_id, tag, choice, err);
     for (size_t i = 0; i < COUNT_OF(small_files); i++)
         if (listing_find(listing, small_files[i])) TRY(add(listing, repo_id, small_files[i], choice, err));
+    choice->spare = listing_find(listing, "adapter_config.json");
     if (whole) return add(listing, repo_id, whole->path, choice, err);
     choice->index = index;
     return add(listing, repo_id, index->path, choice, err);

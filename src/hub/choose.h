@@ -11,6 +11,9 @@ struct choice {
     size_t n_files;
     bool is_gguf;                 /* files[0] is the one to open; otherwise the snapshot directory is */
     const struct hub_file *index; /* if not NULL, it names more files: see choose_shards */
+    /* If not NULL, one of the files, without which a cached model is still whole: 0.1.0 did not fetch it, and
+     * the loader tells users to move it away. */
+    const struct hub_file *spare;
 };
 
 /* Without a tag: the safetensors model, or else the only GGUF model, or else the one tagged Q8_0. */

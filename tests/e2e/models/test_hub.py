@@ -342,7 +342,7 @@ def test_a_cache_that_is_read_only_is_used(hub, client, hub_has_moved_on):
 @pytest.mark.parametrize("tag", ["", ":Q4_0"])
 def test_a_cache_as_0_1_0_wrote_it_opens_offline(hub, client, tag):
     kept = ["M-Q4_0-00001-of-00002.gguf", "M-Q4_0-00002-of-00002.gguf"] if tag else list(MODEL)
-    hub.files |= {name: name.encode() for name in kept if tag} | {"mmproj-F16.gguf": b"v"}
+    hub.files |= {name: name.encode() for name in kept if tag} | {"adapter_config.json": b"{}"}
     snapshot, files = client.repo / "snapshots" / hub.commit, {}
     for folder in ["blobs", "refs", "trees", snapshot]:
         (client.repo / folder).mkdir(parents=True)
