@@ -28,5 +28,6 @@ if(IDEM_CLI_LIBRARIES MATCHES "\\.a$")
   idem_find_libraries(IDEM_CLI_LIBRARIES ON edit tinfo bsd md)
 endif()
 idem_find_libraries(IDEM_SERVER_LIBRARIES ON event_extra event_pthreads event_core)
-list(APPEND IDEM_STATIC_LIBRARIES Threads::Threads ${CMAKE_DL_LIBS} m)
+# Archives that come after ours need src/base/arc4random.c, and the linker does not look back for it.
+list(APPEND IDEM_STATIC_LIBRARIES -Wl,--undefined=arc4random Threads::Threads ${CMAKE_DL_LIBS} m)
 list(APPEND IDEM_SHARED_LIBRARIES Threads::Threads ${CMAKE_DL_LIBS} m)

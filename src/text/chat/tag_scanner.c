@@ -102,7 +102,10 @@ static struct tag skip_repeats(const struct scanner *scanner, struct tag tag) {
 }
 
 static bool is_defined(const struct scanner *scanner, struct view name) {
-    return json_object_getn(scanner->schemas, name.data, name.size) != NULL;
+    char key[IDEM_MAX_NAME + 1] = "";
+    if (name.size >= sizeof key) return false;
+    memcpy(key, name.data, name.size);
+    return json_object_get(scanner->schemas, key) != NULL;
 }
 
 struct opening scan_opening(const struct scanner *scanner, size_t at, bool may_be_bare) {

@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -102,6 +103,47 @@ def test_the_library_exports_the_header_and_nothing_else(prefix):
     assert not re.search("libevent|libedit|libcurl|libcuda", run("readelf", "--dynamic", library))
 
 
+# Ubuntu 22.04's versions of what the packages may depend on.
+UBUNTU_22_04 = {
+    "libc6": (2, 35),
+    "libjansson4": (2, 13, 1),
+    "libpcre2-8-0": (10, 39),
+    "libssl3": (3, 0, 2),
+    "libutf8proc2": (2, 7, 0),
+    "libxxhash0": (0, 8, 1),
+}
+
+
+def numbers(version):
+    return tuple(map(int, re.findall(r"\d+", version)))
+
+
+needs_old_glibc = pytest.mark.skipif(
+    numbers(platform.libc_ver()[1]) > (2, 36),
+    reason="packages for Ubuntu 22.04 are built on Debian 12 or on it",
+)
+
+
+@needs_old_glibc
+@pytest.mark.parametrize("name", ["idem", "libidem.so"])
+def test_the_symbols_are_in_ubuntu_22_04(name):
+    symbols = [line.split()[-1] for line in run("nm", "-D", "--undefined-only", BUILD / name).splitlines()]
+    glibc = {symbol: numbers(symbol.split("@")[1]) for symbol in symbols if "@GLIBC_" in symbol}
+    assert glibc and [symbol for symbol, version in glibc.items() if version > UBUNTU_22_04["libc6"]] == []
+    added_in_jansson_2_14 = (
+        "json_object_getn",
+        "json_object_setn",
+        "json_object_deln",
+        "json_object_iter_key_len",
+    )
+    assert [symbol for symbol in symbols if symbol.startswith(added_in_jansson_2_14)] == []
+    needed = re.findall(r"NEEDED.*\[(.+?)\.so", run("readelf", "--dynamic", BUILD / name))
+    allowed = ["libc", "libm", "ld-linux"]
+    if name == "libidem.so":
+        allowed += ["libjansson", "libpcre2-8", "libutf8proc", "libxxhash", "libcrypto"]
+    assert {re.sub("^ld-linux.*", "ld-linux", library) for library in needed} <= set(allowed)
+
+
 def test_the_man_page_has_every_option(prefix, idem):
     page = (prefix / "share/man/man1/idem.1").read_text().replace("\\-", "-")
     commands = re.findall(r"^  ([a-z]+) ", idem("--help").stdout, re.M)
@@ -124,13 +166,27 @@ def test_the_tarball(tmp_path, model, expected):
     assert_prefix_works(prefix, tmp_path, model, expected)
 
 
-@pytest.mark.skipif(not shutil.which("dpkg-shlibdeps"), reason="a .deb needs Debian's tools")
-def test_the_deb(tmp_path, model, expected):
-    package = make_package("DEB", tmp_path, "*.deb")
-    depends = run("dpkg-deb", "--field", package, "Depends")
+@pytest.fixture(scope="module")
+def deb(tmp_path_factory):
+    if not shutil.which("dpkg-shlibdeps"):
+        pytest.skip("a .deb needs Debian's tools")
+    return make_package("DEB", tmp_path_factory.mktemp("deb"), "*.deb")
+
+
+def test_the_deb(deb, tmp_path, model, expected):
+    depends = run("dpkg-deb", "--field", deb, "Depends")
     assert all(name in depends for name in ("libc6", "libjansson", "libutf8proc", "libcurl4"))
-    run("dpkg-deb", "--extract", package, tmp_path / "root")
+    run("dpkg-deb", "--extract", deb, tmp_path / "root")
     assert_prefix_works(tmp_path / "root/usr", tmp_path, model, expected)
+    assert [path.name for path in (tmp_path / "root").iterdir()] == ["usr"]
+
+
+@needs_old_glibc
+def test_the_deb_asks_for_no_more_than_ubuntu_22_04_has(deb):
+    least = re.findall(r"(\S+) \(>= (.+?)\)", run("dpkg-deb", "--field", deb, "Depends"))
+    assert (
+        least and [(name, version) for name, version in least if numbers(version) > UBUNTU_22_04[name]] == []
+    )
 
 
 # These two build the last commit from nothing.
