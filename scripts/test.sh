@@ -16,6 +16,8 @@ trap 'kill -- "-$installer" 2>/dev/null || true' EXIT
 
 scripts/build.sh "$build" all
 ctest --test-dir "$build" --parallel "$jobs" --output-on-failure --no-tests=error
+# CTest counts a program as passed though cmocka skipped some of its tests.
+grep --text -E '^\[ +SKIPPED +\] [a-z_0-9]+$' "$build/Testing/Temporary/LastTest.log" | sort -u || true
 
 wait "$installer"
 trap - EXIT
