@@ -103,6 +103,8 @@ typedef struct {
     /* Text. The strings are as the files give them, and NULL where they do not. */
     bool has_tokenizer; /* without one, only token ids go in and out */
     const char *eos_token, *bos_token, *pad_token, *chat_template;
+    const char
+        *closing_token; /* that they put after a text, as embedding models do; idem_tokenize does not */
 
     /* The sampling that the model's files or its card recommend. */
     float temperature, top_p;

@@ -31,13 +31,20 @@ static const struct option_spec OPTIONS[] = {
     {"raw", NULL, IN(RUN), FLAG, AT(raw), .help = "continue the prompt as it is, without the chat template"},
     {"system", "TEXT", IN(RUN), TEXT, AT(system), .help = "the system message"},
     {"think", "auto|on|off", IN(RUN), CHOICE, AT(think), .help = "reason before answering"},
+    {"thinking-budget", "N", IN(RUN), INTEGER, AT(thinking_budget), "end the reasoning after this many tokens", 0, INT32_MAX},
+    {"schema", "FILE", IN(RUN), TEXT, AT(schema), .help = "answer in JSON that satisfies this JSON Schema"},
+    {"regex", "PATTERN", IN(RUN), TEXT, AT(regex), .help = "answer with a text that matches this"},
     {"max-tokens", "N", IN(RUN), INTEGER, AT(max_tokens),
      "most tokens in a reply (default: as the context allows)", 0, INT32_MAX},
     {"temperature", "T", IN(RUN), REAL, AT(temperature), "0 takes the best token (default: the model's)", 0, 1000},
     {"top-p", "P", IN(RUN), REAL, AT(top_p), "keep this much probability; 1 keeps all (default: the model's)", 0, 1},
     {"top-k", "K", IN(RUN), INTEGER, AT(top_k), "keep this many tokens; 0 keeps all (default: the model's)",
      0, INT32_MAX},
+    {"min-p", "P", IN(RUN), REAL, AT(min_p), "keep tokens this likely beside the best (default: the model's)", 0, 1},
+    {"repetition-penalty", "R", IN(RUN), REAL, AT(repetition_penalty), "1 is none (default: the model's)", 0.01, 100},
     {"seed", "N", IN(RUN), SEED, AT(seed), .help = "the same seed gives the same reply (default: a fresh one)"},
+    {"min-tokens", "N", IN(RUN), INTEGER, AT(min_tokens), "draw no stop token among this many", 0, INT32_MAX},
+    {"stop-token-ids", "N,N...", IN(RUN), INTEGERS, AT(stop_token_ids), "these end the reply too", 0, INT32_MAX},
     {"ignore-eos", NULL, IN(RUN), FLAG, AT(ignore_eos), .help = "go on after a stop token"},
 
     {"top", "K", IN(SCORE), INTEGER, AT(top), "add the K best tokens of each position", 0, IDEM_MAX_TOP},
@@ -170,6 +177,16 @@ static bool parse_value(const struct option_spec *spec, const char *text, void *
     char *end;
     double *real = field;
     struct seed *seed = field;
+    /* As in llama.cpp, -1 is no limit, and a fresh seed. */
+    bool is_minus_one = spec->commands & IN(RUN) && strcmp(text, "-1") == 0;
+    if (is_minus_one && (spec->offset == AT(max_tokens) || spec->offset == AT(thinking_budget))) {
+        *(int32_t *)field = UNSET;
+        return true;
+    }
+    if (is_minus_one && spec->kind == SEED) {
+        *seed = (struct seed){0};
+        return true;
+    }
     switch (spec->kind) {
     case FLAG: *(bool *)field = true; return true;
     case TEXT: *(const char **)field = text; return true;
@@ -198,7 +215,7 @@ static idem_status refuse_value(const struct option_spec *spec, const char *text
         snprintf(wanted, sizeof wanted, "up to %d whole numbers from %.0f to %.0f, separated by commas",
                  MAX_LIST, spec->min, spec->max);
     else
-        snprintf(wanted, sizeof wanted, "a %snumber from %.0f to %.0f", spec->kind == REAL ? "" : "whole ",
+        snprintf(wanted, sizeof wanted, "a %snumber from %.10g to %.10g", spec->kind == REAL ? "" : "whole ",
                  spec->min, spec->max);
     return FAIL(err, IDEM_ERR_ARGUMENT, "--%s takes %s, not '%s'", spec->name, wanted, text);
 }
@@ -267,6 +284,10 @@ static idem_status check_combination(const struct command *command, const struct
         problem = "--lora needs the model that it adapts: give -m MODEL";
     else if (options->raw && (options->system || options->think))
         problem = "--raw skips the chat template, which --system and --think need";
+    else if (options->raw && options->thinking_budget != UNSET)
+        problem = "--raw skips the chat template, which --thinking-budget needs";
+    else if (options->schema && options->regex)
+        problem = "give --schema or --regex, not both";
     else if (options->top && (options_compare(options) || options->window || options->format == FORMAT_TEXT))
         problem = "--top adds to the replies to JSON Lines; plain text and comparisons have none";
     else if (options->window && options->format == FORMAT_JSONL)
@@ -282,6 +303,9 @@ idem_status options_parse(enum command_id id, const struct command *command, cha
                                 .top_k = UNSET,
                                 .temperature = UNSET,
                                 .top_p = UNSET,
+                                .min_p = UNSET,
+                                .repetition_penalty = UNSET,
+                                .thinking_budget = UNSET,
                                 .compare = UNSET,
                                 .compare_kv = UNSET,
                                 .host = "127.0.0.1",

@@ -36,8 +36,10 @@ struct options {
     bool raw, ignore_eos;
     const char *system;
     idem_switch think;
-    int32_t max_tokens, top_k;
-    double temperature, top_p;
+    int32_t max_tokens, min_tokens, top_k, thinking_budget;
+    double temperature, top_p, min_p, repetition_penalty;
+    struct int_list stop_token_ids;
+    const char *schema, *regex;
     struct seed seed;
     /* score */
     enum input_format format;

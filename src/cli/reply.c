@@ -114,10 +114,17 @@ static idem_status generate(struct stream *stream, const char *text, size_t n_by
     idem_request request = speaker->request;
     int32_t *ids = NULL;
     idem_job *job = NULL;
+    idem_grammar *grammar = NULL;
+    idem_matcher *matcher = NULL;
+    idem_grammar_options rules = speaker->rules;
+    rules.reply = stream->rules;
+    stream->rules.plain |= speaker->options->json; /* which prints the text whole */
     idem_status status = idem_tokenize(speaker->model, text, n_bytes, &ids, &request.n_prompt, err);
     request.prompt = ids;
     if (status == IDEM_OK) status = idem_decoder_open(speaker->model, &stream->decoder, err);
     if (status == IDEM_OK) status = idem_reply_open(speaker->model, &stream->rules, &stream->parser, err);
+    if (status == IDEM_OK) status = idem_grammar_open(speaker->grammars, &rules, &grammar, err);
+    if (status == IDEM_OK) status = idem_matcher_open(grammar, &request, &matcher, err);
     if (status == IDEM_OK) status = idem_job_open(speaker->engine, &request, &job, err);
     if (status != IDEM_OK) goto done;
 
@@ -129,8 +136,14 @@ static idem_status generate(struct stream *stream, const char *text, size_t n_by
     status = speaker->options->json ? print_json(idem_job_result(job), &stream->reply->answer, err)
                                     : flush_output(err);
     if (status == IDEM_OK) report(stream, idem_job_result(job));
+    if (status == IDEM_OK && rules.format != IDEM_FORMAT_TEXT &&
+        idem_job_result(job)->finish == IDEM_FINISH_LENGTH)
+        status = FAIL(err, IDEM_ERR_CONTEXT,
+                      "the answer is cut off, so it may not fit its format; allow more tokens");
 done:
     idem_job_close(job);
+    idem_matcher_close(matcher);
+    idem_grammar_close(grammar);
     idem_reply_close(stream->parser);
     idem_decoder_close(stream->decoder);
     idem_free(ids);
@@ -149,9 +162,7 @@ idem_status reply_to_messages(const struct speaker *speaker, const idem_message 
     char *text;
     bool in_reasoning;
     TRY(idem_chat_render(speaker->model, messages, n_messages, &options, &text, &in_reasoning, err));
-    struct stream stream = {.speaker = speaker,
-                            .reply = reply,
-                            .rules = {.in_reasoning = in_reasoning, .plain = speaker->options->json}};
+    struct stream stream = {.speaker = speaker, .reply = reply, .rules = {.in_reasoning = in_reasoning}};
     idem_status status = generate(&stream, text, strlen(text), err);
     idem_free(text);
     return status;

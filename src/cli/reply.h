@@ -11,7 +11,9 @@ struct speaker {
     const struct options *options;
     const idem_model *model;
     idem_engine *engine;
-    idem_request request;              /* all but the prompt */
+    idem_request request; /* all but the prompt */
+    idem_grammar_compiler *grammars;
+    idem_grammar_options rules;        /* all but how the reply is read */
     const volatile sig_atomic_t *stop; /* unless NULL, a reply ends early once this is set */
 };
 

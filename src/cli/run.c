@@ -66,6 +66,14 @@ static idem_request make_request(const struct options *options, const idem_model
         .temperature = options->temperature == UNSET ? info->temperature : (float)options->temperature,
         .top_p = options->top_p == UNSET ? info->top_p : (float)options->top_p,
         .top_k = options->top_k == UNSET ? info->top_k : options->top_k,
+        .min_p = options->min_p == UNSET ? info->min_p : (float)options->min_p,
+        .repetition_penalty = options->repetition_penalty == UNSET ? info->repetition_penalty
+                                                                   : (float)options->repetition_penalty,
+        .presence_penalty = info->presence_penalty,
+        .frequency_penalty = info->frequency_penalty,
+        .min_tokens = options->min_tokens,
+        .stop_token_ids = options->stop_token_ids.values,
+        .n_stop_token_ids = (size_t)options->stop_token_ids.count,
         .seed = options->seed.value,
         .ignore_eos = options->ignore_eos,
     };
@@ -78,6 +86,32 @@ static idem_request make_request(const struct options *options, const idem_model
                request.temperature, request.top_p == 0 ? 1 : request.top_p, request.top_k);
     }
     return request;
+}
+
+/* The format is compiled before the weights are loaded, so that a mistake in it shows at once. */
+static idem_status prepare_rules(struct speaker *speaker, struct input *schema, idem_error *err) {
+    const struct options *options = speaker->options;
+    speaker->rules = (idem_grammar_options){.format = options->regex ? IDEM_FORMAT_REGEX : IDEM_FORMAT_TEXT,
+                                            .text = options->regex,
+                                            .limits_reasoning = options->thinking_budget != UNSET,
+                                            .max_reasoning_tokens = options->thinking_budget};
+    TRY(idem_grammar_compiler_open(speaker->model, &speaker->grammars, err));
+    if (options->schema) {
+        TRY(input_open(schema, options->schema, err));
+        TRY(input_read_all(schema, err));
+        if (schema->text.size == 0 || strlen(schema->text.data) < schema->text.size)
+            return FAIL(err, IDEM_ERR_FORMAT, "%s: a schema must be JSON, and this is %s", schema->name,
+                        schema->text.size ? "not text" : "empty");
+        speaker->rules.format = IDEM_FORMAT_JSON;
+        speaker->rules.text = schema->text.data;
+    }
+    idem_grammar *grammar;
+    idem_error cause;
+    idem_status status = idem_grammar_open(speaker->grammars, &speaker->rules, &grammar, &cause);
+    idem_grammar_close(grammar);
+    if (status == IDEM_OK) return IDEM_OK;
+    return options->schema ? FAIL(err, status, "%s: %s", schema->name, cause.message)
+                           : error_pass_on(&cause, err);
 }
 
 static idem_status answer(const struct speaker *speaker, const struct buffer *prompt, idem_error *err) {
@@ -103,21 +137,24 @@ int run_main(const struct options *options) {
     if (!engine.max_sequences) engine.max_sequences = 1;
     engine.no_cache |= !chats; /* a single reply has nothing to reuse */
     struct speaker speaker = {.options = options};
-    struct input input = {0};
+    struct input input = {0}, schema = {0};
     idem_model *model = NULL;
     idem_error err;
     const char *system = options->system ? options->system : "";
     int code = exit_status(check_utf8("--system", system, strlen(system), &err), &err);
     if (code == EXIT_SUCCESS && !chats) code = exit_status(gather_prompt(options, &input, &err), &err);
     if (code == EXIT_SUCCESS) code = open_model(options, &model);
+    speaker.model = model;
+    if (code == EXIT_SUCCESS) code = exit_status(prepare_rules(&speaker, &schema, &err), &err);
     if (code == EXIT_SUCCESS) code = open_engine(model, &engine, &speaker.engine);
     if (code == EXIT_SUCCESS) {
-        speaker.model = model;
         speaker.request = make_request(options, idem_model_describe(model));
         code = exit_status(chats ? chat(speaker, &err) : answer(&speaker, &input.text, &err), &err);
     }
     idem_engine_close(speaker.engine);
+    idem_grammar_compiler_close(speaker.grammars);
     idem_model_close(model);
+    input_close(&schema);
     input_close(&input);
     return code;
 }

@@ -2,14 +2,16 @@
 
 #include <stdlib.h>
 
+#include "base/json/exact.h"
 #include "grammar/gbnf.h"
 #include "grammar/schema/validate.h"
 
-/* An integer beyond 64 bits makes all numbers reals. */
+/* An integer beyond 64 bits is the nearest real. */
 static json_t *load_json(struct view text, json_error_t *error) {
-    size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL;
-    json_t *value = json_loadb(text.data, text.size, flags, error);
-    return value ? value : json_loadb(text.data, text.size, flags | JSON_DECODE_INT_AS_REAL, error);
+    json_t *spellings = NULL;
+    json_t *value = json_read_exact(text, JSON_DECODE_ANY, &spellings, error);
+    json_decref(spellings);
+    return value;
 }
 
 static idem_status read_json(const char *text, const char *name, json_t **out, idem_error *err) {
@@ -138,7 +140,7 @@ static idem_status check_part(const idem_part *part, json_t *schema, idem_error 
 static idem_status check_parts(const idem_grammar *grammar, idem_reply *reply, struct view text,
                                idem_error *err) {
     TRY(idem_reply_push(reply, text.data, text.size, err));
-    TRY(idem_reply_end(reply, err));
+    TRY(idem_reply_finish(reply, false, err));
     const idem_part *part;
     for (size_t i = 0; (part = idem_reply_part(reply, i)); i++) {
         const json_t *tool = json_object_get(grammar->tools, part->name);

@@ -6,9 +6,7 @@
 
 #include "base/view.h"
 #include "grammar/compiler.h"
-
-#define CALL_START "<tool_call>"
-#define CALL_END "</tool_call>"
+#include "text/chat/tools.h"
 
 struct idem_grammar {
     idem_grammar_compiler *compiler;

@@ -81,6 +81,7 @@ void model_set_tokenizer(idem_model *model, struct tokenizer *tokenizer) {
     idem_model_info *info = &model->info;
     model->tokenizer = tokenizer;
     if (tokenizer) {
+        info->closing_token = tokenizer_note(tokenizer, NOTE_CLOSING);
         info->eos_token = tokenizer_note(tokenizer, NOTE_EOS);
         info->bos_token = tokenizer_note(tokenizer, NOTE_BOS);
         info->pad_token = tokenizer_note(tokenizer, NOTE_PAD);

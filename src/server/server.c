@@ -29,6 +29,7 @@ static const struct route ROUTES[] = {
     {"POST", "/v1/chat/completions/render", route_chat_completions, .only_renders = true},
     {"POST", "/v1/messages/render", route_messages, .error_form = ERRORS_OF_ANTHROPIC, .only_renders = true},
     {"POST", "/v1/responses/render", route_responses, .only_renders = true},
+    {"POST", "/v1/embeddings", .answer = route_embeddings},
     {"POST", "/v1/systemone", route_systemone, .invalid_status = 422},
     {"POST", "/v1/rerank", .answer = route_rerank},
     {"POST", "/tokenize", .answer = route_tokenize},

@@ -55,6 +55,7 @@ idem_status service_open(struct service *service, const idem_model *model, const
                     [BUDGET_BYTES] = {"bytes of memory", MAX_RESERVED_BYTES, MAX_RESERVED_BYTES,
                                       .allowance = ALLOWANCE_BYTES}},
     };
+    TRY(idem_grammar_compiler_open(model, &service->grammars, err));
     TRY(decider_open(model, &service->decider, err));
     idem_engine_options fixed = *options;
     TRY(fix_split(model, &fixed, err));
@@ -65,6 +66,7 @@ idem_status service_open(struct service *service, const idem_model *model, const
 
 void service_close(struct service *service) {
     runner_close(service->runner);
+    idem_grammar_compiler_close(service->grammars);
     decider_close(service->decider);
 }
 

@@ -14,6 +14,7 @@ struct service {
     const idem_model_info *info;
     struct runner *runner;
     struct decider *decider;
+    idem_grammar_compiler *grammars;
     size_t context; /* most tokens in one sequence */
     char fingerprint[IDEM_FINGERPRINT_SIZE];
     int64_t start_time; /* Unix seconds */

@@ -11,6 +11,7 @@ from models import Model
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("IDEM_BUILD", ROOT / "build")).resolve()
 SANITIZED = "IDEM_SANITIZE:STRING=\n" not in (BUILD / "CMakeCache.txt").read_text()
+HAS_XGRAMMAR = "libxgrammar.a" in (BUILD / "build.ninja").read_text()
 
 
 @pytest.fixture(scope="session")

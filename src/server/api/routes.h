@@ -9,6 +9,7 @@ idem_status route_chat_completions(struct exchange *exchange, idem_error *err);
 idem_status route_messages(struct exchange *exchange, idem_error *err);
 idem_status route_count_tokens(struct exchange *exchange, idem_error *err);
 idem_status route_responses(struct exchange *exchange, idem_error *err);
+idem_status route_embeddings(struct exchange *exchange, idem_error *err);
 idem_status route_systemone(struct exchange *exchange, idem_error *err);
 idem_status route_rerank(struct exchange *exchange, idem_error *err);
 idem_status route_tokenize(struct exchange *exchange, idem_error *err);

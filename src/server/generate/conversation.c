@@ -202,7 +202,7 @@ static void order_results(struct conversation *conversation) {
     }
 }
 
-static bool is_continued(const struct conversation *conversation) {
+bool conversation_is_continued(const struct conversation *conversation) {
     const idem_tool_call *calls = (const idem_tool_call *)conversation->calls.data;
     bool ends_in_call = count_calls(conversation) &&
                         calls[count_calls(conversation) - 1].message + 1 == count_turns(conversation);
@@ -211,7 +211,7 @@ static bool is_continued(const struct conversation *conversation) {
 
 static idem_status render(const struct conversation *conversation, idem_message *messages,
                           struct buffer *prompt, bool *in_reasoning, idem_error *err) {
-    bool continued = is_continued(conversation), failed = conversation->tools.definitions.failed;
+    bool continued = conversation_is_continued(conversation), failed = conversation->tools.definitions.failed;
     for (size_t i = 0; i < count_turns(conversation); i++) {
         const struct turn *turn = turn_at(conversation, i);
         messages[i] = (idem_message){ROLES[turn->role], turn->content.data, turn->reasoning.data};

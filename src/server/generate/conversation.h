@@ -43,6 +43,8 @@ idem_status conversation_read_part(struct conversation *conversation, const stru
 idem_status conversation_add_call(struct conversation *conversation, const char *id, const char *name,
                                   json_t *arguments, idem_error *err);
 
+/* Is the last turn the start of the reply? */
+bool conversation_is_continued(const struct conversation *conversation);
 /* Gives the tokens of the prompt, and whether the reply starts inside its reasoning. Free *ids. */
 idem_status conversation_encode(struct conversation *conversation, int32_t **ids, size_t *n_ids,
                                 bool *in_reasoning, idem_error *err);

@@ -61,6 +61,27 @@ idem_status generation_write_prompts(const struct generation *generation) {
     return IDEM_OK;
 }
 
+/* Where there are rules, they end a reply after its only call, and the call is checked before the reply ends.
+ */
+static idem_status compile_constraints(struct generation *generation, idem_error *err) {
+    const struct toolset *tools = &generation->conversation.tools;
+    idem_grammar_options *options = &generation->constraints.options;
+    options->reply = generation->rules.reply;
+    options->strict = toolset_strictness(tools);
+    options->single_call = tools->single;
+    generation->rules.has_format = options->format != IDEM_FORMAT_TEXT;
+    if (generation->rules.has_format && conversation_is_continued(&generation->conversation))
+        return FAIL(err, IDEM_ERR_UNSUPPORTED,
+                    "'%s' rules a whole answer, so it cannot continue the last message",
+                    generation->constraints.format_field);
+    TRY(constraints_compile(&generation->constraints, generation->exchange->service->grammars, err));
+    if (!idem_grammar_has_rules(generation->constraints.grammar)) return IDEM_OK;
+    generation->rules.single_call = false;
+    size_t n_choices = generation->n_prompts * generation->n_draws;
+    return exchange_reserve(generation->exchange, BUDGET_BYTES, n_choices * COST_OF_MATCHER + tools->cost,
+                            err);
+}
+
 static idem_status add_choices(struct generation *generation, idem_error *err) {
     const struct service *service = generation->exchange->service;
     size_t n_choices = generation->n_prompts * generation->n_draws;
@@ -73,6 +94,7 @@ static idem_status add_choices(struct generation *generation, idem_error *err) {
         request.prompt = generation->prompts[i / generation->n_draws].ids;
         request.n_prompt = generation->prompts[i / generation->n_draws].n_ids;
         request.choice = (uint32_t)(i % generation->n_draws);
+        TRY(constraints_apply(&generation->constraints, &request, err));
         TRY(jobs_add(&generation->jobs, &request, err));
         TRY(transcript_open(&generation->transcripts[i], &generation->rules, service->model,
                             &generation->jobs.list.tasks[i], err));
@@ -117,6 +139,7 @@ static idem_status catch_up(struct generation *generation, size_t index, struct 
 
 idem_status generation_run(struct generation *generation, piece_handler *on_piece, void *user,
                            idem_error *err) {
+    TRY(compile_constraints(generation, err));
     TRY(add_choices(generation, err));
     jobs_start(&generation->jobs, on_piece || generation->rules.n_stops);
     struct delivery delivery = {generation, on_piece, user, .deadline = clock_seconds() + KEEP_ALIVE_SECONDS};
@@ -177,11 +200,13 @@ void generation_put_call_id(const struct generation *generation, const char *key
 }
 
 void generation_close(struct generation *generation) {
-    conversation_free(&generation->conversation);
     jobs_close(&generation->jobs);
+    constraints_close(&generation->constraints);
+    conversation_free(&generation->conversation);
     for (size_t i = 0; i < generation->n_choices; i++) transcript_close(&generation->transcripts[i]);
     for (size_t i = 0; i < generation->n_prompts; i++) free(generation->prompts[i].ids);
     free(generation->transcripts);
     free(generation->prompts);
     free((idem_bias *)generation->request.logit_bias);
+    free((int32_t *)generation->request.stop_token_ids);
 }

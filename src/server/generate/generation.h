@@ -3,6 +3,7 @@
 #define IDEM_SERVER_GENERATE_GENERATION_H
 
 #include "server/engine/jobs.h"
+#include "server/generate/constraints.h"
 #include "server/generate/conversation.h"
 #include "server/generate/transcript.h"
 
@@ -16,7 +17,10 @@ struct generation {
     struct exchange *exchange;
     struct prompt *prompts; /* owned, with their ids */
     size_t n_prompts, n_draws;
-    idem_request request; /* all but the prompt and the choice; its logit_bias is owned */
+    idem_request request; /* all but the prompt and the choice; its logit_bias and stop_token_ids are owned */
+    bool lists_prompt_logprobs;
+    size_t n_prompt_top;
+    struct constraints constraints;
     struct transcript_rules rules;
     struct conversation conversation; /* of a chat */
 

@@ -4,12 +4,13 @@
 
 #include "server/generate/generation.h"
 
-/* Sampling, the seed and the salt. Unless the model's own sampling is the default, its distribution is left
- * as it is. */
+/* Sampling, stop tokens, the salt and the constraints. Unless the model's own sampling is the default, its
+ * distribution is left as it is. */
 idem_status settings_read(struct generation *generation, const struct fields *body, bool uses_model_sampling);
 idem_status settings_read_stops(struct generation *generation, const struct fields *body, const char *key);
 
-/* These leave their output as it was if the field is absent. */
+/* These leave their output as it was if the field is absent. The first also reads llama.cpp's `n_predict`,
+ * and -1 is no limit. */
 idem_status settings_read_max_tokens(struct generation *generation, const struct fields *body,
                                      const char *key);
 /* An effort turns thinking on, or off if it is "none". */

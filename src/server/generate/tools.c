@@ -30,6 +30,7 @@ idem_status toolset_add(struct toolset *toolset, struct exchange *exchange, json
                                      : body_measure("a tool", text.data, text.size, &cost, err);
     if (status == IDEM_OK) status = exchange_reserve(exchange, BUDGET_BYTES, cost, err);
     if (status == IDEM_OK) buffer_append(&toolset->definitions, &text.data, sizeof text.data);
+    if (toolset->strict.size) buffer_append(&toolset->strict, &(bool){false}, sizeof(bool));
     if (toolset->definitions.failed) status = FAIL_NO_MEMORY(err, "the tools");
     if (status != IDEM_OK) buffer_free(&text);
     toolset->cost += cost;
@@ -45,6 +46,18 @@ idem_status toolset_add_function(struct toolset *toolset, struct exchange *excha
     json_decref(definition);
     return status;
 }
+
+idem_status toolset_read_strict(struct toolset *toolset, const struct fields *tool) {
+    bool is_strict = false;
+    TRY(field_bool(tool, "strict", &is_strict));
+    while (is_strict && toolset->strict.size < toolset_count(toolset) && !toolset->strict.failed)
+        buffer_append(&toolset->strict, &(bool){false}, sizeof(bool));
+    if (toolset->strict.failed) return FAIL_NO_MEMORY(tool->err, "the tools");
+    if (is_strict) ((bool *)toolset->strict.data)[toolset_count(toolset) - 1] = true;
+    return IDEM_OK;
+}
+
+const bool *toolset_strictness(const struct toolset *toolset) { return (const bool *)toolset->strict.data; }
 
 void toolset_require(struct toolset *toolset, const char *name) {
     buffer_append_text(&toolset->must_call, name);
@@ -76,5 +89,6 @@ idem_tools toolset_view(const struct toolset *toolset, bool with_hidden) {
 void toolset_free(struct toolset *toolset) {
     for (size_t i = 0; i < toolset_count(toolset); i++) free((char *)toolset_definition(toolset, i));
     buffer_free(&toolset->definitions);
+    buffer_free(&toolset->strict);
     buffer_free(&toolset->must_call);
 }

@@ -10,6 +10,7 @@ struct toolset {
     struct buffer definitions; /* of char *, each owned */
     size_t n_hidden;           /* the last ones: they may be called, but the system turn leaves them out */
     size_t cost;               /* of a parsed copy of the definitions */
+    struct buffer strict;      /* of bool, for each definition; empty if none is */
     struct buffer must_call;   /* as in idem_tools */
     bool forbidden;            /* the reply may call none */
     bool single;               /* the reply ends after its first call */
@@ -22,6 +23,9 @@ idem_status toolset_add(struct toolset *toolset, struct exchange *exchange, json
 /* Adds the definition that is made of these. The description and the schema may be NULL. */
 idem_status toolset_add_function(struct toolset *toolset, struct exchange *exchange, const char *name,
                                  const char *description, json_t *schema, idem_error *err);
+/* Reads `strict` for the tool that was added last. */
+idem_status toolset_read_strict(struct toolset *toolset, const struct fields *tool);
+const bool *toolset_strictness(const struct toolset *toolset); /* as idem_grammar_options takes it */
 size_t toolset_count(const struct toolset *toolset);
 const char *toolset_definition(const struct toolset *toolset, size_t index);
 

@@ -86,7 +86,9 @@ static void settle(struct transcript *transcript) {
         bool is_call = part->kind == IDEM_PART_CALL;
         at->offset = part->kind == IDEM_PART_ANSWER ? find_stop(transcript, part) : part->n_bytes;
         bool stops = transcript->stop || (is_call && part->complete && transcript->rules->single_call);
-        if (stops) transcript->ending = ENDING_STOP;
+        if (stops)
+            transcript->ending =
+                transcript->stop && transcript->rules->has_format ? ENDING_LENGTH : ENDING_STOP;
         if (stops || !idem_reply_part(transcript->reply, at->part + 1)) {
             if (transcript->ending == ENDING_STOP && !transcript->stop && (is_call || at->n_calls))
                 transcript->ending = ENDING_CALLS;

@@ -12,6 +12,7 @@ struct transcript_rules {
     bool echo; /* the text starts with the prompt's */
     idem_reply_options reply;
     bool single_call;             /* it ends after its first call */
+    bool has_format;              /* an answer that a stop string cuts short is then not whole */
     struct view stops[MAX_STOPS]; /* looked for in the generated answer */
     size_t n_stops;
 };

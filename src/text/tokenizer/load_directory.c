@@ -126,6 +126,16 @@ static idem_status check_template(const char *path, struct view text, idem_error
                 path, excerpt_start(text).text);
 }
 
+/* The token that a post-processor, or one of a sequence of them, puts after a text. NULL if there is none. */
+static const json_t *find_closing_token(const json_t *processor) {
+    const json_t *steps = json_object_get(processor, "processors"),
+                 *items = json_object_get(processor, "single");
+    for (size_t i = 0; i < json_array_size(steps) && !items; i++)
+        items = json_object_get(json_array_get(steps, i), "single");
+    const json_t *last = json_array_get(items, json_array_size(items) - 1);
+    return json_object_get(json_object_get(last, "SpecialToken"), "id");
+}
+
 static idem_status read_notes(struct files *files, struct tokenizer_source *source, idem_error *err) {
     static const char *const keys[] = {
         [NOTE_EOS] = "eos_token", [NOTE_BOS] = "bos_token", [NOTE_PAD] = "pad_token"};
@@ -133,6 +143,8 @@ static idem_status read_notes(struct files *files, struct tokenizer_source *sour
         const json_t *token = json_object_get(files->config, keys[i]);
         source->notes[i] = view_of_json(json_is_object(token) ? json_object_get(token, "content") : token);
     }
+    source->notes[NOTE_CLOSING] =
+        view_of_json(find_closing_token(json_object_get(files->tokenizer, "post_processor")));
     source->notes[NOTE_TEMPLATE] = template_in_config(files->config);
     if (path_exists(files->template_path)) {
         TRY(text_file_read(files->template_path, &files->template_text, err));

@@ -77,6 +77,9 @@ static idem_status read_notes(const struct gguf *gguf, struct tokenizer_source *
         TRY(gguf_get_int(gguf, keys[i], &id, err));
         if (id >= 0 && (uint64_t)id < source->n_tokens) source->notes[i] = source->tokens[id].text;
     }
+    int64_t adds_eos = 0;
+    TRY(gguf_get_int(gguf, "tokenizer.ggml.add_eos_token", &adds_eos, err));
+    if (adds_eos) source->notes[NOTE_CLOSING] = source->notes[NOTE_EOS];
     struct gguf_string template_text = {"", 0};
     TRY(gguf_get_string(gguf, "tokenizer.chat_template", &template_text, err));
     source->notes[NOTE_TEMPLATE] = view_of_string(template_text);

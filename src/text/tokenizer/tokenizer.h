@@ -11,7 +11,7 @@ struct gguf;
 struct tokenizer;
 
 /* Texts that the files carry besides the vocabulary. */
-enum tokenizer_note { NOTE_EOS, NOTE_BOS, NOTE_PAD, NOTE_TEMPLATE, N_NOTES };
+enum tokenizer_note { NOTE_EOS, NOTE_BOS, NOTE_PAD, NOTE_CLOSING, NOTE_TEMPLATE, N_NOTES };
 
 /* Reads tokenizer.json, and tokenizer_config.json and chat_template.jinja if they are there. Without a
  * tokenizer.json it succeeds and *out is NULL. */

@@ -399,11 +399,11 @@ def user(*blocks):
         (MESSAGES, {"tools": [{"type": "web_search_20250305"}]}, "'tools[0].type' is 'web_search_20250305'"),
         (MESSAGES, {"tools": [{"name": "f", "defer_loading": True}]}, "not deferred"),
         (MESSAGES, {"tool_choice": {"type": "tool"}}, "'tool_choice.name'"),
-        (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "'output_config.format'"),
+        (MESSAGES, {"output_config": {"format": {"type": "json_schema"}}}, "'output_config.format.schema'"),
         (MESSAGES, {"context_management": {"edits": [{"type": "compact"}]}}, "edits[0].type' is 'compact'"),
         (MESSAGES, {"stop_sequences": [""]}, "'stop_sequences'"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "'previous_response_id' is not supported"),
-        (RESPONSES, {"text": {"format": {"type": "json_object"}}}, "'text.format' is not supported"),
+        (RESPONSES, {"text": {"format": {"type": "yaml"}}}, "'text.format.type' is 'yaml'"),
         (
             RESPONSES,
             {"tools": [{"type": "function", "namespace": "a" * 128, "name": "b" * 128}]},

@@ -261,8 +261,8 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
     [
         ({"tools": [{"type": "function"}]}, "'tools[0].function.name'"),
         ({"tool_choice": "required"}, "a tool must be called, but there is none"),
-        ({"response_format": {"type": "json_object"}}, "'response_format' is not supported"),
-        ({"repetition_penalty": 1.1}, "'repetition_penalty' is not supported"),
+        ({"response_format": {"type": "yaml"}}, "'response_format.type' is 'yaml'"),
+        ({"typical_p": 0.5}, "'typical_p' is not supported"),
         ({"messages": IMAGE}, "'messages[0].content[0].type' is 'image_url'"),
         (
             {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
@@ -275,7 +275,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"messages": []}, "'messages'"),
         ({"temperature": "1"}, "'temperature'"),
         ({"top_p": 1.5}, "'top_p'"),
-        ({"max_tokens": -1}, "'max_tokens'"),
+        ({"max_tokens": -2}, "'max_tokens'"),
         ({"seed": 1.5}, "'seed'"),
         ({"stream": "true"}, "'stream'"),
         ({"stop": ["a", ""]}, "'stop'"),

@@ -2,6 +2,7 @@
 #include "server/api/inputs.h"
 #include "server/api/routes.h"
 #include "server/generate/content_blocks.h"
+#include "server/generate/prompt_logprobs.h"
 #include "server/generate/sampling.h"
 
 /* Clients drop a thinking block that has none. Nothing is checked when it comes back. */
@@ -40,7 +41,7 @@ static void write_block(struct block_call *call, const struct block *block) {
 static void put_ending(const struct generation *generation, struct buffer *out) {
     const struct transcript *transcript = &generation->transcripts[0];
     bool is_full = generation_usage(generation).n_generated < (size_t)generation->request.max_tokens;
-    if (transcript->ending == ENDING_LENGTH)
+    if (transcript->ending == ENDING_LENGTH && !transcript->stop)
         json_put_text(out, "stop_reason", is_full ? "model_context_window_exceeded" : "max_tokens");
     else if (transcript->ending == ENDING_CALLS)
         json_put_text(out, "stop_reason", "tool_use");
@@ -74,6 +75,7 @@ static void put_message(struct block_call *call, const char *key, bool is_whole)
     json_end(out, ']');
     if (is_whole) {
         put_ending(&call->generation, out);
+        prompt_logprobs_put(&call->generation, 0);
     } else {
         json_put_null(out, "stop_reason");
         json_put_null(out, "stop_sequence");
@@ -147,8 +149,21 @@ static void finish(struct block_call *call) {
 
 /* ---- Routes ---- */
 
+static idem_status read_constraints(struct constraints *constraints, const struct fields *body) {
+    static const struct unsupported_field UNSUPPORTED[] = {{"compaction", NULL},
+                                                           {"resumption", "[{\"type\": \"disabled\"}]"}};
+    struct inner_fields inner;
+    TRY(fields_refuse_unsupported(body, UNSUPPORTED, COUNT_OF(UNSUPPORTED)));
+    TRY(field_inner(body, "thinking", &inner));
+    TRY(constraints_read_budget(constraints, &inner.fields, "budget_tokens"));
+    TRY(field_inner(body, "output_config", &inner));
+    TRY(constraints_read_format(constraints, &inner.fields, "format"));
+    return constraints_read_format(constraints, body, "output_format");
+}
+
 static idem_status answer(struct block_call *call, const struct fields *body) {
     TRY(settings_read(&call->generation, body, true));
+    TRY(read_constraints(&call->generation.constraints, body));
     TRY(settings_read_stops(&call->generation, body, "stop_sequences"));
     TRY(settings_read_max_tokens(&call->generation, body, "max_tokens"));
     TRY(messages_input_read(&call->generation.conversation, body));

@@ -4,9 +4,7 @@
 #include "server/api/inputs.h"
 #include "server/generate/sampling.h"
 
-static const struct unsupported_field UNSUPPORTED[] = {
-    {"output_format", NULL}, {"mcp_servers", NULL}, {"container", NULL}};
-static const struct unsupported_field UNSUPPORTED_OUTPUT[] = {{"format", NULL}};
+static const struct unsupported_field UNSUPPORTED[] = {{"mcp_servers", NULL}, {"container", NULL}};
 
 struct reader {
     struct conversation *conversation;
@@ -34,7 +32,7 @@ static idem_status read_tool(struct reader *reader, const struct fields *tool, b
         return FAIL_NO_MEMORY(tool->err, "the tools");
     TRY(toolset_add_function(tools, reader->conversation->exchange, name, description, schema, tool->err));
     tools->n_hidden += deferred;
-    return IDEM_OK;
+    return toolset_read_strict(tools, tool);
 }
 
 static idem_status read_choice(struct toolset *tools, const struct fields *choice) {
@@ -82,7 +80,6 @@ static idem_status read_edits(const struct fields *management, idem_chat_options
 static idem_status read_thinking(const struct fields *body, idem_chat_options *options) {
     struct inner_fields inner;
     TRY(field_inner(body, "output_config", &inner));
-    TRY(fields_refuse_unsupported(&inner.fields, UNSUPPORTED_OUTPUT, COUNT_OF(UNSUPPORTED_OUTPUT)));
     TRY(settings_read_effort(&inner.fields, "effort", options));
     TRY(field_inner(body, "thinking", &inner));
     const char *type = "disabled";

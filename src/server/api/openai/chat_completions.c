@@ -17,10 +17,11 @@ static idem_status read_chat(struct openai_call *call, const struct fields *body
     TRY(fields_refuse_unsupported(body, UNSUPPORTED, COUNT_OF(UNSUPPORTED)));
     TRY(settings_read_max_tokens(&call->generation, body, "max_tokens"));
     TRY(settings_read_max_tokens(&call->generation, body, "max_completion_tokens"));
+    call->include_reasoning = true;
+    TRY(field_bool(body, "include_reasoning", &call->include_reasoning));
     TRY(field_bool(body, "logprobs", &call->logprobs));
     TRY(openai_read_n_top(call, body, "top_logprobs"));
-    if (call->generation.request.n_top && !call->logprobs)
-        return field_refuse(body, "logprobs", "true for 'top_logprobs'");
+    if (call->n_top && !call->logprobs) return field_refuse(body, "logprobs", "true for 'top_logprobs'");
     TRY(chat_input_read(&call->generation.conversation, body));
     return generation_add_chat(&call->generation, body->err);
 }
@@ -28,7 +29,7 @@ static idem_status read_chat(struct openai_call *call, const struct fields *body
 /* Leaves the object open. */
 static void begin_token(const idem_model *model, idem_choice token, struct buffer *out) {
     struct buffer name = {0};
-    openai_name_token(model, token.id, &name);
+    token_name_append(model, token.id, &name);
     out->failed |= name.failed;
     json_begin(out, NULL, '{');
     json_put_bytes(out, "token", name.data, name.size);
@@ -41,17 +42,17 @@ static void begin_token(const idem_model *model, idem_choice token, struct buffe
     buffer_free(&name);
 }
 
-static void write_logprobs(struct exchange *exchange, const struct piece *piece, struct buffer *out) {
+static void write_logprobs(const struct openai_call *call, const struct piece *piece, struct buffer *out) {
+    struct exchange *exchange = call->generation.exchange;
     const idem_model *model = exchange->service->model;
     const struct task *task = piece->task;
-    size_t n_top = (size_t)task->request.n_top;
     json_begin(out, "logprobs", '{');
     json_begin(out, "content", '[');
     for (size_t position = piece->first; position < piece->end; position++) {
         begin_token(model, (idem_choice){task->ids[position], task->logprobs[position]}, out);
         json_begin(out, "top_logprobs", '[');
-        for (size_t i = 0; i < n_top; i++) {
-            begin_token(model, task->top[position * n_top + i], out);
+        for (size_t i = 0; i < call->n_top; i++) {
+            begin_token(model, task->top[position * (size_t)task->request.n_top + i], out);
             json_end(out, '}');
         }
         json_end(out, ']');
@@ -92,19 +93,18 @@ static void write_calls(const struct openai_call *call, const struct piece *piec
 static void write_chat(const struct openai_call *call, const struct piece *piece, struct buffer *out) {
     json_begin(out, call->stream ? "delta" : "message", '{');
     if (piece->opens) json_put_text(out, "role", "assistant");
-    openai_put_text(piece, IDEM_PART_REASONING, "reasoning_content", false, out);
+    if (call->include_reasoning) openai_put_text(piece, IDEM_PART_REASONING, "reasoning_content", false, out);
     openai_put_text(piece, IDEM_PART_ANSWER, "content", piece->opens, out);
     write_calls(call, piece, out);
     json_end(out, '}');
     if (call->logprobs)
-        write_logprobs(call->generation.exchange, piece, out);
+        write_logprobs(call, piece, out);
     else
         json_put_null(out, "logprobs");
 }
 
 idem_status route_chat_completions(struct exchange *exchange, idem_error *err) {
-    static const struct openai_dialect DIALECT = {
-        "chatcmpl-", "chat.completion", "chat.completion.chunk",
-        read_chat,   write_chat,        .uses_model_sampling = true};
+    static const struct openai_dialect DIALECT = {"chatcmpl-", "chat.completion", "chat.completion.chunk",
+                                                  read_chat,   write_chat,        .is_chat = true};
     return openai_answer(exchange, &DIALECT, err);
 }

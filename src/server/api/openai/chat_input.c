@@ -25,6 +25,7 @@ static idem_status read_tools(struct conversation *conversation, const struct fi
         TRY(read_function(&outer.fields, &function, &name));
         TRY(field_object(&function.fields, "parameters", &schema));
         TRY(toolset_add(&conversation->tools, conversation->exchange, outer.fields.object, body->err));
+        TRY(toolset_read_strict(&conversation->tools, &function.fields));
     }
     TRY(toolset_read_openai_choice(&conversation->tools, body));
     if (!json_is_object(field_get(body, "tool_choice"))) return IDEM_OK;

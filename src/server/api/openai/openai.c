@@ -1,8 +1,5 @@
 #include "server/api/openai/openai.h"
 
-#include <string.h>
-
-#include "base/encoding.h"
 #include "server/generate/sampling.h"
 
 /* ---- The request ---- */
@@ -11,7 +8,8 @@ idem_status openai_read_n_top(struct openai_call *call, const struct fields *bod
     int64_t n_top = 0;
     TRY(field_int(body, key, 0, MIN(IDEM_MAX_TOP, call->generation.exchange->service->info->n_vocab),
                   &n_top));
-    call->generation.request.n_top = (int32_t)n_top;
+    call->n_top = (size_t)n_top;
+    call->generation.request.n_top = MAX(call->generation.request.n_top, (int32_t)n_top);
     return IDEM_OK;
 }
 
@@ -19,8 +17,9 @@ static idem_status read_call(struct openai_call *call, const struct fields *body
     struct generation *generation = &call->generation;
     struct fields stream_options = {NULL, "stream_options.", body->err};
     int64_t n_draws = 1;
-    TRY(settings_read(generation, body, call->dialect->uses_model_sampling));
+    TRY(settings_read(generation, body, call->dialect->is_chat));
     TRY(settings_read_stops(generation, body, "stop"));
+    TRY(field_int(body, "n_cmpl", 1, MAX_CHOICES, &n_draws));
     TRY(field_int(body, "n", 1, MAX_CHOICES, &n_draws));
     generation->n_draws = (size_t)n_draws;
     TRY(field_bool(body, "stream", &call->stream));
@@ -31,23 +30,6 @@ static idem_status read_call(struct openai_call *call, const struct fields *body
 }
 
 /* ---- The reply ---- */
-
-static bool is_plain_text(const char *bytes, size_t n_bytes) {
-    return encoding_valid_utf8(bytes, n_bytes) == n_bytes && !memchr(bytes, 0, n_bytes);
-}
-
-void openai_name_token(const idem_model *model, int32_t id, struct buffer *name) {
-    size_t n_bytes;
-    const char *bytes = idem_token_bytes(model, id, &n_bytes);
-    if (n_bytes == 0) {
-        buffer_printf(name, "token_id:%d", id);
-    } else if (is_plain_text(bytes, n_bytes)) {
-        buffer_append(name, bytes, n_bytes);
-    } else {
-        buffer_append_text(name, "bytes:");
-        for (size_t i = 0; i < n_bytes; i++) buffer_printf(name, "\\x%02x", (uint8_t)bytes[i]);
-    }
-}
 
 void openai_put_text(const struct piece *piece, idem_part_kind kind, const char *key, bool even_if_empty,
                      struct buffer *out) {
@@ -70,6 +52,7 @@ static void begin_reply(const struct openai_call *call, struct buffer *out) {
 
 static void end_reply(const struct openai_call *call, bool with_usage, struct buffer *out) {
     json_end(out, ']');
+    if (call->dialect->is_chat) prompt_logprobs_put(&call->generation, 0);
     if (with_usage) {
         struct usage usage = generation_usage(&call->generation);
         json_begin(out, "usage", '{');
@@ -115,7 +98,7 @@ static idem_status send_chunk(void *user, const struct piece *piece, idem_error 
     return exchange_send_event(exchange, err);
 }
 
-static idem_status answer_offloaded(struct openai_call *call, idem_error *err) {
+static idem_status answer_streamed(struct openai_call *call, idem_error *err) {
     struct exchange *exchange = call->generation.exchange;
     exchange_use_events(exchange);
     TRY(generation_run(&call->generation, send_chunk, call, err));
@@ -140,7 +123,7 @@ static idem_status answer_whole(struct openai_call *call, idem_error *err) {
 static idem_status answer(struct openai_call *call, const struct fields *body) {
     TRY(read_call(call, body));
     if (call->generation.exchange->route->only_renders) return generation_write_prompts(&call->generation);
-    return call->stream ? answer_offloaded(call, body->err) : answer_whole(call, body->err);
+    return call->stream ? answer_streamed(call, body->err) : answer_whole(call, body->err);
 }
 
 idem_status openai_answer(struct exchange *exchange, const struct openai_dialect *dialect, idem_error *err) {

@@ -5,13 +5,13 @@
 #include "server/api/inputs.h"
 #include "server/api/routes.h"
 #include "server/generate/content_blocks.h"
+#include "server/generate/prompt_logprobs.h"
 #include "server/generate/sampling.h"
 
 static const struct unsupported_field UNSUPPORTED[] = {
     {"previous_response_id", NULL}, {"conversation", NULL}, {"prompt", NULL},
     {"background", NULL},           {"top_logprobs", NULL}, {"truncation", "[\"disabled\"]"},
     {"context_management", NULL}};
-static const struct unsupported_field UNSUPPORTED_TEXT[] = {{"format", "[{\"type\": \"text\"}]"}};
 
 enum item_kind { ITEM_REASONING, ITEM_MESSAGE, ITEM_FUNCTION, ITEM_CUSTOM };
 
@@ -159,6 +159,7 @@ static void begin_response(struct block_call *call, const char *key, const char 
     put_given(call, "tools", "[]");
     put_given(call, "tool_choice", "\"auto\"");
     put_given(call, "parallel_tool_calls", "true");
+    put_given(call, "text", "{\"format\":{\"type\":\"text\"}}");
 }
 
 static bool is_incomplete(const struct block_call *call) {
@@ -176,6 +177,7 @@ static void put_whole(struct block_call *call, const char *key) {
     json_begin(out, "output", '[');
     blocks_write_all(call, write_item);
     json_end(out, ']');
+    prompt_logprobs_put(&call->generation, 0);
     put_usage(generation_usage(&call->generation), out);
     json_end(out, '}');
 }
@@ -269,9 +271,16 @@ static void finish(struct block_call *call) {
 static idem_status answer(struct response *response, const struct fields *body) {
     struct generation *generation = &response->call.generation;
     struct inner_fields text;
+    const json_t *included = field_get(body, "include");
+    for (size_t i = 0; i < json_array_size(included); i++) {
+        const char *item = json_string_value(json_array_get(included, i));
+        if (item && strcmp(item, "message.output_text.logprobs") == 0)
+            return FAIL(body->err, IDEM_ERR_UNSUPPORTED,
+                        "'include' asks for logprobs, which only the completion routes give");
+    }
     TRY(fields_refuse_unsupported(body, UNSUPPORTED, COUNT_OF(UNSUPPORTED)));
     TRY(field_inner(body, "text", &text));
-    TRY(fields_refuse_unsupported(&text.fields, UNSUPPORTED_TEXT, COUNT_OF(UNSUPPORTED_TEXT)));
+    TRY(constraints_read_format(&generation->constraints, &text.fields, "format"));
     TRY(settings_read(generation, body, true));
     TRY(settings_read_stops(generation, body, "stop"));
     TRY(settings_read_max_tokens(generation, body, "max_output_tokens"));

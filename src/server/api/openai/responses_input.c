@@ -59,8 +59,9 @@ static idem_status read_tool(struct conversation *conversation, const struct fie
         json_pack("{s:s, s:s*, s:b}", "name", name.own, "namespace", name.space, "custom", custom);
     if (json_object_set_new(origins, name.whole, origin) != 0) return FAIL_NO_MEMORY(tool->err, "the tools");
     if (custom) return add_custom_tool(conversation, tool, name.whole, description);
-    return toolset_add_function(&conversation->tools, conversation->exchange, name.whole, description, schema,
-                                tool->err);
+    TRY(toolset_add_function(&conversation->tools, conversation->exchange, name.whole, description, schema,
+                             tool->err));
+    return toolset_read_strict(&conversation->tools, tool);
 }
 
 static idem_status read_tools(struct conversation *conversation, const struct fields *owner,
