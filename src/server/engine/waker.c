@@ -1,70 +1,69 @@
 #include "server/engine/waker.h"
 
 #include <errno.h>
-#include <fcntl.h>
-#include <limits.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-/* Pointers go through a pipe. A write of up to PIPE_BUF bytes is never split, so neither is a pointer. */
-enum { BATCH = PIPE_BUF / sizeof(sem_t *) };
+enum { RING_SIZE = 4096 };
 
+/* A ring with one writer and one reader. */
 struct waker {
-    int ends[2]; /* of the pipe */
     pthread_t thread;
-    sem_t *pending[BATCH];
-    size_t n_pending;
+    sem_t has_news, has_room;
+    sem_t *ring[RING_SIZE]; /* NULL ends the thread */
+    atomic_size_t n_given;
+    size_t n_flushed;
 };
 
 static void *run_waker(void *argument) {
-    const struct waker *waker = argument;
-    sem_t *batch[BATCH];
-    for (ssize_t n_bytes;
-         (n_bytes = TEMP_FAILURE_RETRY(read(waker->ends[0], (void *)batch, sizeof batch))) > 0;)
-        for (size_t i = 0; i < (size_t)n_bytes / sizeof(sem_t *); i++) sem_post(batch[i]);
-    return NULL;
-}
-
-static idem_status start(struct waker *waker, idem_error *err) {
-    if (pipe2(waker->ends, O_CLOEXEC) != 0)
-        return FAIL(err, IDEM_ERR_IO, "cannot open a pipe: %s", strerror(errno));
-    int code = pthread_create(&waker->thread, NULL, run_waker, waker);
-    if (code == 0) return IDEM_OK;
-    close(waker->ends[0]);
-    close(waker->ends[1]);
-    return FAIL(err, IDEM_ERR_MEMORY, "cannot start a thread: %s", strerror(code));
+    struct waker *waker = argument;
+    for (size_t n_posted = 0;;) {
+        TEMP_FAILURE_RETRY(sem_wait(&waker->has_news));
+        while (n_posted < waker->n_given) {
+            sem_t *semaphore = waker->ring[n_posted++ % RING_SIZE];
+            if (!semaphore) return NULL;
+            sem_post(semaphore);
+            sem_post(&waker->has_room);
+        }
+    }
 }
 
 idem_status waker_open(struct waker **out, idem_error *err) {
-    *out = calloc(1, sizeof **out);
-    if (!*out) return FAIL_NO_MEMORY(err, "the server");
-    idem_status status = start(*out, err);
-    if (status != IDEM_OK) {
-        free(*out);
-        *out = NULL;
-    }
-    return status;
+    struct waker *waker = *out = calloc(1, sizeof *waker);
+    if (!waker) return FAIL_NO_MEMORY(err, "the server");
+    sem_init(&waker->has_news, 0, 0);
+    sem_init(&waker->has_room, 0, RING_SIZE);
+    int code = pthread_create(&waker->thread, NULL, run_waker, waker);
+    if (code == 0) return IDEM_OK;
+    free(waker);
+    *out = NULL;
+    return FAIL(err, IDEM_ERR_MEMORY, "cannot start a thread: %s", strerror(code));
 }
 
 void waker_close(struct waker *waker) {
     if (!waker) return;
-    close(waker->ends[1]);
+    waker_post(waker, NULL);
+    waker_flush(waker);
     pthread_join(waker->thread, NULL);
-    close(waker->ends[0]);
+    sem_destroy(&waker->has_news);
+    sem_destroy(&waker->has_room);
     free(waker);
 }
 
 void waker_post(struct waker *waker, sem_t *semaphore) {
-    if (waker->n_pending == BATCH) waker_flush(waker);
-    waker->pending[waker->n_pending++] = semaphore;
+    if (sem_trywait(&waker->has_room) != 0) {
+        waker_flush(waker);
+        TEMP_FAILURE_RETRY(sem_wait(&waker->has_room));
+    }
+    waker->ring[waker->n_given % RING_SIZE] = semaphore;
+    waker->n_given++;
 }
 
-/* With its reader alive, only a signal or a lack of memory in the kernel makes a write to a pipe fail. */
 void waker_flush(struct waker *waker) {
-    if (waker->n_pending == 0) return;
-    while (write(waker->ends[1], (const void *)waker->pending, waker->n_pending * sizeof(sem_t *)) < 0)
-        continue;
-    waker->n_pending = 0;
+    if (waker->n_flushed == waker->n_given) return;
+    waker->n_flushed = waker->n_given;
+    sem_post(&waker->has_news);
 }
