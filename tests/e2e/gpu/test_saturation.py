@@ -2,8 +2,10 @@
 
 import json
 
+import protocols
 import pytest
 from conftest import BUILD
+from serving import serve
 
 EMULATOR = BUILD / "emulator"
 LOUD = 7  # the only token that saturates
@@ -65,6 +67,26 @@ def test_run_tells_of_saturation(command, idem, loud_model):
     assert json.loads(idem("tokenize", "-m", loud_model, stdin=text).stdout) == [LOUD]
     (reply,), stderr = command("run", "f16", "--raw", "--json", "--max-tokens", 1, text)
     assert reply["saturated_tokens"] == 1 and "f16 at 1 token " in stderr
+
+
+def test_the_server_tells_of_saturation(loud_model):
+    with serve("-m", loud_model, "--math", "f16") as server:
+        assert "saturated_tokens" not in server.complete([8, 9], max_tokens=1)
+        assert "f16" not in server.log_path.read_text().replace(str(loud_model), "")
+        for _ in ("read", "reused"):
+            assert server.complete([[1, LOUD, 2, LOUD, 3], [LOUD]], max_tokens=1)["saturated_tokens"] == 3
+        assert [line.get("saturated_tokens") for line in server.log()] == [None, 3, 3]
+        assert server.metrics()["tokens_saturated_total"] == 6
+        for path in protocols.PATHS:
+            body = protocols.request(path, [("user", "(")], max_tokens=1)
+            assert server.call(path, body)["saturated_tokens"] == 1
+            events = protocols.parse_stream(server.fetch(path, body | {"stream": True})[1])
+            last = events[-2] if path == protocols.MESSAGES else events[-1]
+            assert last.get("response", last)["saturated_tokens"] == 1
+        assert server.call("/v1/rerank", {"query": "(", "documents": ["d"]})["saturated_tokens"] == 1
+        question = {"state": "(", "questions": {"q": {"type": "noul", "instructions": "Is it?"}}}
+        assert server.call("/v1/systemone", question)["saturated_tokens"] == 1
+        assert server.log_path.read_text().count("use --math bf16") == 1
 
 
 @pytest.mark.skipif(not (EMULATOR / "rdna2.so").exists(), reason="RDNA2 is not emulated in this build")

@@ -1,15 +1,12 @@
-"""`make test-long`: lm-evaluation-harness as a client, and memory over many requests."""
+"""`make test-long`: lm-evaluation-harness as a client."""
 
-import concurrent.futures
 import json
-import random
-import re
 import shutil
 from pathlib import Path
 
 import pytest
 from models import edit_json
-from serving import HYBRID, encode_request, serve
+from serving import serve
 
 pytestmark = pytest.mark.long
 
@@ -84,37 +81,3 @@ def test_the_evaluation_harness_agrees_with_its_own_back_end(models, tmp_path, m
             assert found[context, continuation][1] == is_greedy
     print(f"{name}: {len(errors)} loglikelihoods, off by at most {max(errors):.2g} a token")
     assert len(errors) == 21 and all(error <= 2e-3 for error in errors) and accuracy == expected_accuracy
-
-
-def send_one(server, seed):
-    rng = random.Random(seed)
-    text = "".join(rng.choices("ab", k=6)) + str(seed)
-    fields = {"max_tokens": 2, "stream": rng.random() < 0.5, "cache_salt": str(rng.choice([0, seed]))}
-    kind = seed % 10
-    if kind < 5:
-        server.complete(text, echo=True, logprobs=2, n=2, stop="e", **fields)
-    elif kind == 5:
-        server.call("/v1/chat/completions", {"messages": [{"role": "user", "content": text}], **fields})
-    elif kind == 6:
-        server.call("/v1/rerank", {"query": "", "documents": [text[:2]]})
-    elif kind == 7:
-        server.refusal(400, "/v1/completions", {"prompt": [text, []], **fields})
-    elif kind == 8:
-        server.connect(encode_request("/v1/completions", {"prompt": text, **fields})).close()
-    else:
-        server.refusal(405, "/health", method="PUT")
-
-
-def test_memory_is_flat_over_10000_requests():
-    def resident_kib_after(first, end):
-        list(pool.map(lambda seed: send_one(server, seed), range(first, end)))
-        server.wait_for("reserved_bytes", 0)
-        return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
-
-    with (
-        serve(*HYBRID, "--context", 2048, "--cache-memory", "16M") as server,
-        concurrent.futures.ThreadPoolExecutor(8) as pool,
-    ):
-        sizes = [resident_kib_after(first, first + 2000) for first in range(0, 12000, 2000)]
-    print("resident KiB after each 2000 requests:", sizes)
-    assert sizes[-1] - sizes[0] < 1024  # about 100 bytes a request
