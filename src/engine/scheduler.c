@@ -229,8 +229,8 @@ static void share_rows(struct scheduler *scheduler) {
     if (oldest_prompt) kept = fit_prompt(scheduler, oldest_prompt, share, 1);
     for (int i = 0; i < n_jobs; i++) {
         idem_job *job = jobs[i];
-        if (job == oldest_prompt) kept = (struct room){0};
         if (n_unread(job) > 1) {
+            if (job == oldest_prompt) kept = (struct room){0};
             struct room room = {left.n_rows - kept.n_rows, left.work - kept.work};
             left.work -= fit_prompt(scheduler, job, room, job == oldest_prompt).work;
         } else {

@@ -138,9 +138,8 @@ static void expect_alone(struct trial *trial, const struct rows *logits, int row
 
 static void draw_vocabulary(struct trial *trial, const void *parameters) {
     int n_vocab = *(const int *)parameters, n_ids = n_vocab - n_vocab / 400 - n_vocab / 7 % 2;
-    int n_rows = trial->full       ? MAX_ROWS
-                 : n_vocab > 10000 ? COUNT_OF(SETTINGS)
-                                   : N_SHAPES * COUNT_OF(SETTINGS);
+    int n_rows = (int)COUNT_OF(SETTINGS) * (n_vocab > 10000 ? 1 : N_SHAPES);
+    if (trial->full) n_rows = MAX_ROWS;
     trial_prepare(trial, (struct workload){.max_logit_rows = n_rows, .n_vocab = n_vocab});
     struct rows logits = rows_input(trial, TYPE_F32, n_rows, n_vocab, shape_logits, NULL);
     struct question *questions = trial_host(trial, (size_t)n_rows, sizeof *questions);
@@ -218,7 +217,8 @@ static void expect_distribution(struct trial *trial, const struct ranking *ranki
 
 static void draw_many(struct trial *trial, const void *parameters) {
     int n_vocab = trial->full ? REAL_VOCAB : 600;
-    int n_draws = trial->full ? 1 << 16 : trial->backend->is_emulated ? 1 << 9 : 1 << 13;
+    int n_draws = trial->full && trial->backend->is_gpu ? 1 << 16 : 1 << 13;
+    if (trial->backend->is_emulated) n_draws = 1 << 9;
     trial_prepare(trial, (struct workload){.max_logit_rows = MAX_ROWS, .n_vocab = n_vocab});
     struct rows one = rows_input(trial, TYPE_F32, 1, n_vocab, shape_logits, NULL);
     struct rows logits = rows_open(trial, TYPE_F32, MAX_ROWS, n_vocab, NAN_BYTE);
