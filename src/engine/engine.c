@@ -38,6 +38,7 @@ static idem_status load(idem_engine *engine, const idem_engine_options *options,
     for (int i = 0; i < pipeline->n_ranks; i++) {
         memories[i] = forward_memory(pipeline->ranks[i].forward);
         engine->plan.n_clamped_weights += pipeline->ranks[i].backend->n_clamped_weights;
+        if (!engine->plan.notice) engine->plan.notice = pipeline->ranks[i].backend->notice;
     }
     TRY(cache_open(&engine->cache, engine->model, memories, pipeline->n_ranks, &engine->limits, err));
     TRY(scheduler_open(&engine->scheduler, &engine->cache, &engine->limits, err));

@@ -81,6 +81,7 @@ def test_weights_that_cannot_be_pinned_give_the_same_bits(gpu, plan, shape, pin_
     assert plan(*options, *budget)["streamed_bytes"] > 2 * MIB
     document = json.dumps({"ids": random_ids(4)})
     rationed = gpu("score", *options, *budget, pin_mib=pin_mib, stdin=document)
+    assert "pins too little" in rationed.stderr
     assert rationed.stdout == gpu("score", *options, stdin=document).stdout
 
 
