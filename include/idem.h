@@ -70,7 +70,9 @@ typedef struct {
 } idem_model_options;
 
 /* Opens a GGUF file, a Hugging Face directory, or a hub name ("Qwen/Qwen3.5-0.8B", "owner/repo:Q8_0"),
- * which is fetched into the Hugging Face cache unless it is there. Weights are mapped, not read. */
+ * which is fetched into the Hugging Face cache unless it is there. Weights are mapped, not read: if their
+ * file is written to afterwards, calls that use them fail with IDEM_ERR_IO. While a model is open the library
+ * handles SIGBUS, and passes faults that are not its own to the handler that was there before. */
 idem_status idem_model_open(const char *name, const idem_model_options *options, idem_model **out,
                             idem_error *err);
 /* Makes a model of seeded random weights with a byte tokenizer. `shape` is NAME[:TYPE], as "9b:bf16". */
@@ -85,11 +87,11 @@ typedef struct {
     bool random;
 
     /* Its shape. */
-    const char *architecture; /* "qwen3_5", "qwen3_5_moe", "qwen4_exp", "qwen3" or "llama" */
+    const char *architecture; /* the model_type of its family, as "qwen3_5" or "llama" */
     int32_t n_layers, n_attention_layers, hidden_size, ffn_size, n_vocab;
     int32_t n_heads, n_kv_heads, head_size, n_gdn_key_heads, n_gdn_value_heads;
     int32_t n_experts, n_chosen_experts, expert_size; /* 0 if dense, else ffn_size is the shared one's */
-    int32_t n_streams;                                /* of the residual: 1, or 4 with hyper-connections */
+    int32_t n_streams;                                /* of the residual: 1, or more with hyper-connections */
     int32_t attention_budget; /* tokens that sparse attention selects; 0 if attention is dense */
     int32_t n_ngram_layers;
     int32_t max_context; /* tokens, YaRN included */
@@ -348,9 +350,11 @@ void idem_engine_close(idem_engine *engine);
 const idem_plan *idem_engine_describe(const idem_engine *engine);
 
 #define IDEM_FINGERPRINT_SIZE 160
-/* Names where results are equal: weights, numerics version, device kind, kernel set, math mode and KV type.
- * It hashes all the weights, which takes about as long as reading them. With devices of different kinds
- * it also names the split, which follows the free memory unless the options give it: give them the plan's. */
+/* Names where results are equal: weights; tokenizer, chat template and default sampling; numerics version,
+ * device kind, kernel set, math mode and KV type. It hashes all the weights, which takes about as long as
+ * reading them, and keeps the digest of a large n-gram table in the user's cache directory. With devices of
+ * different kinds it also names the split, which follows the free memory unless the options give it: give
+ * them the plan's. */
 idem_status idem_fingerprint(const idem_model *model, const idem_engine_options *options,
                              char fingerprint[IDEM_FINGERPRINT_SIZE], idem_error *err);
 
@@ -487,7 +491,8 @@ void idem_job_resume(idem_job *job);
 bool idem_job_is_queued(const idem_job *job);
 
 /* Runs one pass over rows of the running jobs. A job that fails reports it in its own result and harms no
- * other. An error here means that the device failed: every job has then failed too. */
+ * other. An error here means that the device failed or a model file changed: every job has then failed too.
+ */
 idem_status idem_engine_step(idem_engine *engine, idem_error *err);
 bool idem_engine_busy(const idem_engine *engine); /* is any job neither done nor paused? */
 

@@ -175,5 +175,6 @@ uint64_t model_text_hash(const idem_model *model) {
     add_text(&hash, info->eos_token);
     add_text(&hash, info->bos_token);
     add_text(&hash, info->pad_token);
+    add_text(&hash, info->closing_token);
     return hash;
 }

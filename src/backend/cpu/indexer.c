@@ -119,20 +119,22 @@ struct index_workspace {
     float *sums;    /* [TILE_QUERIES][n_heads][PANEL_OUTPUTS] */
 };
 
-static struct index_workspace carve_workspace(const struct index_shape *shape, struct carver *carver) {
-    struct index_workspace space;
-    space.queries = carve(carver, TILE_QUERIES * (size_t)index_query_width(shape) * sizeof(float));
-    space.keys = carve(carver, MAX_PAGE_BLOCKS * (size_t)shape->head_size * sizeof(float));
-    space.sums = carve(carver, TILE_QUERIES * (size_t)shape->n_heads * PANEL_OUTPUTS * sizeof(float));
-    return space;
+static size_t workspace_bytes(const struct index_shape *shape) {
+    int n_values = TILE_QUERIES * index_query_width(shape) + MAX_PAGE_BLOCKS * shape->head_size +
+                   TILE_QUERIES * shape->n_heads * PANEL_OUTPUTS;
+    return (size_t)n_values * sizeof(float);
+}
+
+static struct index_workspace workspace_at(const struct index_shape *shape, float *queries) {
+    float *keys = queries + TILE_QUERIES * index_query_width(shape);
+    return (struct index_workspace){queries, keys, keys + MAX_PAGE_BLOCKS * shape->head_size};
 }
 
 struct scratch_size cpu_select_scratch(const struct workload *workload) {
     if (!workload->attention.n_kept_blocks) return (struct scratch_size){0};
     size_t max_blocks = (size_t)(workload->max_context / workload->index.block_tokens);
-    struct carver counter = {0};
-    carve_workspace(&workload->index, &counter);
-    return (struct scratch_size){max_blocks * ROUND_TILES * TILE_QUERIES * sizeof(float), counter.n_bytes};
+    return (struct scratch_size){max_blocks * ROUND_TILES * TILE_QUERIES * sizeof(float),
+                                 workspace_bytes(&workload->index)};
 }
 
 static float *scores_of(const struct selection *job, int tile, int row) {
@@ -180,8 +182,7 @@ static void score_tile(void *context, int task, int thread) {
     int index = task % job->n_tiles, first = task / job->n_tiles * TASK_BLOCKS;
     const struct tile *tile = &job->tiles[index];
     int end = MIN(first + TASK_BLOCKS, whole_blocks(job->cpu, tile->position + tile->n_rows - 1));
-    struct index_workspace space =
-        carve_workspace(shape, &(struct carver){.base = thread_scratch(job->cpu, thread)});
+    struct index_workspace space = workspace_at(shape, thread_scratch(job->cpu, thread));
     int width = index_query_width(shape), page_blocks = index_page_blocks(shape);
     for (int row = 0; first < end && row < tile->n_rows; row++) {
         float *copy = space.queries + row * width;

@@ -33,12 +33,13 @@ def test_the_request_fails_and_names_the_file(files, change, device):
         pytest.skip("the emulator needs x86-64")
     path, other = files
     options = ["-m", path, "--device", device, "--context", 64]
-    with serve(*options, env={"LD_LIBRARY_PATH": str(EMULATOR)}) as server:
+    with serve(*options, env={"LD_LIBRARY_PATH": str(EMULATOR)}, status=1) as server:
         server.complete(**REQUEST)
         change(other, path)
         status, body = server.fetch("/v1/completions", REQUEST)
         assert status >= 500
         assert "model.gguf: the file was changed while in use" in json.loads(body)["error"]["message"]
+        server.process.wait(60)
 
 
 def test_replacing_by_rename_is_harmless(files):

@@ -73,6 +73,15 @@ def swap_ids(directory):
     edit_json(directory / "tokenizer.json", **content)
 
 
+def close_each_text(directory):
+    import tokenizers
+
+    tag, tokenizer = "<|endoftext|>", tokenizers.Tokenizer.from_file(str(directory / "tokenizer.json"))
+    tags = [(tag, tokenizer.token_to_id(tag))]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(f"$A {tag}", special_tokens=tags)
+    tokenizer.save(str(directory / "tokenizer.json"))
+
+
 def test_all_that_reaches_a_reply_but_not_the_logits(idem, models, tmp_path):
     def generation(**fields):
         return lambda directory: edit_json(directory / "generation_config.json", **fields)
@@ -83,6 +92,7 @@ def test_all_that_reaches_a_reply_but_not_the_logits(idem, models, tmp_path):
         lambda directory: None,
         swap_merges,
         swap_ids,
+        close_each_text,
         lambda directory: edit_json(directory / "tokenizer.json", normalizer=None),
         lambda directory: (directory / "chat_template.jinja").write_text(vocabulary.TEMPLATES["qwen3.6"]),
         lambda directory: (directory / "chat_template.jinja").write_text(
