@@ -492,7 +492,6 @@ bool idem_job_is_queued(const idem_job *job);
 
 /* Runs one pass over rows of the running jobs. A job that fails reports it in its own result and harms no
  * other. An error here means that the device failed or a model file changed: every job has then failed too.
-
  * A GPU may go on to the next pass before this returns. The next step delivers that pass, and a job that is
  * opened meanwhile starts after it. */
 idem_status idem_engine_step(idem_engine *engine, idem_error *err);
