@@ -1,9 +1,16 @@
 /* The chat on a terminal. */
-#include <editline/readline.h>
-#include <locale.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "cli/reply.h"
+#include "cli/terminal.h"
+
+static const char HELP[] =
+    "/clear  forget the conversation, but for its system message\n"
+    "/exit   leave, as Ctrl-D does\n"
+    "/help   print this text\n"
+    "Ctrl-C stops a reply. Lines that are pasted together are one message; if the last one\n"
+    "has no line end, add to it or press Enter.\n";
 
 /* A signal handler has nowhere else to write. */
 static volatile sig_atomic_t interrupted;
@@ -61,6 +68,14 @@ static idem_status take_turn(const struct speaker *speaker, struct conversation 
     return IDEM_OK;
 }
 
+/* But for white space around it. */
+static bool is_just(const char *text, const char *word) {
+    text += strspn(text, " \t\n");
+    if (strncmp(text, word, strlen(word)) != 0) return false;
+    text += strlen(word);
+    return !text[strspn(text, " \t\n")];
+}
+
 static idem_status converse(const struct speaker *speaker, struct conversation *conversation,
                             idem_error *err) {
     if (speaker->options->system) {
@@ -69,27 +84,29 @@ static idem_status converse(const struct speaker *speaker, struct conversation *
         TRY(add_message(conversation, "system", system, NULL, err));
     }
     size_t n_kept = conversation->n_messages;
-    for (char *line; (line = readline("> "));) {
-        bool blank = !line[strspn(line, " \t")], clear = strcmp(line, "/clear") == 0;
-        bool quit = strcmp(line, "/exit") == 0;
-        if (!blank) add_history(line);
-        if (clear) keep_first(conversation, n_kept);
-        if (blank || clear || quit)
-            free(line);
-        else
-            TRY(take_turn(speaker, conversation, line, err));
-        if (quit) return IDEM_OK;
+    for (struct buffer typed = {0};; buffer_free(&typed)) {
+        bool has_ended = !terminal_read(&typed), failed = typed.failed;
+        if (has_ended) fputc('\n', stderr);
+        if (has_ended || failed || is_just(typed.data, "/exit")) {
+            buffer_free(&typed);
+            return failed ? FAIL_NO_MEMORY(err, "the message") : IDEM_OK;
+        }
+        if (is_just(typed.data, "/clear")) {
+            keep_first(conversation, n_kept);
+        } else if (is_just(typed.data, "/help")) {
+            fputs(HELP, stderr);
+        } else if (!is_just(typed.data, "")) {
+            char *message = typed.data;
+            typed = (struct buffer){0};
+            TRY(take_turn(speaker, conversation, message, err));
+        }
     }
-    fputc('\n', stderr);
-    return IDEM_OK;
 }
 
 idem_status chat(struct speaker speaker, idem_error *err) {
-    /* libedit drops what is not text in the locale, and containers often have only the ASCII one. */
-    if (!setlocale(LC_CTYPE, "") || MB_CUR_MAX == 1) setlocale(LC_CTYPE, "C.UTF-8");
-    rl_outstream = stderr;
+    terminal_prepare();
     speaker.stop = &interrupted;
-    notice("Ctrl-C stops a reply, /clear forgets the conversation, /exit or Ctrl-D leaves");
+    notice("Ctrl-C stops a reply, Ctrl-D leaves, and /help lists the commands");
     struct conversation conversation = {0};
     idem_status status = converse(&speaker, &conversation, err);
     keep_first(&conversation, 0);

@@ -33,6 +33,7 @@ int open_model(const struct options *options, idem_model **model) {
     struct progress progress = {0};
     const idem_model_options model_options = {.yarn_factor = options->yarn,
                                               .lora = options->lora,
+                                              .chat_template = options->chat_template,
                                               .on_download = progress_update,
                                               .on_notice = progress_notice,
                                               .user = &progress};

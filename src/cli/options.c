@@ -84,6 +84,8 @@ static const struct option_spec OPTIONS[] = {
     {"model", "MODEL", ALL, TEXT, AT(model), .help = "a GGUF file, a Hugging Face directory or a hub name"},
     {"shape", "NAME[:TYPE]", ALL, TEXT, AT(shape), .help = "random weights in place of a model, as 9b:bf16"},
     {"lora", "DIR", ALL, TEXT, AT(lora), .help = "a PEFT adapter to merge into the model's weights"},
+    {"chat-template", "FILE", IN(RUN) | IN(SERVE) | IN(INFO), TEXT, AT(chat_template),
+     .help = "a Jinja template in place of the model's own"},
     {"yarn", "FACTOR", ALL, REAL, AT(yarn), "stretch the model's context with YaRN", 1, 1024},
     {"device", "auto|cpu|cuda[:N]|hip[:N]", ALL, TEXT, AT(engine.device), .help = "where to run, or a comma-separated list of GPUs"},
     {"split", "N,N...", ALL, INTEGERS, AT(split), "layers on each device (default: by free memory)", 1, 1024},
@@ -284,6 +286,8 @@ static idem_status check_combination(const struct command *command, const struct
         problem = "--lora needs the model that it adapts: give -m MODEL";
     else if (options->raw && (options->system || options->think))
         problem = "--raw skips the chat template, which --system and --think need";
+    else if (options->raw && options->chat_template)
+        problem = "--raw skips the chat template, so --chat-template would do nothing";
     else if (options->raw && options->thinking_budget != UNSET)
         problem = "--raw skips the chat template, which --thinking-budget needs";
     else if (options->schema && options->regex)

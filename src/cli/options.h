@@ -27,7 +27,7 @@ struct seed {
 /* Where zero is a value that can be given, an option that was not given is UNSET. */
 struct options {
     const char *operand; /* PROMPT or FILE */
-    const char *model, *shape, *lora;
+    const char *model, *shape, *lora, *chat_template;
     double yarn;
     idem_engine_options engine;
     struct int_list split; /* on its way to `engine` */

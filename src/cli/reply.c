@@ -109,19 +109,19 @@ static void report(const struct stream *stream, const idem_result *result) {
            (double)n_read / stream->prefill_seconds, n_generated, speed);
 }
 
-static idem_status generate(struct stream *stream, const char *text, size_t n_bytes, idem_error *err) {
+/* Frees the ids. */
+static idem_status generate(struct stream *stream, int32_t *ids, size_t n_ids, idem_error *err) {
     const struct speaker *speaker = stream->speaker;
     idem_request request = speaker->request;
-    int32_t *ids = NULL;
     idem_job *job = NULL;
     idem_grammar *grammar = NULL;
     idem_matcher *matcher = NULL;
     idem_grammar_options rules = speaker->rules;
     rules.reply = stream->rules;
     stream->rules.plain |= speaker->options->json; /* which prints the text whole */
-    idem_status status = idem_tokenize(speaker->model, text, n_bytes, &ids, &request.n_prompt, err);
     request.prompt = ids;
-    if (status == IDEM_OK) status = idem_decoder_open(speaker->model, &stream->decoder, err);
+    request.n_prompt = n_ids;
+    idem_status status = idem_decoder_open(speaker->model, &stream->decoder, err);
     if (status == IDEM_OK) status = idem_reply_open(speaker->model, &stream->rules, &stream->parser, err);
     if (status == IDEM_OK) status = idem_grammar_open(speaker->grammars, &rules, &grammar, err);
     if (status == IDEM_OK) status = idem_matcher_open(grammar, &request, &matcher, err);
@@ -153,17 +153,19 @@ done:
 idem_status reply_to_text(const struct speaker *speaker, const char *text, size_t n_bytes,
                           struct reply *reply, idem_error *err) {
     struct stream stream = {.speaker = speaker, .reply = reply, .rules.plain = true};
-    return generate(&stream, text, n_bytes, err);
+    int32_t *ids;
+    size_t n_ids;
+    TRY(idem_tokenize(speaker->model, text, n_bytes, &ids, &n_ids, err));
+    return generate(&stream, ids, n_ids, err);
 }
 
 idem_status reply_to_messages(const struct speaker *speaker, const idem_message *messages, size_t n_messages,
                               struct reply *reply, idem_error *err) {
     const idem_chat_options options = {.thinking = speaker->options->think};
-    char *text;
-    bool in_reasoning;
-    TRY(idem_chat_render(speaker->model, messages, n_messages, &options, &text, &in_reasoning, err));
-    struct stream stream = {.speaker = speaker, .reply = reply, .rules = {.in_reasoning = in_reasoning}};
-    idem_status status = generate(&stream, text, strlen(text), err);
-    idem_free(text);
-    return status;
+    struct stream stream = {.speaker = speaker, .reply = reply};
+    int32_t *ids;
+    size_t n_ids;
+    TRY(idem_chat_encode(speaker->model, messages, n_messages, NULL, &options, &ids, &n_ids,
+                         &stream.rules.in_reasoning, err));
+    return generate(&stream, ids, n_ids, err);
 }

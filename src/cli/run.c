@@ -145,6 +145,8 @@ int run_main(const struct options *options) {
     if (code == EXIT_SUCCESS && !chats) code = exit_status(gather_prompt(options, &input, &err), &err);
     if (code == EXIT_SUCCESS) code = open_model(options, &model);
     speaker.model = model;
+    if (code == EXIT_SUCCESS && !options->raw)
+        code = exit_status(idem_chat_describe(model, &(idem_chat_info){0}, &err), &err);
     if (code == EXIT_SUCCESS) code = exit_status(prepare_rules(&speaker, &schema, &err), &err);
     if (code == EXIT_SUCCESS) code = open_engine(model, &engine, &speaker.engine);
     if (code == EXIT_SUCCESS) {

@@ -62,6 +62,8 @@ static int load_and_serve(const struct options *options, const struct text_list 
     idem_error err;
     int code = exit_status(server_open(&settings, &server, &err), &err);
     if (code == EXIT_SUCCESS) code = open_model(options, &model);
+    if (code == EXIT_SUCCESS && idem_chat_describe(model, &(idem_chat_info){0}, &err) != IDEM_OK)
+        notice("chats will be refused: %s", err.message);
     if (code == EXIT_SUCCESS)
         code = exit_status_of_options(server_load(server, model, &options->engine, &err), &err);
     if (code == EXIT_SUCCESS) code = exit_status(serve(server, keys->count > 0, &err), &err);

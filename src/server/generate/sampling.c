@@ -176,38 +176,3 @@ idem_status settings_read(struct generation *generation, const struct fields *bo
 }
 
 /* ---- Thinking ---- */
-
-/* The protocols' names for an effort, and the nearest of Qwen3.8's; NULL is no thinking. */
-static const struct {
-    const char *name, *effort;
-} EFFORTS[] = {{"none", NULL},    {"minimal", "low"}, {"low", "low"},  {"medium", "medium"},
-               {"high", "xhigh"}, {"xhigh", "xhigh"}, {"max", "xhigh"}};
-
-idem_status settings_read_effort(const struct fields *fields, const char *key, idem_chat_options *options) {
-    const char *name = NULL;
-    TRY(field_text(fields, key, &name));
-    if (!name) return IDEM_OK;
-    for (size_t i = 0; i < COUNT_OF(EFFORTS); i++) {
-        if (strcmp(name, EFFORTS[i].name) != 0) continue;
-        options->reasoning_effort = EFFORTS[i].effort;
-        options->thinking = EFFORTS[i].effort ? IDEM_ON : IDEM_OFF;
-        return IDEM_OK;
-    }
-    return field_refuse(fields, key, "none, minimal, low, medium, high, xhigh or max");
-}
-
-static idem_status read_switch(const struct fields *fields, const char *key, idem_switch *setting) {
-    bool on = false;
-    TRY(field_bool(fields, key, &on));
-    if (field_get(fields, key)) *setting = on ? IDEM_ON : IDEM_OFF;
-    return IDEM_OK;
-}
-
-idem_status settings_read_template(const struct fields *body, idem_chat_options *options) {
-    struct inner_fields template;
-    TRY(field_inner(body, "chat_template_kwargs", &template));
-    TRY(settings_read_effort(&template.fields, "reasoning_effort", options));
-    TRY(read_switch(body, "enable_thinking", &options->thinking));
-    TRY(read_switch(&template.fields, "enable_thinking", &options->thinking));
-    return read_switch(&template.fields, "preserve_thinking", &options->preserve_thinking);
-}

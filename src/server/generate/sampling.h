@@ -13,9 +13,5 @@ idem_status settings_read_stops(struct generation *generation, const struct fiel
  * and -1 is no limit. */
 idem_status settings_read_max_tokens(struct generation *generation, const struct fields *body,
                                      const char *key);
-/* An effort turns thinking on, or off if it is "none". */
-idem_status settings_read_effort(const struct fields *fields, const char *key, idem_chat_options *options);
-/* `enable_thinking` and `chat_template_kwargs`, which override a protocol's own fields. */
-idem_status settings_read_template(const struct fields *body, idem_chat_options *options);
 
 #endif

@@ -25,7 +25,7 @@ idem_status toolset_add(struct toolset *toolset, struct exchange *exchange, json
         return FAIL(err, IDEM_ERR_ARGUMENT, "'tools' must hold at most %d tools", MAX_TOOLS);
     struct buffer text = {0};
     size_t cost = 0;
-    python_json_append(&text, definition, KEYS_AS_GIVEN);
+    python_json_append_exact(&text, definition, exchange->spellings, KEYS_AS_GIVEN);
     idem_status status = text.failed ? FAIL_NO_MEMORY(err, "the tools")
                                      : body_measure("a tool", text.data, text.size, &cost, err);
     if (status == IDEM_OK) status = exchange_reserve(exchange, BUDGET_BYTES, cost, err);

@@ -58,7 +58,7 @@ static idem_status end_text(struct transcript *transcript, idem_error *err) {
     const char *text = transcript->decoder ? idem_decoder_flush(transcript->decoder, &n_bytes) : "";
     transcript->ending = transcript->task->seen.finish == IDEM_FINISH_STOP ? ENDING_STOP : ENDING_LENGTH;
     TRY(idem_reply_push(transcript->reply, text, n_bytes, err));
-    return idem_reply_end(transcript->reply, err);
+    return idem_reply_finish(transcript->reply, transcript->ending == ENDING_LENGTH, err);
 }
 
 /* ---- Stopping ---- */
@@ -80,6 +80,15 @@ static size_t find_stop(struct transcript *transcript, const idem_part *answer) 
     return answer->complete ? answer->n_bytes : partial;
 }
 
+/* A model may end its turn inside a call. Clients must not run that, so the reply counts as cut off. */
+static bool has_broken_call(const struct transcript *transcript) {
+    for (size_t i = 0; i <= transcript->settled.part; i++) {
+        const idem_part *part = idem_reply_part(transcript->reply, i);
+        if (part->kind == IDEM_PART_CALL && !part->complete) return true;
+    }
+    return false;
+}
+
 static void settle(struct transcript *transcript) {
     struct place *at = &transcript->settled;
     for (const idem_part *part; (part = idem_reply_part(transcript->reply, at->part));) {
@@ -91,7 +100,7 @@ static void settle(struct transcript *transcript) {
                 transcript->stop && transcript->rules->has_format ? ENDING_LENGTH : ENDING_STOP;
         if (stops || !idem_reply_part(transcript->reply, at->part + 1)) {
             if (transcript->ending == ENDING_STOP && !transcript->stop && (is_call || at->n_calls))
-                transcript->ending = ENDING_CALLS;
+                transcript->ending = has_broken_call(transcript) ? ENDING_LENGTH : ENDING_CALLS;
             return;
         }
         *at = (struct place){at->part + 1, 0, at->n_calls + is_call};

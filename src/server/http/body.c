@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/json/exact.h"
 #include "server/limits.h"
 
 idem_status body_measure(const char *source, const char *text, size_t n_bytes, size_t *cost,
@@ -36,7 +37,8 @@ idem_status body_measure(const char *source, const char *text, size_t n_bytes, s
     return IDEM_OK;
 }
 
-idem_status body_parse(const char *source, const char *text, size_t n_bytes, json_t **out, idem_error *err) {
+idem_status body_parse(const char *source, const char *text, size_t n_bytes, json_t **out, json_t **spellings,
+                       idem_error *err) {
     *out = NULL;
     if (n_bytes == 0) return FAIL(err, IDEM_ERR_ARGUMENT, "%s is empty; it must be a JSON object", source);
     if (memchr(text, '\0', MIN(n_bytes, 4)))
@@ -44,8 +46,8 @@ idem_status body_parse(const char *source, const char *text, size_t n_bytes, jso
                     source);
     size_t start = n_bytes >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
     json_error_t problem;
-    json_t *root = json_loadb(text + start, n_bytes - start,
-                              JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES | JSON_DECODE_ANY, &problem);
+    json_t *root = json_read_exact((struct view){text + start, n_bytes - start},
+                                   JSON_REJECT_DUPLICATES | JSON_DECODE_ANY, spellings, &problem);
     if (!root && json_error_code(&problem) == json_error_out_of_memory) return FAIL_NO_MEMORY(err, source);
     if (!root)
         return FAIL(err, IDEM_ERR_ARGUMENT, "%s is not valid JSON at line %d, column %d: %s", source,

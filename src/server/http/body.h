@@ -8,8 +8,9 @@
 
 /* Checks the limits on nesting and values, and estimates the memory for the text, without parsing it. */
 idem_status body_measure(const char *source, const char *text, size_t n_bytes, size_t *cost, idem_error *err);
-/* `source` starts the messages. Strings may hold NUL. Release *out with json_decref. */
-idem_status body_parse(const char *source, const char *text, size_t n_bytes, json_t **out, idem_error *err);
+/* As json_read_exact, for an object. `source` starts the messages. Release *out with json_decref. */
+idem_status body_parse(const char *source, const char *text, size_t n_bytes, json_t **out, json_t **spellings,
+                       idem_error *err);
 
 struct fields {
     json_t *object;     /* may be NULL */

@@ -61,13 +61,21 @@ static void release(struct exchange *exchange, enum budget_kind kind, size_t amo
     account_release(&exchange->accounts[kind], amount);
 }
 
+idem_status exchange_start_tokenizing(struct exchange *exchange, size_t n_bytes, idem_error *err) {
+    TRY(check_client(state_of(exchange), err));
+    return exchange_reserve(exchange, BUDGET_BYTES, n_bytes * COST_OF_TOKENIZED_BYTE, err);
+}
+
+void exchange_end_tokenizing(struct exchange *exchange, size_t n_bytes, size_t n_ids) {
+    release(exchange, BUDGET_BYTES, n_bytes * COST_OF_TOKENIZED_BYTE - MIN(n_ids, n_bytes) * sizeof(int32_t));
+}
+
 idem_status exchange_tokenize(struct exchange *exchange, const char *text, size_t n_bytes, int32_t **ids,
                               size_t *n_ids, idem_error *err) {
     *ids = NULL;
-    TRY(check_client(state_of(exchange), err));
-    TRY(exchange_reserve(exchange, BUDGET_BYTES, n_bytes * COST_OF_TOKENIZED_BYTE, err));
+    TRY(exchange_start_tokenizing(exchange, n_bytes, err));
     idem_status status = idem_tokenize(exchange->service->model, text, n_bytes, ids, n_ids, err);
-    release(exchange, BUDGET_BYTES, n_bytes * COST_OF_TOKENIZED_BYTE - MIN(*n_ids, n_bytes) * sizeof **ids);
+    exchange_end_tokenizing(exchange, n_bytes, *n_ids);
     return status;
 }
 
@@ -139,7 +147,8 @@ static idem_status read_body(struct exchange_state *state, idem_error *err) {
     if (!text) return FAIL_NO_MEMORY(err, "the request");
     TRY(body_measure("the body", text, n_bytes, &cost, err));
     TRY(exchange_reserve(&state->exchange, BUDGET_BYTES, cost, err));
-    idem_status status = body_parse("the body", text, n_bytes, &state->exchange.body, err);
+    idem_status status =
+        body_parse("the body", text, n_bytes, &state->exchange.body, &state->exchange.spellings, err);
     evbuffer_drain(state->raw_body, n_bytes);
     return status;
 }
@@ -202,6 +211,7 @@ static void *run_exchange(void *argument) {
                                     .seconds = clock_seconds() - state->start_seconds,
                                     .tally = exchange->tally};
     json_decref(exchange->body);
+    json_decref(exchange->spellings);
     /* First, so that a client that has its reply finds the room free and the request counted. */
     for (int kind = 0; kind < N_BUDGETS; kind++) release(exchange, kind, exchange->accounts[kind].n_held);
     service_record(exchange->service, &entry);

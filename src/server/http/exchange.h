@@ -21,6 +21,7 @@ struct exchange {
     const struct route *route;
     const char *tenant; /* names the API key that it came with, in a fixed number of bytes; "" without keys */
     json_t *body;       /* of a POST: an object */
+    json_t *spellings;  /* of its long numbers, from json_read_exact */
     struct buffer out;
     const char *content_type; /* JSON unless the route says otherwise */
     const char *event_name;   /* of the next event; NULL for none */
@@ -54,6 +55,9 @@ idem_status exchange_reserve(struct exchange *exchange, enum budget_kind kind, s
 /* As idem_tokenize, within the budget. It fails if the client has left. */
 idem_status exchange_tokenize(struct exchange *exchange, const char *text, size_t n_bytes, int32_t **ids,
                               size_t *n_ids, idem_error *err);
+/* The same around any other call that encodes about this many bytes. */
+idem_status exchange_start_tokenizing(struct exchange *exchange, size_t n_bytes, idem_error *err);
+void exchange_end_tokenizing(struct exchange *exchange, size_t n_bytes, size_t n_ids);
 /* Sleeps until `wake` is posted or clock_seconds() reaches `until`. Fails if the client has left. */
 idem_status exchange_sleep(struct exchange *exchange, double until, idem_error *err);
 

@@ -191,10 +191,10 @@ def test_chat(idem, model):
         [BUILD / "idem", "run", *options], stdin=theirs, stdout=theirs, stderr=theirs, env=env
     )
 
-    def say(line):
+    def say(line, until=b"\n> "):
         os.write(ours, line.encode())
         heard = b""
-        while not heard.endswith(b"\n> "):
+        while not heard.endswith(until):
             assert select.select([ours], [], [], 60)[0], heard
             heard += os.read(ours, 4096)
         return heard.decode()
@@ -212,6 +212,14 @@ def test_chat(idem, model):
         assert reused + read > first + 10 and reused >= len("<user\nhéllo>\n".encode())
         say("/clear\n")
         assert sum(count("héllo\n")) == first
+        assert "/clear  forget" in say("/help\n")
+        pasted = "a\tb\n\n/exit\n\té"
+        length = len(run_json(idem, "--max-tokens", 0, pasted)["prompt_ids"])
+        say("/clear\n")
+        assert sum(count(pasted.replace("\n", "\r") + "\r")) == length
+        say("/clear\n")
+        say(pasted, until=b"\n... ")
+        assert sum(count("\n")) == length
         os.write(ours, b"/exit\n")
         assert process.wait(60) == 0
     finally:

@@ -220,7 +220,7 @@ def test_custom_tools_and_namespaces(clients, model, server):
         assert remark.content[0].text == "\nThat is all."
         assert 0 < reply.usage.output_tokens_details.reasoning_tokens < reply.usage.output_tokens
 
-    items = [{"role": "user", "content": "Go."}, {"type": "web_search_call"}, patch.to_dict()]
+    items = [{"role": "user", "content": "Go."}, patch.to_dict()]
     items += [
         listing.to_dict(),
         {"type": "custom_tool_call_output", "call_id": patch.call_id, "output": "ok"},
@@ -389,11 +389,6 @@ def user(*blocks):
         (CHAT, {"tool_choice": "required", "add_generation_prompt": False}, "'add_generation_prompt'"),
         (CHAT, {"messages": [{"role": "user", "content": "", "tool_calls": [{}]}]}, "'messages[0].role'"),
         (MESSAGES, {"messages": user({"type": "image"})}, "'messages[0].content[0].type' is 'image'"),
-        (
-            MESSAGES,
-            {"messages": user({"type": "tool_result", "content": [{"type": "document"}]})},
-            "'messages[0].content[0].content[0].type' is 'document'",
-        ),
         (MESSAGES, {"messages": [{"role": "tool", "content": ""}]}, "'messages[0].role'"),
         (MESSAGES, {"system": 1}, "'system'"),
         (MESSAGES, {"tools": [{"type": "web_search_20250305"}]}, "'tools[0].type' is 'web_search_20250305'"),
@@ -413,7 +408,6 @@ def user(*blocks):
         (RESPONSES, {"input": []}, "'input'"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "'input[0].type' is 'item_reference'"),
         (RESPONSES, {"input": user({"type": "input_image"})}, "'input[0].content[0].type' is 'input_image'"),
-        (RESPONSES, {"input": [{"type": "function_call", "name": "f"}]}, "'input[0].arguments'"),
         (RESPONSES, {"tool_choice": {"type": "web_search"}}, "'tool_choice.type' is 'web_search'"),
         (RESPONSES, {"reasoning": {"effort": "much"}}, "'reasoning.effort'"),
     ],

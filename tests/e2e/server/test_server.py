@@ -264,13 +264,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"response_format": {"type": "yaml"}}, "'response_format.type' is 'yaml'"),
         ({"typical_p": 0.5}, "'typical_p' is not supported"),
         ({"messages": IMAGE}, "'messages[0].content[0].type' is 'image_url'"),
-        (
-            {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
-            "'messages[0].tool_calls[0].function.name'",
-        ),
         ({"messages": [*HELLO, {"role": "robot", "content": ""}]}, "'messages[1].role'"),
-        ({"messages": [{"role": "user", "content": "a\0b"}]}, "'messages[0].content' must be free of NUL"),
-        ({"messages": [{"role": "user"}]}, "'messages[0].content'"),
         ({"messages": ["a"]}, "'messages[0]'"),
         ({"messages": []}, "'messages'"),
         ({"temperature": "1"}, "'temperature'"),

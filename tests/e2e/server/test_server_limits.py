@@ -142,17 +142,14 @@ def test_number_and_names_of_tools(server, path):
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES])
-def test_json_inside_a_string_has_the_limits_of_the_body(server, path):
-    def body(value):
-        return protocols.request(
-            path, [*ASKED, ("assistant", "", "", [("a", "f", {"x": value})])], max_tokens=0
-        )
+def test_json_inside_a_string_stays_text_past_the_limits_of_the_body(server, path):
+    def prompt(depth):
+        calls = [("a", "f", {"x": json.loads("[" * depth + "]" * depth)})]
+        ids = server.call(f"{path}/render", protocols.request(path, [*ASKED, ("assistant", "", "", calls)]))
+        return server.call("/detokenize", {"tokens": ids["token_ids"]})["prompt"]
 
-    server.call(path, body(json.loads("[" * 63 + "]" * 63)))
-    assert "64 levels of nesting in the arguments" in server.refusal(
-        400, path, body(json.loads("[" * 64 + "]" * 64))
-    )
-    assert "8388608 JSON values in the arguments" in server.refusal(400, path, body([[]] * (8 * MIB // 5)))
+    assert "<parameter=x>\n[[" in prompt(63)
+    assert '<parameter=arguments>\n{"x": [[' in prompt(64)
 
 
 def test_memory_that_n_and_tools_multiply(server):

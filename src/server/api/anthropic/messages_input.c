@@ -2,7 +2,8 @@
 #include <string.h>
 
 #include "server/api/inputs.h"
-#include "server/generate/sampling.h"
+#include "server/generate/content.h"
+#include "server/generate/template_options.h"
 
 static const struct unsupported_field UNSUPPORTED[] = {{"mcp_servers", NULL}, {"container", NULL}};
 
@@ -77,69 +78,59 @@ static idem_status read_edits(const struct fields *management, idem_chat_options
     return IDEM_OK;
 }
 
-static idem_status read_thinking(const struct fields *body, idem_chat_options *options) {
+static idem_status read_thinking(struct conversation *conversation, const struct fields *body) {
+    idem_chat_options *options = &conversation->options;
     struct inner_fields inner;
     TRY(field_inner(body, "output_config", &inner));
-    TRY(settings_read_effort(&inner.fields, "effort", options));
+    TRY(conversation_read_effort(conversation, &inner.fields, "effort"));
     TRY(field_inner(body, "thinking", &inner));
     const char *type = "disabled";
     if (inner.fields.object) TRY(field_needed_text(&inner.fields, "type", &type));
     options->thinking = strcmp(type, "disabled") == 0 ? IDEM_OFF : IDEM_ON;
     TRY(field_inner(body, "context_management", &inner));
     TRY(read_edits(&inner.fields, options));
-    return settings_read_template(body, options);
+    return conversation_read_kwargs(conversation, body);
 }
 
 /* ---- Blocks ---- */
 
-static idem_status read_reference(struct reader *reader, const struct fields *reference) {
-    const char *name;
-    TRY(toolset_read_name(reference, "tool_name", &name));
-    const json_t *place = json_object_get(reader->unshown, name);
-    const char *text =
-        place ? toolset_definition(&reader->conversation->tools, (size_t)json_integer_value(place)) : name;
-    json_object_del(reader->unshown, name);
-    conversation_add_text(reader->conversation, text, strlen(text));
-    conversation_add_text(reader->conversation, "\n", 1);
-    return IDEM_OK;
+static void read_reference(struct reader *reader, const json_t *reference) {
+    struct view name = view_of_string(json_object_get(reference, "tool_name"));
+    const json_t *place = json_object_getn(reader->unshown, name.data, name.size);
+    const struct toolset *tools = &reader->conversation->tools;
+    content_add_text(reader->conversation,
+                     place ? view_of(toolset_definition(tools, (size_t)json_integer_value(place))) : name);
+    content_add_text(reader->conversation, view_of("\n"));
+    json_object_deln(reader->unshown, name.data, name.size);
+}
+
+static bool has_type(json_t *block, const char *type) {
+    return field_is(&(struct fields){block, "", NULL}, "type", type);
 }
 
 static idem_status read_result(struct reader *reader, const struct fields *block) {
-    const char *id = NULL;
-    TRY(field_text(block, "tool_use_id", &id));
-    TRY(conversation_open_result(reader->conversation, id, block->err));
-    const json_t *content = field_get(block, "content");
-    if (content && !json_is_array(content))
-        return conversation_read_content(reader->conversation, block, "content");
+    struct conversation *conversation = reader->conversation;
+    TRY(conversation_open_result(conversation, field_get(block, "tool_use_id"), block->err));
+    if (json_is_true(field_get(block, "is_error")))
+        content_add_text(conversation, view_of("[The call failed.]\n"));
+    json_t *content = field_get(block, "content");
+    if (!json_is_array(content)) content_add_field(conversation, block, "content");
     for (size_t i = 0; i < json_array_size(content); i++) {
-        struct inner_fields part;
-        TRY(field_item(block, "content", i, &part));
-        TRY(field_is(&part.fields, "type", "tool_reference")
-                ? read_reference(reader, &part.fields)
-                : conversation_read_part(reader->conversation, &part.fields));
+        if (has_type(json_array_get(content, i), "tool_reference"))
+            read_reference(reader, json_array_get(content, i));
+        else
+            content_add_item(conversation, block, "content", i);
     }
     return IDEM_OK;
 }
 
-static idem_status read_reply_block(struct conversation *conversation, const struct fields *block) {
-    if (field_is(block, "type", "thinking"))
-        return conversation_read_reasoning(conversation, block, "thinking");
-    if (field_is(block, "type", "redacted_thinking")) return IDEM_OK;
-    if (!field_is(block, "type", "tool_use")) return conversation_read_part(conversation, block);
-    const char *id = NULL, *name;
-    json_t *input = NULL;
-    TRY(field_text(block, "id", &id));
-    TRY(toolset_read_name(block, "name", &name));
-    TRY(field_object(block, "input", &input));
-    return conversation_add_call(conversation, id, name, input, block->err);
-}
-
 /* A user's message gives a turn for each result, and then one for all of its text. */
 static idem_status read_results(struct reader *reader, const struct fields *message, size_t *n_results) {
-    for (size_t i = 0; i < json_array_size(field_get(message, "content")); i++) {
+    json_t *blocks = field_get(message, "content");
+    for (size_t i = 0; i < json_array_size(blocks); i++) {
         struct inner_fields block;
+        if (!has_type(json_array_get(blocks, i), "tool_result")) continue;
         TRY(field_item(message, "content", i, &block));
-        if (!field_is(&block.fields, "type", "tool_result")) continue;
         TRY(read_result(reader, &block.fields));
         ++*n_results;
     }
@@ -148,44 +139,45 @@ static idem_status read_results(struct reader *reader, const struct fields *mess
 
 static idem_status read_message(struct reader *reader, const struct fields *message) {
     struct conversation *conversation = reader->conversation;
+    json_t *blocks = field_get(message, "content");
     enum role role;
-    size_t n_blocks = json_array_size(field_get(message, "content")), n_results = 0;
+    size_t n_blocks = json_array_size(blocks), n_results = 0;
     TRY(conversation_read_role(message, false, &role));
     if (role == ROLE_USER) TRY(read_results(reader, message, &n_results));
     if (n_results && n_results == n_blocks) return IDEM_OK;
     TRY(role == ROLE_ASSISTANT ? conversation_enter_reply(conversation, message->err)
                                : conversation_open_turn(conversation, role, message->err));
-    if (n_blocks == 0) return conversation_read_content(conversation, message, "content");
+    if (n_blocks == 0) content_add_field(conversation, message, "content");
     for (size_t i = 0; i < n_blocks; i++) {
-        struct inner_fields block;
-        TRY(field_item(message, "content", i, &block));
-        if (role == ROLE_ASSISTANT)
-            TRY(read_reply_block(conversation, &block.fields));
-        else if (role != ROLE_USER || !field_is(&block.fields, "type", "tool_result"))
-            TRY(conversation_read_part(conversation, &block.fields));
+        json_t *block = json_array_get(blocks, i);
+        if (role == ROLE_ASSISTANT && has_type(block, "tool_use"))
+            TRY(conversation_add_call(conversation, json_object_get(block, "id"),
+                                      view_of_string(json_object_get(block, "name")),
+                                      json_object_get(block, "input"), message->err));
+        else if (role != ROLE_USER || !has_type(block, "tool_result"))
+            content_add_item(conversation, message, "content", i);
     }
     return IDEM_OK;
 }
 
 /* Each block counts as a system message of its own. */
 static idem_status read_system(struct conversation *conversation, const struct fields *body) {
-    const json_t *system = field_get(body, "system");
+    json_t *system = field_get(body, "system");
     if (system && !json_is_array(system)) {
+        if (!json_is_string(system)) return field_refuse(body, "system", "a string or a list of blocks");
         TRY(conversation_open_turn(conversation, ROLE_SYSTEM, body->err));
-        return conversation_read_content(conversation, body, "system");
+        content_add_value(conversation, system);
     }
     for (size_t i = 0; i < json_array_size(system); i++) {
-        struct inner_fields block;
-        TRY(field_item(body, "system", i, &block));
         TRY(conversation_open_turn(conversation, ROLE_SYSTEM, body->err));
-        TRY(conversation_read_part(conversation, &block.fields));
+        content_add_item(conversation, body, "system", i);
     }
     return IDEM_OK;
 }
 
 static idem_status read_all(struct reader *reader, const struct fields *body) {
     TRY(fields_refuse_unsupported(body, UNSUPPORTED, COUNT_OF(UNSUPPORTED)));
-    TRY(read_thinking(body, &reader->conversation->options));
+    TRY(read_thinking(reader->conversation, body));
     TRY(read_tools(reader, body));
     TRY(read_system(reader->conversation, body));
     size_t n_messages = json_array_size(field_get(body, "messages"));

@@ -9,7 +9,7 @@
 #include "server/http/body.h"
 
 #define EXPORT_NAME "open_jev_export.json"
-#define MARK "\x01" /* stands for the question while the template is rendered */
+#define MARK "The-question." /* stands for the question while the template is rendered */
 
 static idem_status keep_frame(struct decider *decider, const char *prefix, size_t prefix_bytes,
                               const char *suffix, idem_error *err) {
@@ -57,7 +57,10 @@ static idem_status open_export(struct decider *decider, const char *path, size_t
     TRY(file_map_open(path, &map, err));
     idem_error cause;
     struct fields file = {NULL, "", &cause};
-    idem_status status = body_parse("the file", (const char *)map.data, map.size, &file.object, &cause);
+    json_t *spellings = NULL;
+    idem_status status =
+        body_parse("the file", (const char *)map.data, map.size, &file.object, &spellings, &cause);
+    json_decref(spellings);
     if (status == IDEM_OK) status = read_export(decider, &file, hidden_size);
     json_decref(file.object);
     file_map_close(&map);
@@ -82,10 +85,20 @@ static idem_status use_chat_template(struct decider *decider, const idem_model *
     TRY(find_first_token(model, "Yes", &decider->yes_no[0], err));
     TRY(find_first_token(model, "No", &decider->yes_no[1], err));
     char *text;
+    bool in_reasoning;
     TRY(idem_chat_render(model, &(idem_message){"user", MARK, NULL}, 1,
-                         &(idem_chat_options){.thinking = IDEM_OFF}, &text, NULL, err));
-    size_t prefix_bytes = strcspn(text, MARK);
-    idem_status status = keep_frame(decider, text, prefix_bytes, text + prefix_bytes + strlen(MARK), err);
+                         &(idem_chat_options){.thinking = IDEM_OFF, .lenient = true}, &text, &in_reasoning,
+                         err));
+    const char *mark = strstr(text, MARK);
+    struct buffer suffix = {0};
+    if (mark)
+        buffer_printf(&suffix, "%s%s", mark + strlen(MARK),
+                      in_reasoning ? "\n" IDEM_REASONING_END "\n\n" : "");
+    idem_status status =
+        !mark           ? FAIL(err, IDEM_ERR_UNSUPPORTED, "the chat template does not write a user's message")
+        : suffix.failed ? FAIL_NO_MEMORY(err, "the chat template")
+                        : keep_frame(decider, text, (size_t)(mark - text), suffix.data, err);
+    buffer_free(&suffix);
     idem_free(text);
     return status;
 }

@@ -29,12 +29,20 @@ void decision_close(struct decision *decision) {
     free(decision->scores);
 }
 
-/* Frees the text. */
-static idem_status tokenize(struct decision *decision, struct buffer *text, int32_t **ids, size_t *n_ids,
-                            idem_error *err) {
+/* Of the client's text, which stays text, between parts of the frame. Frees the text. */
+static idem_status tokenize(struct decision *decision, const char *before, struct buffer *text,
+                            const char *after, int32_t **ids, size_t *n_ids, idem_error *err) {
+    struct exchange *exchange = decision->jobs.exchange;
+    const idem_text_piece pieces[] = {{before, strlen(before), IDEM_TAGS_ALL},
+                                      {text->data, text->size, IDEM_TAGS_NO_CONTROL},
+                                      {after, strlen(after), IDEM_TAGS_ALL}};
+    size_t n_bytes = strlen(before) + text->size + strlen(after);
     idem_status status =
-        text->failed ? FAIL_NO_MEMORY(err, "a prompt")
-                     : exchange_tokenize(decision->jobs.exchange, text->data, text->size, ids, n_ids, err);
+        text->failed ? FAIL_NO_MEMORY(err, "a prompt") : exchange_start_tokenizing(exchange, n_bytes, err);
+    if (status == IDEM_OK) {
+        status = idem_tokenize_pieces(exchange->service->model, pieces, COUNT_OF(pieces), ids, n_ids, err);
+        exchange_end_tokenizing(exchange, n_bytes, *n_ids);
+    }
     buffer_free(text);
     return status;
 }
@@ -43,12 +51,13 @@ static idem_status tokenize(struct decision *decision, struct buffer *text, int3
  * a letter and the colon after it, so cutting there gives the tokens of the whole string. */
 idem_status decision_set_state(struct decision *decision, const struct buffer *state, idem_error *err) {
     struct buffer text = {.failed = state->failed};
-    buffer_printf(&text, "%sContext:\n", decision->jobs.exchange->service->decider->prefix);
+    buffer_append_text(&text, "Context:\n");
     buffer_append(&text, state->data, state->size);
     buffer_append_text(&text, "\n\nQuestion");
     idem_free(decision->head);
     decision->head = NULL;
-    return tokenize(decision, &text, &decision->head, &decision->n_head, err);
+    return tokenize(decision, decision->jobs.exchange->service->decider->prefix, &text, "", &decision->head,
+                    &decision->n_head, err);
 }
 
 static idem_status add_prompt(struct decision *decision, const int32_t *tail, size_t n_tail,
@@ -78,12 +87,12 @@ idem_status decision_ask(struct decision *decision, const struct buffer *questio
         buffer_append_text(&text, "\nProposed answer: ");
         buffer_append(&text, option->data, option->size);
     }
-    buffer_printf(&text, "\n%s Answer Yes or No.%s",
-                  option ? "Is this proposed answer correct?" : "Is the answer to this question yes?",
-                  decision->jobs.exchange->service->decider->suffix);
+    buffer_printf(&text, "\n%s Answer Yes or No.",
+                  option ? "Is this proposed answer correct?" : "Is the answer to this question yes?");
     int32_t *tail;
     size_t n_tail;
-    TRY(tokenize(decision, &text, &tail, &n_tail, err));
+    TRY(tokenize(decision, "", &text, decision->jobs.exchange->service->decider->suffix, &tail, &n_tail,
+                 err));
     idem_status status = add_prompt(decision, tail, n_tail, err);
     idem_free(tail);
     return status;

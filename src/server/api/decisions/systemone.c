@@ -63,6 +63,13 @@ static idem_status read_question(const char *id, json_t *given, struct question 
 
 /* ---- Asking ---- */
 
+static void append_value(const struct decision *decision, struct buffer *out, json_t *value) {
+    if (json_is_string(value))
+        python_json_append_text(out, value, KEYS_SORTED);
+    else
+        python_json_append_exact(out, value, decision->jobs.exchange->spellings, KEYS_SORTED);
+}
+
 static idem_status ask_options(struct decision *decision, const struct question *question,
                                const struct buffer *text, idem_error *err) {
     struct buffer option = {0};
@@ -71,11 +78,11 @@ static idem_status ask_options(struct decision *decision, const struct question 
     for (size_t i = 0; i < question->n_prompts && status == IDEM_OK; i++) {
         buffer_clear(&option);
         if (question->type == SCORE) {
-            python_json_append_text(&option, json_array_get(question->criteria, i), KEYS_SORTED);
+            append_value(decision, &option, json_array_get(question->criteria, i));
         } else {
             json_t *description = json_object_iter_value(at);
             buffer_printf(&option, "%s%s", json_object_iter_key(at), json_is_null(description) ? "" : ": ");
-            if (!json_is_null(description)) python_json_append_text(&option, description, KEYS_SORTED);
+            if (!json_is_null(description)) append_value(decision, &option, description);
             at = json_object_iter_next(question->criteria, at);
         }
         status = decision_ask(decision, text, &option, err);
@@ -86,12 +93,12 @@ static idem_status ask_options(struct decision *decision, const struct question 
 
 static idem_status ask(struct decision *decision, const struct question *question, idem_error *err) {
     struct buffer text = {0};
-    python_json_append_text(&text, question->instructions, KEYS_SORTED);
+    append_value(decision, &text, question->instructions);
     if (question->type == NOUL && question->criteria) {
         buffer_append_text(&text, "\nYes means: ");
-        python_json_append_text(&text, json_object_get(question->criteria, "true"), KEYS_SORTED);
+        append_value(decision, &text, json_object_get(question->criteria, "true"));
         buffer_append_text(&text, "\nNo means: ");
-        python_json_append_text(&text, json_object_get(question->criteria, "false"), KEYS_SORTED);
+        append_value(decision, &text, json_object_get(question->criteria, "false"));
     }
     idem_status status = question->type == NOUL ? decision_ask(decision, &text, NULL, err)
                                                 : ask_options(decision, question, &text, err);
@@ -101,7 +108,7 @@ static idem_status ask(struct decision *decision, const struct question *questio
 
 static idem_status set_state(struct decision *decision, json_t *state, idem_error *err) {
     struct buffer text = {0};
-    python_json_append_text(&text, state, KEYS_SORTED);
+    append_value(decision, &text, state);
     idem_status status = decision_set_state(decision, &text, err);
     buffer_free(&text);
     return status;

@@ -9,7 +9,7 @@ static const struct unsupported_field UNSUPPORTED[] = {
     {"functions", NULL}, {"function_call", "[\"none\", \"auto\"]"},
     {"audio", NULL}, {"modalities", "[[\"text\"]]"}, {"web_search_options", NULL},
     /* vLLM's */
-    {"echo", NULL}, {"chat_template", NULL}, {"continue_final_message", NULL}, {"documents", NULL},
+    {"echo", NULL}, {"chat_template", NULL}, {"documents", NULL},
 };
 /* clang-format on */
 

@@ -1,10 +1,9 @@
 /* The conversation of OpenAI's chat completions. */
 #include "server/api/inputs.h"
-#include "server/generate/sampling.h"
+#include "server/generate/content.h"
+#include "server/generate/template_options.h"
 
-static const struct unsupported_field UNSUPPORTED[] = {{"function_call", NULL}, {"audio", NULL}};
-
-/* Tools, calls and choices all have the form {"type": "function", "function": {"name": ...}}. */
+/* Tools and choices both have the form {"type": "function", "function": {"name": ...}}. */
 static idem_status read_function(const struct fields *outer, struct inner_fields *function,
                                  const char **name) {
     TRY(field_inner(outer, "function", function));
@@ -35,51 +34,63 @@ static idem_status read_tools(struct conversation *conversation, const struct fi
     return IDEM_OK;
 }
 
-static idem_status read_call(struct conversation *conversation, const struct fields *call) {
-    struct inner_fields function;
-    const char *id = NULL, *name;
-    TRY(field_text(call, "id", &id));
-    TRY(read_function(call, &function, &name));
-    json_t *arguments = field_get(&function.fields, "arguments");
-    if (arguments && !json_is_string(arguments) && !json_is_object(arguments))
-        return field_refuse(&function.fields, "arguments", "a string of JSON");
-    return conversation_add_call(conversation, id, name, arguments, call->err);
+/* The name and the arguments are under "function" or "custom", or else in the call itself. */
+static idem_status read_call(struct conversation *conversation, json_t *call, idem_error *err) {
+    json_t *custom = json_object_get(call, "custom"), *inner = json_object_get(call, "function");
+    if (!json_is_object(inner)) inner = json_is_object(custom) ? custom : call;
+    json_t *arguments = json_is_object(call) ? json_object_get(inner, "arguments") : call;
+    json_t *input = json_object_get(inner, "input");
+    json_t *wrapped = input && !arguments ? json_pack("{s:O}", CUSTOM_TOOL_KEY, input) : NULL;
+    if (input && !arguments && !wrapped) return FAIL_NO_MEMORY(err, "the calls");
+    idem_status status = conversation_add_call(conversation, json_object_get(call, "id"),
+                                               view_of_string(json_object_get(inner, "name")),
+                                               wrapped ? wrapped : arguments, err);
+    json_decref(wrapped);
+    return status;
 }
 
 static idem_status read_reply(struct conversation *conversation, const struct fields *message) {
-    const char *key = field_get(message, "reasoning_content") ? "reasoning_content" : "reasoning";
-    if (field_get(message, key)) TRY(conversation_read_reasoning(conversation, message, key));
-    if (field_get(message, "content")) TRY(conversation_read_content(conversation, message, "content"));
-    size_t n_calls;
-    TRY(field_list(message, "tool_calls", &n_calls));
-    for (size_t i = 0; i < n_calls; i++) {
-        struct inner_fields call;
-        TRY(field_item(message, "tool_calls", i, &call));
-        TRY(read_call(conversation, &call.fields));
-    }
+    json_t *reasoning = field_get(message, "reasoning_content");
+    if (!reasoning ||
+        (json_is_string(reasoning) && !json_string_length(reasoning) && field_get(message, "reasoning")))
+        reasoning = field_get(message, "reasoning");
+    content_add_reasoning(conversation, reasoning);
+    content_add_field(conversation, message, "content");
+    content_add_value(conversation, field_get(message, "refusal"));
+    content_add_value(conversation, json_object_get(field_get(message, "audio"), "transcript"));
+    json_t *older_call = field_get(message, "function_call"), *calls = field_get(message, "tool_calls");
+    if (json_object_size(older_call)) TRY(read_call(conversation, older_call, message->err));
+    if (json_object_size(calls)) TRY(read_call(conversation, calls, message->err));
+    for (size_t i = 0; i < json_array_size(calls); i++)
+        if (!json_is_null(json_array_get(calls, i)))
+            TRY(read_call(conversation, json_array_get(calls, i), message->err));
+    if (json_string_length(calls)) content_add_value(conversation, calls);
     return IDEM_OK;
 }
 
 static idem_status read_message(struct conversation *conversation, const struct fields *message) {
     enum role role;
-    const char *id = NULL;
-    TRY(fields_refuse_unsupported(message, UNSUPPORTED, COUNT_OF(UNSUPPORTED)));
     TRY(conversation_read_role(message, true, &role));
-    TRY(field_text(message, "tool_call_id", &id));
-    TRY(role == ROLE_TOOL ? conversation_open_result(conversation, id, message->err)
-                          : conversation_open_turn(conversation, role, message->err));
+    TRY(role == ROLE_TOOL
+            ? conversation_open_result(conversation, field_get(message, "tool_call_id"), message->err)
+            : conversation_open_turn(conversation, role, message->err));
+    struct view name = view_of_string(field_get(message, "name"));
+    struct buffer *kept_name = &conversation_last_turn(conversation)->name;
+    if (name.size && !kept_name->size) append_without_nul(kept_name, name);
     if (role == ROLE_ASSISTANT) return read_reply(conversation, message);
     if (json_array_size(field_get(message, "tool_calls")))
         return field_refuse(message, "role", "assistant for 'tool_calls'");
-    return conversation_read_content(conversation, message, "content");
+    content_add_field(conversation, message, "content");
+    return IDEM_OK;
 }
 
 idem_status chat_input_read(struct conversation *conversation, const struct fields *body) {
     bool opens_reply = true;
     TRY(field_bool(body, "add_generation_prompt", &opens_reply));
     conversation->options.no_generation_prompt = !opens_reply;
-    TRY(settings_read_effort(body, "reasoning_effort", &conversation->options));
-    TRY(settings_read_template(body, &conversation->options));
+    TRY(conversation_read_effort(conversation, body, "reasoning_effort"));
+    TRY(field_bool(body, "continue_final_message", &conversation->options.continue_final_message));
+    TRY(conversation_read_kwargs(conversation, body));
     TRY(read_tools(conversation, body));
     if (!opens_reply && conversation->tools.must_call.data)
         return field_refuse(body, "add_generation_prompt", "true if 'tool_choice' requires a call");

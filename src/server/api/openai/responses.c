@@ -129,7 +129,8 @@ static void write_item(struct block_call *call, const struct block *block) {
 static void put_given(struct block_call *call, const char *key, const char *by_default) {
     json_t *value = field_get(&(struct fields){call->generation.exchange->body, "", NULL}, key);
     buffer_printf(output_of(call), ",\"%s\":%s", key, value ? "" : by_default);
-    if (value) python_json_append(output_of(call), value, KEYS_AS_GIVEN);
+    if (value)
+        python_json_append_exact(output_of(call), value, call->generation.exchange->spellings, KEYS_AS_GIVEN);
 }
 
 static void put_usage(struct usage usage, struct buffer *out) {

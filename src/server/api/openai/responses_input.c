@@ -2,12 +2,8 @@
 #include <stdio.h>
 
 #include "server/api/inputs.h"
-#include "server/generate/sampling.h"
-
-/* The traces of tools that OpenAI hosts. Such tools are not offered to the model either. */
-static const char *const HOSTED_ITEMS[] = {
-    "web_search_call",  "file_search_call",   "code_interpreter_call", "image_generation_call",
-    "tool_search_call", "tool_search_output", "mcp_list_tools",        "mcp_call"};
+#include "server/generate/content.h"
+#include "server/generate/template_options.h"
 
 /* Models know no namespaces, so a tool in one is offered as NAMESPACE.NAME. */
 struct tool_name {
@@ -103,59 +99,71 @@ static idem_status read_message(struct conversation *conversation, const struct 
     TRY(conversation_read_role(item, false, &role));
     TRY(role == ROLE_ASSISTANT ? conversation_enter_reply(conversation, item->err)
                                : conversation_open_turn(conversation, role, item->err));
-    return conversation_read_content(conversation, item, "content");
+    content_add_field(conversation, item, "content");
+    return IDEM_OK;
 }
 
 static idem_status read_reasoning(struct conversation *conversation, const struct fields *item) {
-    const char *key = json_array_size(field_get(item, "content")) ? "content" : "summary";
-    size_t n_parts;
-    TRY(field_list(item, key, &n_parts));
-    for (size_t i = 0; i < n_parts; i++) {
-        struct inner_fields part;
-        TRY(field_item(item, key, i, &part));
+    json_t *parts = field_get(item, json_array_size(field_get(item, "content")) ? "content" : "summary");
+    for (size_t i = 0; i < json_array_size(parts); i++) {
+        json_t *part = json_array_get(parts, i), *text = json_object_get(part, "text");
         TRY(conversation_enter_reply(conversation, item->err));
-        TRY(conversation_read_reasoning(conversation, &part.fields, "text"));
+        content_add_reasoning(conversation, text ? text : part);
     }
     return IDEM_OK;
 }
 
 static idem_status read_call(struct conversation *conversation, const struct fields *item, bool custom) {
-    const char *id = NULL, *key = custom ? "input" : "arguments";
-    struct tool_name name;
-    TRY(field_text(item, "call_id", &id));
-    TRY(read_name(item, NULL, &name));
-    json_t *given = field_get(item, key);
-    if (!json_is_string(given)) return field_refuse(item, key, "a string");
     TRY(conversation_enter_reply(conversation, item->err));
-    json_t *arguments = custom ? json_pack("{s:O}", CUSTOM_TOOL_KEY, given) : json_incref(given);
-    idem_status status = arguments ? conversation_add_call(conversation, id, name.whole, arguments, item->err)
-                                   : FAIL_NO_MEMORY(item->err, "the calls");
-    json_decref(arguments);
+    struct view space = view_of_string(field_get(item, "namespace")),
+                own = view_of_string(field_get(item, "name"));
+    struct buffer name = {0};
+    append_without_nul(&name, space);
+    if (space.size) buffer_append_text(&name, ".");
+    append_without_nul(&name, own);
+    json_t *wrapped = custom ? json_pack("{s:O*}", CUSTOM_TOOL_KEY, field_get(item, "input")) : NULL;
+    idem_status status =
+        name.failed || (custom && !wrapped)
+            ? FAIL_NO_MEMORY(item->err, "the calls")
+            : conversation_add_call(conversation, field_get(item, "call_id"),
+                                    (struct view){name.data, name.size},
+                                    custom ? wrapped : field_get(item, "arguments"), item->err);
+    json_decref(wrapped);
+    buffer_free(&name);
     return status;
 }
 
+static bool ends_with(struct view text, const char *end) {
+    return text.size >= strlen(end) &&
+           view_equal(view_slice(text, text.size - strlen(end), text.size), view_of(end));
+}
+
+/* The traces of tools that OpenAI defines or hosts are shown as they are, as results or in a reply. */
 static idem_status read_item(struct conversation *conversation, const struct fields *item) {
     if (!field_get(item, "type") || field_is(item, "type", "message"))
         return read_message(conversation, item);
     if (field_is(item, "type", "reasoning")) return read_reasoning(conversation, item);
     if (field_is(item, "type", "function_call")) return read_call(conversation, item, false);
     if (field_is(item, "type", "custom_tool_call")) return read_call(conversation, item, true);
-    if (field_is(item, "type", "function_call_output") || field_is(item, "type", "custom_tool_call_output")) {
-        const char *id = NULL;
-        TRY(field_text(item, "call_id", &id));
-        TRY(conversation_open_result(conversation, id, item->err));
-        return conversation_read_content(conversation, item, "output");
-    }
-    for (size_t i = 0; i < COUNT_OF(HOSTED_ITEMS); i++)
-        if (field_is(item, "type", HOSTED_ITEMS[i])) return IDEM_OK;
-    return field_refuse_type(item, "only messages, reasoning, and calls with their outputs are");
+    if (field_is(item, "type", "item_reference"))
+        return field_refuse_type(item, "nothing is stored, so send the item itself");
+    bool is_result = ends_with(view_of_string(field_get(item, "type")), "_output");
+    TRY(is_result ? conversation_open_result(conversation, field_get(item, "call_id"), item->err)
+                  : conversation_enter_reply(conversation, item->err));
+    if (is_result && json_object_get(item->object, "output"))
+        content_add_field(conversation, item, "output");
+    else if (!field_is(item, "type", "function_call_output") &&
+             !field_is(item, "type", "custom_tool_call_output"))
+        content_add_part(conversation, item);
+    return IDEM_OK;
 }
 
 static idem_status read_items(struct conversation *conversation, const struct fields *body) {
     const json_t *input = field_get(body, "input");
     if (json_is_string(input)) {
         TRY(conversation_open_turn(conversation, ROLE_USER, body->err));
-        return conversation_read_text(conversation, body, "input");
+        content_add_field(conversation, body, "input");
+        return IDEM_OK;
     }
     if (json_array_size(input) == 0)
         return field_refuse(body, "input", "a string or a list of at least one item");
@@ -171,13 +179,13 @@ idem_status responses_input_read(struct conversation *conversation, const struct
                                  json_t *origins) {
     struct inner_fields reasoning;
     TRY(field_inner(body, "reasoning", &reasoning));
-    TRY(settings_read_effort(&reasoning.fields, "effort", &conversation->options));
-    TRY(settings_read_template(body, &conversation->options));
+    TRY(conversation_read_effort(conversation, &reasoning.fields, "effort"));
+    TRY(conversation_read_kwargs(conversation, body));
     TRY(read_tools(conversation, body, NULL, origins));
     TRY(read_choice(&conversation->tools, body));
     if (field_get(body, "instructions")) {
         TRY(conversation_open_turn(conversation, ROLE_SYSTEM, body->err));
-        TRY(conversation_read_text(conversation, body, "instructions"));
+        content_add_field(conversation, body, "instructions");
     }
     return read_items(conversation, body);
 }

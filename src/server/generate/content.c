@@ -1,0 +1,157 @@
+#include "server/generate/content.h"
+
+#include "base/json/python.h"
+
+/* Claude Code starts its system prompt with this and a value that changes with every request. */
+#define BILLING_STAMP "x-anthropic-billing-header:"
+
+void append_without_nul(struct buffer *out, struct view text) {
+    for (const char *nul; (nul = memchr(text.data, '\0', text.size));) {
+        buffer_append(out, text.data, (size_t)(nul - text.data));
+        buffer_append_text(out, "\xEF\xBF\xBD");
+        text = view_slice(text, (size_t)(nul - text.data) + 1, text.size);
+    }
+    buffer_append(out, text.data, text.size);
+}
+
+static void append_value(const struct conversation *conversation, struct buffer *out, json_t *value) {
+    if (json_is_string(value))
+        append_without_nul(out, view_of_string(value));
+    else
+        python_json_append_exact(out, value, conversation->exchange->spellings, KEYS_AS_GIVEN);
+}
+
+/* The last turn's content, ready for more. */
+static struct buffer *open_content(struct conversation *conversation) {
+    struct buffer *content = &conversation_last_turn(conversation)->content;
+    if (conversation->gap && content->size) buffer_append_text(content, conversation->gap);
+    conversation->gap = NULL;
+    return content;
+}
+
+void content_add_text(struct conversation *conversation, struct view text) {
+    /* Only the stamp's line goes, since a proxy may have joined the rest of the prompt to it. */
+    if (conversation_ends_with(conversation, ROLE_SYSTEM) && view_starts_with(text, view_of(BILLING_STAMP))) {
+        text = view_slice(text, view_find(text, "\n"), text.size);
+        while (text.size && text.data[0] == '\n') text = view_slice(text, 1, text.size);
+    }
+    if (text.size) append_without_nul(open_content(conversation), text);
+}
+
+void content_add_value(struct conversation *conversation, json_t *value) {
+    if (json_is_string(value))
+        content_add_text(conversation, view_of_string(value));
+    else if (value && !json_is_null(value))
+        append_value(conversation, open_content(conversation), value);
+}
+
+void content_add_reasoning(struct conversation *conversation, json_t *value) {
+    struct buffer *reasoning = &conversation_last_turn(conversation)->reasoning;
+    if (!value || json_is_null(value)) return;
+    if (reasoning->size) buffer_append_text(reasoning, "\n\n");
+    append_value(conversation, reasoning, value);
+}
+
+/* ---- Parts ---- */
+
+/* A tool's own JSON may have a "type" of "file" too. */
+static bool has_payload(const struct fields *part) {
+    static const char *const KEYS[] = {"source",  "data",     "image_url", "file_data",
+                                       "file_id", "file_url", "result"};
+    for (size_t i = 0; i < COUNT_OF(KEYS); i++)
+        if (field_get(part, KEYS[i])) return true;
+    return json_object_size(part->object) == 1 || field_get(part, json_string_value(field_get(part, "type")));
+}
+
+/* What a part is, if the model cannot read it; or else NULL. */
+static const char *medium_of(const struct fields *part) {
+    static const char *const MEDIA[][2] = {{"image", "An image"},
+                                           {"image_url", "An image"},
+                                           {"input_image", "An image"},
+                                           {"computer_screenshot", "An image"},
+                                           {"image_generation_call", "An image"},
+                                           {"audio", "A sound"},
+                                           {"audio_url", "A sound"},
+                                           {"input_audio", "A sound"},
+                                           {"output_audio", "A sound"},
+                                           {"video", "A video"},
+                                           {"video_url", "A video"},
+                                           {"input_video", "A video"},
+                                           {"file", "A file"},
+                                           {"input_file", "A file"},
+                                           {"document", "A file"}};
+    const struct fields source = {field_get(part, "source"), "", NULL};
+    if (field_is(&source, "type", "text") || field_is(&source, "type", "content")) return NULL;
+    for (size_t i = 0; i < COUNT_OF(MEDIA); i++)
+        if (field_is(part, "type", MEDIA[i][0])) return has_payload(part) ? MEDIA[i][1] : NULL;
+    return NULL;
+}
+
+#define NOTE_FORMAT "[%s was left out here: this model reads only text.]"
+
+/* A new reference to the value without what only its provider can read, and with notes for media. */
+static json_t *readable_copy(json_t *value) {
+    static const char *const OPAQUE[] = {"cache_control", "signature", "encrypted_content",
+                                         "encrypted_index"};
+    const char *medium = medium_of(&(struct fields){value, "", NULL});
+    if (medium) return json_sprintf(NOTE_FORMAT, medium);
+    if (!json_is_object(value) && !json_is_array(value)) return json_incref(value);
+    json_t *copy = json_copy(value);
+    bool failed = false;
+    for (size_t i = 0; i < COUNT_OF(OPAQUE); i++) json_object_del(copy, OPAQUE[i]);
+    for (size_t i = 0; i < json_array_size(copy); i++)
+        failed |= json_array_set_new(copy, i, readable_copy(json_array_get(copy, i))) != 0;
+    for (void *at = json_object_iter(copy); at; at = json_object_iter_next(copy, at))
+        failed |= json_object_iter_set_new(copy, at, readable_copy(json_object_iter_value(at))) != 0;
+    if (failed) json_decref(copy);
+    return failed ? NULL : copy;
+}
+
+/* On a line of its own. */
+static void add_other_part(struct conversation *conversation, const struct fields *part) {
+    if (medium_of(part) && conversation->unreadable.status == IDEM_OK)
+        field_refuse_type(&(struct fields){part->object, part->prefix, &conversation->unreadable},
+                          "only text is");
+    if (!conversation->gap) conversation->gap = "\n";
+    struct buffer *content = open_content(conversation);
+    json_t *readable = readable_copy(part->object);
+    if (readable) append_value(conversation, content, readable);
+    content->failed |= !readable;
+    json_decref(readable);
+    conversation->gap = "\n";
+}
+
+void content_add_part(struct conversation *conversation, const struct fields *part) {
+    bool is_text = field_is(part, "type", "text") || field_is(part, "type", "input_text") ||
+                   field_is(part, "type", "output_text");
+    if (json_object_get(part->object, "text") && (is_text || json_object_size(part->object) == 1))
+        content_add_value(conversation, field_get(part, "text"));
+    else if (field_is(part, "type", "refusal"))
+        content_add_value(conversation, field_get(part, "refusal"));
+    else if (field_is(part, "type", "thinking") && conversation_ends_with(conversation, ROLE_ASSISTANT))
+        content_add_reasoning(conversation, field_get(part, "thinking"));
+    else if (!field_is(part, "type", "redacted_thinking")) /* that is encrypted */
+        add_other_part(conversation, part);
+}
+
+void content_add_item(struct conversation *conversation, const struct fields *fields, const char *key,
+                      size_t index) {
+    json_t *item = json_array_get(field_get(fields, key), index);
+    struct inner_fields part;
+    if (json_is_object(item) && field_item(fields, key, index, &part) == IDEM_OK) {
+        content_add_part(conversation, &part.fields);
+        return;
+    }
+    if (!conversation->gap) conversation->gap = "\n";
+    content_add_value(conversation, item);
+}
+
+void content_add_field(struct conversation *conversation, const struct fields *fields, const char *key) {
+    json_t *content = field_get(fields, key);
+    struct inner_fields part;
+    if (json_is_object(content) && field_inner(fields, key, &part) == IDEM_OK)
+        content_add_part(conversation, &part.fields);
+    else if (!json_is_array(content))
+        content_add_value(conversation, content);
+    for (size_t i = 0; i < json_array_size(content); i++) content_add_item(conversation, fields, key, i);
+}
