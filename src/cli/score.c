@@ -9,8 +9,8 @@ enum { IN_FLIGHT_PER_SEQUENCE = 4 };
 
 struct entry {
     size_t number, n_prompt; /* as in struct document */
-    char *id;
-    idem_job *job; /* NULL if the document was bad */
+    struct buffer id;        /* empty if the record had none */
+    idem_job *job;           /* NULL if the document was bad */
     idem_error error;
 };
 
@@ -28,7 +28,7 @@ struct scorer {
 
 static void entry_close(struct entry *entry) {
     idem_job_close(entry->job);
-    free(entry->id);
+    buffer_free(&entry->id);
 }
 
 /* Waits for input only when no answer is owed, since whoever writes it may be waiting for one. */
@@ -40,8 +40,8 @@ static idem_status submit(struct scorer *scorer, idem_error *err) {
         struct entry *entry = &scorer->ring[scorer->n_submitted++ % scorer->capacity];
         *entry =
             (struct entry){.number = document.number, .n_prompt = document.n_prompt, .error = document.error};
-        if (document.id) entry->id = strdup(document.id);
-        if (document.id && !entry->id) return FAIL_NO_MEMORY(err, "a record's id");
+        if (document.id) buffer_append_text(&entry->id, document.id);
+        if (entry->id.failed) return FAIL_NO_MEMORY(err, "a record's id");
         const idem_request request = {.prompt = document.ids,
                                       .n_prompt = document.n_ids,
                                       .prompt_logprobs = true,
@@ -77,7 +77,7 @@ static void put_completion(struct buffer *out, const idem_result *result, size_t
 
 static void begin_answer(struct buffer *out, const struct entry *entry) {
     json_begin(out, NULL, '{');
-    if (entry->id) json_put_json(out, "id", entry->id);
+    if (entry->id.size) json_put_json(out, "id", entry->id.data);
 }
 
 static idem_status answer(struct scorer *scorer, const struct entry *entry, idem_error *err) {
@@ -142,8 +142,6 @@ static idem_status print_perplexity(struct scorer *scorer, idem_error *err) {
 
 static idem_status score_all(struct scorer *scorer, idem_error *err) {
     bool plain = scorer->documents->plain;
-    scorer->capacity = IN_FLIGHT_PER_SEQUENCE * (size_t)idem_engine_describe(scorer->engine)->max_sequences;
-    scorer->ring = calloc(scorer->capacity, sizeof *scorer->ring);
     if (!scorer->ring) return FAIL_NO_MEMORY(err, "the queue of lines");
     for (;;) {
         if (scorer->n_answered == scorer->n_submitted) TRY(submit(scorer, err));
@@ -157,15 +155,19 @@ static idem_status score_all(struct scorer *scorer, idem_error *err) {
 }
 
 static int score(const struct options *options, struct documents *documents) {
-    struct scorer scorer = {.documents = documents, .n_top = options->top};
+    idem_engine *engine;
+    int code = open_engine(documents->model, &options->engine, &engine);
+    if (code != EXIT_SUCCESS) return code;
+    size_t capacity = IN_FLIGHT_PER_SEQUENCE * (size_t)idem_engine_describe(engine)->max_sequences;
+    struct entry *ring = calloc(capacity, sizeof *ring);
+    struct scorer scorer = {
+        .documents = documents, .engine = engine, .n_top = options->top, .ring = ring, .capacity = capacity};
     idem_error err;
-    int code = open_engine(documents->model, &options->engine, &scorer.engine);
-    if (code == EXIT_SUCCESS) code = exit_status(score_all(&scorer, &err), &err);
-    for (size_t i = scorer.n_answered; i < scorer.n_submitted; i++)
-        entry_close(&scorer.ring[i % scorer.capacity]);
-    free(scorer.ring);
+    code = exit_status(score_all(&scorer, &err), &err);
+    for (size_t i = scorer.n_answered; i < scorer.n_submitted; i++) entry_close(&ring[i % capacity]);
+    free(ring);
     buffer_free(&scorer.out);
-    idem_engine_close(scorer.engine);
+    idem_engine_close(engine);
     return scorer.n_failed ? EXIT_FAILURE : code;
 }
 
