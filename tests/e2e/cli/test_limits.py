@@ -225,8 +225,8 @@ def test_the_rank_of_an_adapter(directory):
     [
         ({"num_experts": 513}, "at most 16 of 512"),
         ({"num_experts": 32, "num_experts_per_tok": 17}, "at most 16 of 512"),
-        ({"indexer_budget": 2052}, "up to 2048"),
-        ({"num_attention_heads": 17, "num_key_value_heads": 1}, "up to 16 for each"),
+        ({"indexer_head_dim": 520}, "from 1 to 512"),
+        ({"indexer_compress_ratio": 128}, "from 4 to 64"),
         ({"ngram_size": 9}, "idem runs 2 to 8"),
         ({"ngram_size": 2, "heads_per_ngram": 65, "ple_embed_dim": 65 * 8}, "at most 64 heads"),
         ({"ngram_size": 2, "heads_per_ngram": 8, "ple_embed_dim": 4097 * 8}, "at most 4096"),
