@@ -43,7 +43,7 @@ idem_status conversation_enter_reply(struct conversation *conversation, idem_err
 idem_status conversation_open_result(struct conversation *conversation, const json_t *id, idem_error *err) {
     TRY(conversation_open_turn(conversation, ROLE_TOOL, err));
     struct view key = view_of_string(id);
-    const json_t *place = json_object_getn(conversation->call_places, key.data, key.size);
+    const json_t *place = json_object_get(conversation->call_places, key.data);
     if (place) conversation_last_turn(conversation)->call = (size_t)json_integer_value(place);
     return IDEM_OK;
 }
@@ -78,7 +78,7 @@ static idem_status write_arguments(struct exchange *exchange, json_t *given, str
 static bool note_place(struct conversation *conversation, struct view id) {
     if (!conversation->call_places) conversation->call_places = json_object();
     json_t *place = json_integer((json_int_t)conversation_count_calls(conversation));
-    return json_object_setn_new(conversation->call_places, id.data, id.size, place) == 0;
+    return json_object_set_new(conversation->call_places, id.data, place) == 0;
 }
 
 idem_status conversation_add_call(struct conversation *conversation, const json_t *id, struct view name,

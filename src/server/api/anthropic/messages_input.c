@@ -96,12 +96,12 @@ static idem_status read_thinking(struct conversation *conversation, const struct
 
 static void read_reference(struct reader *reader, const json_t *reference) {
     struct view name = view_of_string(json_object_get(reference, "tool_name"));
-    const json_t *place = json_object_getn(reader->unshown, name.data, name.size);
+    const json_t *place = json_object_get(reader->unshown, name.data);
     const struct toolset *tools = &reader->conversation->tools;
     content_add_text(reader->conversation,
                      place ? view_of(toolset_definition(tools, (size_t)json_integer_value(place))) : name);
     content_add_text(reader->conversation, view_of("\n"));
-    json_object_deln(reader->unshown, name.data, name.size);
+    json_object_del(reader->unshown, name.data);
 }
 
 static bool has_type(json_t *block, const char *type) {
