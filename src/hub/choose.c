@@ -163,21 +163,34 @@ static idem_status choose_gguf(const struct listing *listing, const char *repo_i
 
 /* ---- Safetensors ---- */
 
+static const char *const SMALL_FILES[] = {
+    "config.json",         "generation_config.json", "tokenizer.json",       "tokenizer_config.json",
+    "chat_template.jinja", "open_jev_export.json",   "hadamard_packing.json"};
+static const char *const SPARE_FILES[] = {"adapter_config.json", "1_Pooling/config.json",
+                                          "2_Dense/config.json"};
+
+bool is_spare_file(const struct hub_file *file) {
+    for (size_t i = 0; i < COUNT_OF(SPARE_FILES); i++)
+        if (!strcmp(file->path, SPARE_FILES[i])) return true;
+    return false;
+}
+
+static idem_status add_listed(const struct listing *listing, const char *repo_id, const char *const *paths,
+                              size_t n_paths, struct choice *choice, idem_error *err) {
+    for (size_t i = 0; i < n_paths; i++)
+        if (listing_find(listing, paths[i])) TRY(add(listing, repo_id, paths[i], choice, err));
+    return IDEM_OK;
+}
+
 idem_status choose_model(const struct listing *listing, const char *repo_id, const char *tag,
                          struct choice *choice, idem_error *err) {
-    static const char *const small_files[] = {"config.json", "generation_config.json", "tokenizer.json",
-                                              "tokenizer_config.json", "chat_template.jinja",
-                                              "open_jev_export.json",
-                                              /* These two are fetched so that the loader can refuse them. */
-                                              "hadamard_packing.json", "adapter_config.json"};
     *choice = (struct choice){0};
     const struct hub_file *whole = listing_find(listing, "model.safetensors");
     const struct hub_file *index = listing_find(listing, "model.safetensors.index.json");
     if (tag || !listing_find(listing, "config.json") || (!whole && !index))
         return choose_gguf(listing, repo_id, tag, choice, err);
-    for (size_t i = 0; i < COUNT_OF(small_files); i++)
-        if (listing_find(listing, small_files[i])) TRY(add(listing, repo_id, small_files[i], choice, err));
-    choice->spare = listing_find(listing, "adapter_config.json");
+    TRY(add_listed(listing, repo_id, SMALL_FILES, COUNT_OF(SMALL_FILES), choice, err));
+    TRY(add_listed(listing, repo_id, SPARE_FILES, COUNT_OF(SPARE_FILES), choice, err));
     if (whole) return add(listing, repo_id, whole->path, choice, err);
     choice->index = index;
     return add(listing, repo_id, index->path, choice, err);

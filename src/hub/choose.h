@@ -11,14 +11,14 @@ struct choice {
     size_t n_files;
     bool is_gguf;                 /* files[0] is the one to open; otherwise the snapshot directory is */
     const struct hub_file *index; /* if not NULL, it names more files: see choose_shards */
-    /* If not NULL, one of the files, without which a cached model is still whole: 0.1.0 did not fetch it, and
-     * the loader tells users to move it away. */
-    const struct hub_file *spare;
 };
 
 /* Without a tag: the safetensors model, or else the only GGUF model, or else the one tagged Q8_0. */
 idem_status choose_model(const struct listing *listing, const char *repo_id, const char *tag,
                          struct choice *choice, idem_error *err);
+/* Is a cached model whole without this file? Such a file is fetched only so that the loader can refuse the
+ * model: 0.1.0 left it out, and users may move it away. */
+bool is_spare_file(const struct hub_file *file);
 /* Adds the files that the index names, given the path of a copy of it. */
 idem_status choose_shards(const struct listing *listing, const char *repo_id, const char *index_path,
                           struct choice *choice, idem_error *err);

@@ -49,7 +49,7 @@ static idem_status gather(const struct repo *repo, const struct listing *listing
     struct choice choice;
     TRY(choose_model(listing, repo->id, repo->tag, &choice, err));
     for (size_t i = 0; i < choice.n_files; i++) {
-        if (choice.files[i] == choice.spare && !repo->http) continue;
+        if (is_spare_file(choice.files[i]) && !repo->http) continue;
         TRY(cache_provide(repo, listing, choice.files[i], err));
         if (choice.files[i] != choice.index) continue;
         TRY(cache_path(repo, listing, choice.index, path, err));

@@ -206,11 +206,35 @@ def test_safetensors_header(refused, directory, change, phrase):
 
 
 @pytest.mark.parametrize(
-    ("name", "phrase"), [("hadamard_packing.json", "Hadamard rotation"), ("adapter_config.json", "--lora")]
+    ("name", "phrase"),
+    [
+        ("hadamard_packing.json", "Hadamard rotation"),
+        ("adapter_config.json", "--lora"),
+        ("1_Pooling/config.json", "other than the last token"),
+        ("2_Dense/config.json", "dense layer"),
+    ],
 )
-def test_side_files_that_change_the_weights(refused, directory, name, phrase):
+def test_side_files_that_change_the_meaning(refused, directory, name, phrase):
+    (directory / name).parent.mkdir(exist_ok=True)
     (directory / name).write_text("{}")
     refused(directory, name, phrase)
+
+
+@pytest.mark.parametrize(
+    ("settings", "status"),
+    [
+        ({"pooling_mode": "lasttoken", "include_prompt": True}, 0),
+        ({"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}, 0),
+        ({"pooling_mode": "mean"}, 1),
+        ({"pooling_mode": ["lasttoken", "max"]}, 1),
+        ({"pooling_mode_mean_tokens": True, "pooling_mode_lasttoken": True}, 1),
+    ],
+)
+def test_only_the_last_token_is_pooled(idem, directory, settings, status):
+    (directory / "1_Pooling").mkdir()
+    (directory / "1_Pooling/config.json").write_text(json.dumps(settings))
+    message = idem("info", "-m", directory, "--device", "cpu", status=status).stderr
+    assert ("other than the last token" in message) == bool(status)
 
 
 @pytest.mark.parametrize("name", ["generation_config.json", "tokenizer_config.json"])

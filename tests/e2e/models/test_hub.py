@@ -124,6 +124,13 @@ def test_a_model_is_fetched_without_what_it_does_not_need(hub, client):
     assert os.readlink(Path(client.lines[-1], WEIGHTS)) == f"../../blobs/{SHA256}"
 
 
+def test_side_files_are_fetched_for_the_loader_to_judge(hub, client):
+    names = ["hadamard_packing.json", "adapter_config.json", "1_Pooling/config.json", "2_Dense/config.json"]
+    hub.files = MODEL | {name: name.encode() for name in names}
+    client.fetch()
+    assert client.snapshot_files() == hub.files
+
+
 def test_shards_are_those_of_the_index(hub, client):
     index = {"weight_map": {"a": "1.safetensors", "b": "2.safetensors", "c": "1.safetensors"}}
     needed = {"config.json": b"{}", "1.safetensors": b"1", "2.safetensors": b"2"}
@@ -342,7 +349,8 @@ def test_a_cache_that_is_read_only_is_used(hub, client, hub_has_moved_on):
 @pytest.mark.parametrize("tag", ["", ":Q4_0"])
 def test_a_cache_as_0_1_0_wrote_it_opens_offline(hub, client, tag):
     kept = ["M-Q4_0-00001-of-00002.gguf", "M-Q4_0-00002-of-00002.gguf"] if tag else list(MODEL)
-    hub.files |= {name: name.encode() for name in kept if tag} | {"adapter_config.json": b"{}"}
+    hub.files |= {name: name.encode() for name in kept if tag}
+    hub.files |= {"adapter_config.json": b"{}", "1_Pooling/config.json": b"{}"}
     snapshot, files = client.repo / "snapshots" / hub.commit, {}
     for folder in ["blobs", "refs", "trees", snapshot]:
         (client.repo / folder).mkdir(parents=True)
