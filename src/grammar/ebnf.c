@@ -81,6 +81,7 @@ bool ebnf_share(struct ebnf *ebnf, const void *key, size_t n_bytes, rule *out) {
 }
 
 void ebnf_limit(struct ebnf *ebnf, rule limited, int32_t max_characters) {
+    ebnf->has_limits = true;
     if (!ebnf_has_failed(ebnf)) info_of(ebnf, limited)->max_characters = max_characters;
 }
 

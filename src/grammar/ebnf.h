@@ -15,7 +15,10 @@ struct ebnf {
     struct buffer rules, alternatives, text;
     struct intern_table shared;
     size_t analyzed_size; /* of the rules and the text, when it was last found which rules can end */
-    bool failed;          /* the grammar is too large */
+    /* XGrammar counts repeats quickly only in a grammar that has no limited rule. One that turns out to have
+     * both is written again, without the repeats. */
+    bool has_counts, has_limits, avoids_counts;
+    bool failed; /* the grammar is too large */
 };
 
 void ebnf_open(struct ebnf *ebnf);

@@ -123,7 +123,9 @@ static idem_status check_part(const idem_part *part, json_t *schema, idem_error 
     json_t *value = load_json((struct view){part->text, part->n_bytes}, &error);
     struct terms terms;
     terms_open(&terms);
-    const char *broken = value ? schema_find_violation(&terms, schema, schema, value) : NULL;
+    const char *broken =
+        value ? schema_find_violation(&(struct validator){.terms = &terms, .root = schema}, schema, value)
+              : NULL;
     bool is_unreadable = !value || terms.failed;
     terms_close(&terms);
     json_decref(value);

@@ -140,14 +140,16 @@ static idem_status add_reply_with_tools(struct writer *writer, rule root) {
     return IDEM_OK;
 }
 
-static idem_status write_once(struct writer *writer, struct buffer *out) {
+static idem_status write_rules(struct writer *writer, bool avoids_counts, struct buffer *out) {
     ebnf_open(&writer->ebnf);
+    writer->ebnf.avoids_counts = avoids_counts;
     rule root = ebnf_new_rules(&writer->ebnf, 1);
     idem_status status =
         writer->grammar->tools ? add_reply_with_tools(writer, root) : add_answer(writer, &root);
-    if (status == IDEM_OK) status = ebnf_write(&writer->ebnf, root, out, writer->err);
+    bool is_slow = status == IDEM_OK && writer->ebnf.has_counts && writer->ebnf.has_limits;
+    if (status == IDEM_OK && !is_slow) status = ebnf_write(&writer->ebnf, root, out, writer->err);
     ebnf_close(&writer->ebnf);
-    return status;
+    return is_slow ? write_rules(writer, true, out) : status;
 }
 
 /* A forced call follows its tool's schema even if that is not strict, unless the schema cannot be enforced.
@@ -163,10 +165,10 @@ idem_status grammar_write_rules(const idem_grammar *grammar, struct buffer *out,
                             .follows_lax_tools = grammar->tools && grammar->options.reply.tools->must_call,
                             .err = err};
     if (!writer.any_object) return FAIL_NO_MEMORY(err, "the grammar");
-    idem_status status = write_once(&writer, out);
+    idem_status status = write_rules(&writer, false, out);
     if (status == IDEM_ERR_ARGUMENT && writer.follows_lax_tools) {
         writer.follows_lax_tools = false;
-        status = write_once(&writer, out);
+        status = write_rules(&writer, false, out);
     }
     json_decref(writer.any_object);
     return status;

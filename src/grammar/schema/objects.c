@@ -74,7 +74,7 @@ static rule named_rule(const struct object *object, const char *name) {
     rule property = ebnf_new_rules(translator->ebnf, 1), value = value_rule(object, name, NULL);
     json_t *key = json_string(name);
     translator->ebnf->failed |= !key;
-    if (key && translator_allows(translator, &object->names, key)) {
+    if (key && translator_allows(translator, &object->names, key, NULL)) {
         ebnf_add(translator->ebnf, property, "%s", object->syntax == SYNTAX_JSON ? "" : "\"<parameter=\"");
         translator_append_value(translator, key, object->syntax == SYNTAX_JSON ? SYNTAX_JSON : SYNTAX_VALUE);
         append_value(object, value);

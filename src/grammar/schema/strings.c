@@ -5,7 +5,7 @@
 #include "grammar/schema/formats.h"
 #include "grammar/schema/translator.h"
 
-enum { MAX_PRODUCT_STATES = 3000, N_UNITS = 32, MAX_UNIT_COUNTED = 512 };
+enum { MAX_PRODUCT_STATES = 3000, MAX_PATTERN_LENGTH = 1000, N_UNITS = 32, MAX_UNIT_COUNTED = 512 };
 
 #define QUOTE "\"\\\"\""
 #define UNESCAPED "[^\"\\\\\\u0000-\\u001f\\ud800-\\udfff]"
@@ -52,6 +52,7 @@ static rule counted_rule(struct ebnf *ebnf, struct bounds length) {
     const int32_t key[] = {'C', length.min, length.max};
     rule start;
     if (!ebnf_share(ebnf, key, sizeof key, &start)) return start;
+    ebnf->has_counts = true;
     int32_t unit = MAX(CEIL_DIV(length.max, N_UNITS), 1), n_units = length.max / unit;
     rule escape = escape_rule(ebnf), after_units = ebnf_new_rules(ebnf, (size_t)n_units + 1);
     ebnf_add(ebnf, start, "@%d", after_units);
@@ -89,24 +90,23 @@ void strings_add(struct translator *translator, rule owner, const struct conjunc
     struct bounds length = conjunction_bounds(all, "minLength", "maxLength");
     if (length.min > length.max) return;
     term strings = strings_term(terms, all);
-    bool is_bare = syntax == SYNTAX_VALUE, is_bounded = length.max < UNBOUNDED / 2;
+    bool is_bare = syntax == SYNTAX_VALUE;
     bool has_pattern = strings != term_repeat(terms, TERM_CHARACTER, length.min, UNBOUNDED);
+    /* A larger maximum is left to the last check. */
+    bool is_bounded = length.max <= (has_pattern ? MAX_PATTERN_LENGTH : UNBOUNDED / 2);
     if (is_bare) strings = term_and(terms, strings, bare_strings(terms));
     if (is_bounded && has_pattern) {
         term bounded = term_and(terms, strings, term_repeat(terms, TERM_CHARACTER, 0, length.max));
-        if (length.max < MAX_PRODUCT_STATES && automaton_fits(terms, bounded, MAX_PRODUCT_STATES)) {
-            strings = bounded;
-            is_bounded = false;
-        }
+        is_bounded = !automaton_fits(terms, bounded, MAX_PRODUCT_STATES);
+        if (!is_bounded) strings = bounded;
     }
-    rule rest;
-    if (is_bounded && !has_pattern && !is_bare && length.max <= MAX_UNIT_COUNTED) {
-        rest = counted_rule(ebnf, length);
-    } else if (is_bounded) {
+    if (!is_bounded) {
+        rule rest = is_bare ? automaton_rule(ebnf, strings, SPELL_PLAIN) : strings_quoted_rule(ebnf, strings);
+        ebnf_add(ebnf, owner, "%s @%d", is_bare ? "\">\\n\"" : QUOTE, rest);
+    } else if (has_pattern || is_bare || length.max > MAX_UNIT_COUNTED || ebnf->avoids_counts) {
         add_limited(ebnf, owner, strings, length.max, is_bare);
-        return;
     } else {
-        rest = is_bare ? automaton_rule(ebnf, strings, SPELL_PLAIN) : strings_quoted_rule(ebnf, strings);
+        rule rest = counted_rule(ebnf, length);
+        ebnf_add(ebnf, owner, QUOTE " @%d", rest);
     }
-    ebnf_add(ebnf, owner, "%s @%d", is_bare ? "\">\\n\"" : QUOTE, rest);
 }

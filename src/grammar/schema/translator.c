@@ -33,9 +33,11 @@ rule translator_gap(struct translator *translator) {
 
 /* ---- Listed values ---- */
 
-bool translator_allows(struct translator *translator, const struct conjunction *all, json_t *value) {
+bool translator_allows(struct translator *translator, const struct conjunction *all, json_t *value,
+                       const json_t *source) {
+    const struct validator validator = {&translator->ebnf->terms, all->root, source, value};
     for (size_t i = 0; i < all->n_members; i++)
-        if (schema_find_violation(&translator->ebnf->terms, all->root, all->members[i], value)) return false;
+        if (schema_find_violation(&validator, all->members[i], value)) return false;
     return !all->allows_nothing;
 }
 
@@ -45,7 +47,7 @@ json_t *translator_list_values(struct translator *translator, const struct conju
     json_t *values = json_array();
     for (size_t i = 0; i < (only ? 1 : json_array_size(list)) && !ebnf_has_failed(translator->ebnf); i++) {
         json_t *value = only ? only : json_array_get(list, i);
-        if (translator_allows(translator, all, value))
+        if (translator_allows(translator, all, value, only ? NULL : list))
             translator->ebnf->failed |= json_array_append(values, value) != 0;
     }
     return values;

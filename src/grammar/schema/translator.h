@@ -28,8 +28,9 @@ void translator_finish(struct translator *translator);
 
 /* Optional white space in JSON. It is bounded, since a model may otherwise write it without end. */
 rule translator_gap(struct translator *translator);
-/* Does the value satisfy all the members? */
-bool translator_allows(struct translator *translator, const struct conjunction *all, json_t *value);
+/* Does the value satisfy all the members? `source` is as in struct validator. */
+bool translator_allows(struct translator *translator, const struct conjunction *all, json_t *value,
+                       const json_t *source);
 /* Unless there is no `const` or `enum`, returns a new array of the values that are allowed. */
 json_t *translator_list_values(struct translator *translator, const struct conjunction *all);
 void translator_append_value(struct translator *translator, json_t *value, enum syntax syntax);

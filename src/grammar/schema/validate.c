@@ -6,7 +6,7 @@
 #include "grammar/schema/numbers.h"
 
 /* Each check returns NULL, or the keyword that is broken. */
-static const char *check(struct terms *terms, json_t *root, json_t *schema, json_t *value,
+static const char *check(const struct validator *validator, json_t *schema, json_t *value,
                          const char *keyword);
 
 static bool have_equal_members(struct terms *terms, json_t *a, json_t *b) {
@@ -70,33 +70,33 @@ static const char *check_string(struct terms *terms, const json_t *schema, struc
     return check_count(schema, n_characters, "minLength", "maxLength");
 }
 
-static const char *check_array(struct terms *terms, json_t *root, const json_t *schema, const json_t *array) {
+static const char *check_array(const struct validator *validator, const json_t *schema, const json_t *array) {
     bool must_differ = json_is_true(json_object_get(schema, "uniqueItems"));
     const char *broken = check_count(schema, json_array_size(array), "minItems", "maxItems");
-    for (size_t i = 0; i < json_array_size(array) && !broken && !terms->failed; i++) {
-        broken = check(terms, root, schema_of_item(schema, i), json_array_get(array, i), "items");
+    for (size_t i = 0; i < json_array_size(array) && !broken && !validator->terms->failed; i++) {
+        broken = check(validator, schema_of_item(schema, i), json_array_get(array, i), "items");
         for (size_t j = 0; j < i && must_differ; j++)
-            if (values_are_equal(terms, json_array_get(array, i), json_array_get(array, j)))
+            if (values_are_equal(validator->terms, json_array_get(array, i), json_array_get(array, j)))
                 return "uniqueItems";
     }
     return broken;
 }
 
-static const char *check_member(struct terms *terms, json_t *root, const json_t *schema, const char *name,
+static const char *check_member(const struct validator *validator, const json_t *schema, const char *name,
                                 json_t *value) {
     json_t *own = json_object_get(json_object_get(schema, "properties"), name), *by_pattern;
-    const char *broken = check(terms, root, own, value, "properties"), *pattern;
+    const char *broken = check(validator, own, value, "properties"), *pattern;
     bool is_additional = !own;
     json_object_foreach(json_object_get(schema, "patternProperties"), pattern, by_pattern) {
-        if (broken || !matches(terms, view_of(pattern), view_of(name))) continue;
+        if (broken || !matches(validator->terms, view_of(pattern), view_of(name))) continue;
         is_additional = false;
-        broken = check(terms, root, by_pattern, value, "patternProperties");
+        broken = check(validator, by_pattern, value, "patternProperties");
     }
     if (broken || !is_additional) return broken;
-    return check(terms, root, json_object_get(schema, "additionalProperties"), value, "additionalProperties");
+    return check(validator, json_object_get(schema, "additionalProperties"), value, "additionalProperties");
 }
 
-static const char *check_object(struct terms *terms, json_t *root, const json_t *schema, json_t *object) {
+static const char *check_object(const struct validator *validator, const json_t *schema, json_t *object) {
     const json_t *required = json_object_get(schema, "required");
     for (size_t i = 0; i < json_array_size(required); i++)
         if (!json_object_get(object, json_string_value(json_array_get(required, i)))) return "required";
@@ -104,32 +104,32 @@ static const char *check_object(struct terms *terms, json_t *root, const json_t 
     const char *name;
     json_object_foreach(object, name, value) {
         json_t *key = names ? json_string(name) : NULL;
-        bool is_allowed = !names || (key && !check(terms, root, names, key, "propertyNames"));
+        bool is_allowed = !names || (key && !check(validator, names, key, "propertyNames"));
         json_decref(key);
-        const char *broken = is_allowed ? check_member(terms, root, schema, name, value) : "propertyNames";
+        const char *broken = is_allowed ? check_member(validator, schema, name, value) : "propertyNames";
         if (broken) return broken;
     }
     return check_count(schema, json_object_size(object), "minProperties", "maxProperties");
 }
 
-static size_t count_satisfied(struct terms *terms, json_t *root, const json_t *branches, json_t *value,
+static size_t count_satisfied(const struct validator *validator, const json_t *branches, json_t *value,
                               size_t enough) {
     size_t n_satisfied = 0;
     for (size_t i = 0; i < json_array_size(branches) && n_satisfied < enough; i++)
-        n_satisfied += !check(terms, root, json_array_get(branches, i), value, "anyOf");
+        n_satisfied += !check(validator, json_array_get(branches, i), value, "anyOf");
     return n_satisfied;
 }
 
-static const char *check_combinations(struct terms *terms, json_t *root, const json_t *schema,
+static const char *check_combinations(const struct validator *validator, const json_t *schema,
                                       json_t *value) {
     const json_t *all = json_object_get(schema, "allOf"), *any = json_object_get(schema, "anyOf");
     const json_t *one = json_object_get(schema, "oneOf");
-    const char *broken = check(terms, root, schema_referent(root, schema), value, "$ref");
+    const char *broken = check(validator, schema_referent(validator->root, schema), value, "$ref");
     for (size_t i = 0; i < json_array_size(all) && !broken; i++)
-        broken = check(terms, root, json_array_get(all, i), value, "allOf");
+        broken = check(validator, json_array_get(all, i), value, "allOf");
     if (broken) return broken;
-    if (any && count_satisfied(terms, root, any, value, 1) == 0) return "anyOf";
-    if (one && count_satisfied(terms, root, one, value, 2) != 1) return "oneOf";
+    if (any && count_satisfied(validator, any, value, 1) == 0) return "anyOf";
+    if (one && count_satisfied(validator, one, value, 2) != 1) return "oneOf";
     return json_object_get(schema, "not") ? "not" : NULL;
 }
 
@@ -139,30 +139,32 @@ static bool is_listed(struct terms *terms, const json_t *list, json_t *value) {
     return false;
 }
 
-static const char *check_keywords(struct terms *terms, json_t *root, const json_t *schema, json_t *value) {
+static const char *check_keywords(const struct validator *validator, const json_t *schema, json_t *value) {
     json_t *only = json_object_get(schema, "const"), *list = json_object_get(schema, "enum");
     if (!(schema_types(schema) & type_of(value))) return "type";
-    if (only && !values_are_equal(terms, only, value)) return "const";
-    if (list && !is_listed(terms, list, value)) return "enum";
+    if (only && !values_are_equal(validator->terms, only, value)) return "const";
+    if (list && !(list == validator->source && value == validator->listed) &&
+        !is_listed(validator->terms, list, value))
+        return "enum";
     const char *broken = NULL;
     if (json_is_number(value)) broken = check_number(schema, value);
-    if (json_is_string(value)) broken = check_string(terms, schema, json_view(value));
-    if (json_is_array(value)) broken = check_array(terms, root, schema, value);
-    if (json_is_object(value)) broken = check_object(terms, root, schema, value);
-    return broken ? broken : check_combinations(terms, root, schema, value);
+    if (json_is_string(value)) broken = check_string(validator->terms, schema, json_view(value));
+    if (json_is_array(value)) broken = check_array(validator, schema, value);
+    if (json_is_object(value)) broken = check_object(validator, schema, value);
+    return broken ? broken : check_combinations(validator, schema, value);
 }
 
 /* `keyword` is the one that holds the schema, which may be NULL. */
-static const char *check(struct terms *terms, json_t *root, json_t *schema, json_t *value,
+static const char *check(const struct validator *validator, json_t *schema, json_t *value,
                          const char *keyword) {
     if (!json_is_object(schema)) return json_is_false(schema) ? keyword : NULL;
-    if (!terms_enter(terms)) return keyword;
-    terms->n_steps += 8; /* looking up the keywords takes about as long as that many derivatives */
-    const char *broken = check_keywords(terms, root, schema, value);
-    terms_leave(terms);
+    if (!terms_enter(validator->terms)) return keyword;
+    validator->terms->n_steps += 8; /* looking up the keywords takes about as long as that many derivatives */
+    const char *broken = check_keywords(validator, schema, value);
+    terms_leave(validator->terms);
     return broken;
 }
 
-const char *schema_find_violation(struct terms *terms, json_t *root, json_t *schema, json_t *value) {
-    return check(terms, root, schema, value, "false");
+const char *schema_find_violation(const struct validator *validator, json_t *schema, json_t *value) {
+    return check(validator, schema, value, "false");
 }

@@ -6,8 +6,14 @@
 
 #include "grammar/schema/keywords.h"
 
+struct validator {
+    struct terms *terms;
+    json_t *root;                  /* that references point into */
+    const json_t *source, *listed; /* an `enum` and a value from it, which saves a search; or NULL */
+};
+
 /* Returns NULL, or the keyword that is broken. If the work is too much, terms->failed is set. */
-const char *schema_find_violation(struct terms *terms, json_t *root, json_t *schema, json_t *value);
+const char *schema_find_violation(const struct validator *validator, json_t *schema, json_t *value);
 /* As JSON Schema compares them: 1 equals 1.0. */
 bool values_are_equal(struct terms *terms, json_t *a, json_t *b);
 

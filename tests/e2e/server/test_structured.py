@@ -253,7 +253,7 @@ def test_what_cannot_be_enforced_is_refused_by_name(server, fields, message):
 
 @pytest.mark.long
 def test_a_slow_grammar_fails_alone():
-    """Each mask must try 248,320 tokens on a grammar that reads a text in very many ways."""
+    """This grammar reads a text in very many ways, so each of its masks takes longer than the last."""
     rules = "".join(f"a{i} ::= [a-z] | a{i} a{i + 1} | a{i + 1} a{i} a{i + 1}\n" for i in range(300))
     slow = {"messages": ASK, "grammar": f'root ::= a0 "!"\n{rules}a300 ::= a0', "max_tokens": 4000}
     with serve(*TINY) as server, concurrent.futures.ThreadPoolExecutor() as pool:
