@@ -20,6 +20,7 @@ static const struct route ROUTES[] = {
     {"POST", "responses", .answer = route_responses},
     {"POST", "systemone", .answer = route_systemone},
     {"POST", "rerank", .answer = route_rerank},
+    {"POST", "embeddings", .answer = route_embeddings},
     {"POST", "tokenize", .answer = route_tokenize},
     {"POST", "detokenize", .answer = route_detokenize}};
 
@@ -130,6 +131,7 @@ static void set_up(void) {
     shared.model = model;
     shared.info = idem_model_describe(model);
     REQUIRE(decider_open(model, &shared.decider, NULL) == IDEM_OK && evthread_use_pthreads() == 0);
+    REQUIRE(idem_grammar_compiler_open(model, &shared.grammars, NULL) == IDEM_OK);
     base = event_base_new();
 }
 
@@ -196,6 +198,9 @@ static const char *const SEEDS[][2] = {
      "{'state':{'b':1.5},'questions':{'a':{'type':'choice','instructions':'I','criteria':{'x':null,'y':'Y'}},"
      "'b':{'type':'score','instructions':'I','criteria':[1,'2']},'c':{'type':'noul','instructions':'I'}}"},
     {"rerank", "{'query':'Q','documents':['a',{'text':'b'}],'top_n':1,'return_documents':true"},
+    {"embeddings", "{'input':['a',[1,2]],'dimensions':3,'encoding_format':'base64'"},
+    {"chat", "{'messages':[{'role':'user','content':'Q'}],'prompt_logprobs':0,'min_p':0.1,'min_tokens':2,"
+             "'stop_token_ids':[7],'repeat_penalty':1.1,'n_predict':-1,'thinking_token_budget':3"},
     {"tokenize", "{'prompt':'é<think>'"},
     {"detokenize", "{'tokens':[195,259]"}};
 
