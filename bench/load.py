@@ -1,7 +1,8 @@
 """Puts a closed-loop load on /v1/completions: each client sends its next request when its last one ends.
 
 Prompts are random ids that no other request shares, and replies are streamed. The script starts a server with
---serve, or uses the one at --url. Each count of clients runs with each --body. It needs the package aiohttp.
+--serve, or uses the one at --url. Each count of clients runs with each --body, first without a schema
+and then with each --schema. It needs the package aiohttp.
 """
 
 import argparse
@@ -47,6 +48,13 @@ def json_object(text: str) -> Json:
     return value
 
 
+def schema_file(name: str) -> tuple[str, Json]:
+    try:
+        return name, json.loads(Path(name).read_bytes())
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"{name}: {error}") from error
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     server = parser.add_mutually_exclusive_group(required=True)
@@ -64,6 +72,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--top-p", type=float)
     add("--top-k", type=int)
     add("--body", type=json_object, nargs="+", default=[{}], metavar="JSON", help="more fields of a request")
+    add("--schema", type=schema_file, nargs="+", default=[], metavar="FILE", help="that outlasts --output")
+    add("--repeat", type=positive, default=1, help="all runs; the first also pays for a schema's new masks")
     add(
         "--verify", type=int, default=0, metavar="N", help="send N requests again alone, and compare the bits"
     )
@@ -170,6 +180,8 @@ class Load:
         start, processor_start = time.perf_counter(), time.process_time()
         await asyncio.gather(*(client() for _ in range(n_clients)))
         seconds, n_output = time.perf_counter() - start, sum(len(reply.ids) for reply in replies)
+        if args.schema and any(len(reply.ids) < reply.body["max_tokens"] for reply in replies):
+            raise Failure("a reply ended early, so runs would not compare; does a schema allow a short one?")
         return {
             "clients": n_clients,
             "requests": len(replies),
@@ -254,12 +266,15 @@ async def run_all(args: argparse.Namespace) -> list[Json]:
     async with session, server_url(args) as url:
         load = Load(session, url, args)
         await asyncio.wait_for(load.send(load.prepare(args.input, 4, {})), args.timeout)  # a warm-up
-        for fields, n_clients in itertools.product(args.body, [*args.clients, *([0] if args.beside else [])]):
+        schemas: list[tuple[str, Json]] = [("", {}), *args.schema]
+        counts = [*args.clients, *([0] if args.beside else [])]
+        runs = itertools.product(range(args.repeat), args.body, counts, schemas)
+        for _, body, n_clients, (schema_name, schema) in runs:
+            fields = body | ({"json_schema": schema} if schema_name else {})
             run = load.closed_loop(n_clients, fields) if n_clients else load.beside(fields)
             sent = load.prepare(0, 0, fields).body
-            settings = {
-                name: sent[name] for name in ["temperature", "top_p", "top_k", *fields] if name in sent
-            }
+            settings = {name: sent[name] for name in ["temperature", "top_p", "top_k", *body] if name in sent}
+            settings |= {"json_schema": schema_name} if schema_name else {}
             results.append({"body": settings, **await asyncio.wait_for(run, args.timeout)})
             print(json.dumps(results[-1]), flush=True)
             if args.json:

@@ -4,10 +4,11 @@ idem and llama.cpp both load it. The blocks repeat a small pool, so a file is wr
 """
 
 import argparse
+import base64
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ import numpy as np
 
 Q4_K, Q6_K = gguf.GGMLQuantizationType.Q4_K, gguf.GGMLQuantizationType.Q6_K
 HEAD_SIZE, GDN_HEAD_SIZE, CONV_WIDTH, ATTENTION_INTERVAL = 256, 128, 4, 4
+CHAT_TAGS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 POOL_BLOCKS = 200_003  # a prime, so that rows of a matrix do not repeat
 WEIGHT_DEVIATION = 0.005  # small enough that no activation leaves f16's range
 
@@ -86,13 +88,24 @@ def open_writer(path: Path, shape: Shape) -> Any:
     return writer
 
 
-def add_tokenizer(writer: Any, n_vocab: int) -> None:
-    """The 256 bytes as byte-level BPE spells them, one merge, the chat tags, and fillers."""
+def read_tiktoken(path: Path) -> list[bytes]:
+    """Each line has a token in base64, and its id."""
+    pairs = [line.split() for line in path.read_bytes().splitlines() if line.strip()]
+    ids = {base64.b64decode(token, validate=True): int(number) for token, number in pairs}
+    return sorted(ids, key=ids.__getitem__)
+
+
+def add_tokenizer(writer: Any, n_vocab: int, vocabulary: Sequence[bytes] = ()) -> None:
+    """The vocabulary and the 256 bytes in byte-level BPE's spelling, one merge, chat tags, and fillers."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    tokens = [chr(byte) for byte in printable] + [chr(256 + i) for i in range(256 - len(printable))]
-    tokens += ["ab", "<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    others = [byte for byte in range(256) if byte not in printable]
+    spellings = {byte: chr(byte) for byte in printable} | {
+        byte: chr(256 + i) for i, byte in enumerate(others)
+    }
+    given = ["".join(spellings[byte] for byte in token) for token in vocabulary]
+    tokens = [*dict.fromkeys([*given, *spellings.values(), "ab"]), *CHAT_TAGS]
     tokens += [f"w{i}" for i in range(n_vocab - len(tokens))]
-    kinds = [gguf.TokenType.CONTROL if token.startswith("<|") else gguf.TokenType.NORMAL for token in tokens]
+    kinds = [gguf.TokenType.CONTROL if token in CHAT_TAGS else gguf.TokenType.NORMAL for token in tokens]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen35")
     writer.add_token_list(tokens)
@@ -179,11 +192,13 @@ def write_repeated(path: Path, offset: int, n_bytes: int, pattern: bytes) -> Non
             file.write(memoryview(pattern)[: n_bytes - done])
 
 
-def write_model(path: Path, shape: Shape) -> None:
+def write_model(path: Path, shape: Shape, vocabulary: Sequence[bytes] = ()) -> None:
     """The file gets its name only once it is whole."""
+    needed = {*vocabulary, *(bytes([byte]) for byte in range(256)), b"ab"}
+    shape = shape._replace(n_vocab=max(shape.n_vocab, 64 * math.ceil((len(needed) + len(CHAT_TAGS)) / 64)))
     partial = path.with_name(f"{path.name}.partial")
     writer = open_writer(partial, shape)
-    add_tokenizer(writer, shape.n_vocab)
+    add_tokenizer(writer, shape.n_vocab, vocabulary)
     pools: dict[tuple[Any, float], bytes] = {}
     contents: list[tuple[int, bytes]] = []  # of each tensor: its size, and the bytes that it repeats
     for name, tensor in list_tensors(shape):
@@ -216,12 +231,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", choices=SHAPES, nargs="+", metavar="SHAPE", help=", ".join(SHAPES))
     parser.add_argument("--directory", type=Path, default=Path("build/models"), help="gets SHAPE.gguf")
+    parser.add_argument("--vocabulary", type=Path, help="a .tiktoken file: real tokens, for timing grammars")
     args = parser.parse_args()
+    try:
+        vocabulary = read_tiktoken(args.vocabulary) if args.vocabulary else []
+    except (OSError, ValueError) as error:
+        sys.exit(f"{args.vocabulary}: cannot be read as lines of a token in base64 and its id: {error}")
     for name in args.shapes:
         path, start = args.directory / f"{name}.gguf", time.perf_counter()
         try:
             args.directory.mkdir(parents=True, exist_ok=True)
-            write_model(path, SHAPES[name])
+            write_model(path, SHAPES[name], vocabulary)
         except OSError as error:
             sys.exit(f"{path}: {error.strerror}")
         print(

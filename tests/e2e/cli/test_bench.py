@@ -1,5 +1,6 @@
 """`idem bench`, and the scripts of bench/ on tiny shapes. Nothing here judges a speed."""
 
+import base64
 import importlib
 import json
 import re
@@ -9,7 +10,7 @@ import sys
 import gguf
 import numpy as np
 import pytest
-from conftest import BUILD, ROOT
+from conftest import BUILD, HAS_XGRAMMAR, ROOT
 
 PLAIN = ("--shape", "tiny-plain:f32", "--device", "cpu")
 IDEM = ("--idem", BUILD / "idem")
@@ -101,6 +102,31 @@ def test_load():
     assert (alone["requests"], many["requests"], many["verified"], many["different"]) == (2, 10, 2, 0)
     assert many["tokens_per_s"] / many["output_tokens_per_s"] == pytest.approx(74 / 4, rel=0.01)
     assert (beside["verified"], beside["different"]) == (1, 0) and beside["reply_tokens_per_s"] > 0
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not HAS_XGRAMMAR, reason="this build has no XGrammar")
+def test_load_under_a_schema(tmp_path):
+    """Only the given vocabulary can spell the second schema's reply in fewer tokens than are asked for."""
+    vocabulary, short = tmp_path / "words.tiktoken", tmp_path / "short.json"
+    vocabulary.write_bytes(base64.b64encode('"é words here"'.encode()) + b" 0\n")
+    short.write_text('{"const": "é words here"}', encoding="utf-8")
+    script("peers/random_gguf.py", "tiny", "--vocabulary", vocabulary, "--directory", tmp_path, packages=True)
+    work = [
+        *IDEM,
+        f"--serve=-m {tmp_path}/tiny.gguf --device cpu",
+        "--clients",
+        3,
+        "--input",
+        5,
+        "--output",
+        9,
+    ]
+    work += ["--body", '{"logit_bias": {"0": 100}}', "--verify", 1, "--schema"]
+    schemas = sorted(map(str, (ROOT / "bench/schemas").glob("*.json")))
+    runs = map(json.loads, script("load.py", *work, *schemas, packages=True).stdout.splitlines())
+    assert [run["body"].get("json_schema") for run in runs] == [None, *schemas]
+    assert "ended early" in script("load.py", *work, short, status=1, packages=True).stderr
 
 
 @pytest.mark.long

@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 import re
+import sys
 import threading
 
 import anthropic
@@ -428,6 +429,7 @@ def test_a_format_is_refused_for_a_reply_that_is_continued(server):
 
 
 @pytest.mark.long
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="LangChain needs Python 3.11")
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
 def test_langchain(server, method):
     from langchain_anthropic import ChatAnthropic
