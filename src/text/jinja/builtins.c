@@ -16,21 +16,28 @@ const struct builtin *builtin_need(struct run *run, const struct builtin *table,
     return builtin;
 }
 
+static const struct value *find_keyword(const struct call *call, const char *name) {
+    return call->keywords ? dict_find(call->run, call->keywords, value_own(name)) : NULL;
+}
+
+void builtin_check(const struct builtin *builtin, const struct call *call) {
+    size_t n_bound = 0;
+    for (size_t i = 0; i < MAX_PARAMETERS && builtin->parameters[i]; i++)
+        n_bound += i < call->n_args || find_keyword(call, builtin->parameters[i]);
+    if (n_bound < call->n_args + (call->keywords ? call->keywords->keys.size : 0))
+        RUN_REFUSE(call->run, "'%s' is not supported with these arguments", builtin->name);
+}
+
 struct value builtin_call(const struct builtin *builtin, struct call call) {
     call.variant = builtin->variant;
     if (builtin->takes_any) return builtin->function(&call);
+    builtin_check(builtin, &call);
     struct value bound[MAX_PARAMETERS] = {0};
-    size_t n_bound = 0;
     for (size_t i = 0; i < MAX_PARAMETERS && builtin->parameters[i]; i++) {
-        const struct value *given = i < call.n_args ? &call.args[i] : NULL;
-        if (!given && call.keywords)
-            given = dict_find(call.run, call.keywords, value_own(builtin->parameters[i]));
-        if (!given) continue;
-        bound[i] = *given;
-        n_bound++;
+        const struct value *given =
+            i < call.n_args ? &call.args[i] : find_keyword(&call, builtin->parameters[i]);
+        if (given) bound[i] = *given;
     }
-    if (n_bound < call.n_args + (call.keywords ? call.keywords->keys.size : 0))
-        RUN_REFUSE(call.run, "'%s' is not supported with these arguments", builtin->name);
     call.args = bound;
     return builtin->function(&call);
 }
@@ -74,7 +81,7 @@ static struct value make_range(const struct call *call) {
         list_append(run, &numbers, value_int(next));
         if (__builtin_add_overflow(next, step, &next)) break;
     }
-    return value_list(VALUE_VIEW, numbers);
+    return value_list(VALUE_RANGE, numbers);
 }
 
 static struct value raise_exception(const struct call *call) {

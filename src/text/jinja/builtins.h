@@ -29,6 +29,8 @@ extern const struct builtin JINJA_FILTERS[], JINJA_TESTS[], JINJA_METHODS[], JIN
 const struct builtin *builtin_find(const struct builtin *table, struct view name); /* or NULL */
 /* As builtin_find, but refuses a name that is not there, as in "the filter 'NAME' is not supported". */
 const struct builtin *builtin_need(struct run *run, const struct builtin *table, struct view name);
+/* Refuses arguments that match no parameter. It reads only their number and the keywords' names. */
+void builtin_check(const struct builtin *builtin, const struct call *call);
 struct value builtin_call(const struct builtin *builtin, struct call call);
 
 #endif

@@ -67,13 +67,14 @@ static struct value repeat(struct run *run, struct value sequence, int64_t count
     return repeated;
 }
 
+void refuse_formatting(struct run *run) { RUN_REFUSE(run, "formatting with '%%' is not supported"); }
+
 static struct value combine(struct run *run, enum operation operation, struct value a, struct value b) {
     if (value_is_number(a) && value_is_number(b)) return calculate(run, operation, a, b);
     if (operation == OP_ADD && is_sequence(a) && a.kind == b.kind) return join(run, a, b);
     if (operation == OP_MULTIPLY && is_sequence(a) && value_is_whole(b)) return repeat(run, a, b.integer);
     if (operation == OP_MULTIPLY && is_sequence(b) && value_is_whole(a)) return repeat(run, b, a.integer);
-    if (operation == OP_MODULO && a.kind == VALUE_TEXT)
-        RUN_REFUSE(run, "formatting with '%%' is not supported");
+    if (operation == OP_MODULO && a.kind == VALUE_TEXT) refuse_formatting(run);
     bool blames_b = value_is_number(a) || is_sequence(a);
     value_fail(run, operation == OP_ADD ? "add" : "calculate with", blames_b ? b : a);
 }
@@ -133,6 +134,8 @@ static struct value loop_attribute(struct value loop, struct view name) {
     if (is_named(name, "length")) return value_int(size);
     if (is_named(name, "revindex")) return value_int(size - index);
     if (is_named(name, "revindex0")) return value_int(size - index - 1);
+    if (is_named(name, "depth")) return value_int(1);
+    if (is_named(name, "depth0")) return value_int(0);
     if (is_named(name, "previtem") && index > 0) return loop.loop.items[index - 1];
     if (is_named(name, "nextitem") && index + 1 < size) return loop.loop.items[index + 1];
     return value_undefined(name);
@@ -162,7 +165,7 @@ struct value value_item(struct run *run, struct value owner, struct value key) {
         const struct value *found = dict_find(run, owner.dict, key);
         if (found) return *found;
     }
-    if ((is_sequence(owner) || owner.kind == VALUE_VIEW) && value_is_whole(key)) {
+    if ((is_sequence(owner) || owner.kind == VALUE_RANGE) && value_is_whole(key)) {
         int64_t size = (int64_t)value_length(run, owner);
         int64_t index = key.integer < 0 ? key.integer + size : key.integer;
         if (index >= 0 && index < size)
@@ -186,7 +189,7 @@ static int64_t clamp_bound(struct run *run, struct value bound, int64_t size, bo
 
 struct value value_slice(struct run *run, struct value owner, struct value start, struct value stop,
                          struct value step) {
-    if (!is_sequence(owner) && owner.kind != VALUE_VIEW) value_fail(run, "slice", owner);
+    if (!is_sequence(owner) && owner.kind != VALUE_RANGE) value_fail(run, "slice", owner);
     int64_t size = (int64_t)value_length(run, owner);
     int64_t stride = step.kind == VALUE_NONE ? 1 : value_as_int(run, step);
     if (stride == 0) RUN_WRONG(run, "a slice's step is zero");

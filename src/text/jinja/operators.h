@@ -28,5 +28,6 @@ struct value value_item(struct run *run, struct value owner, struct value key); 
 /* A bound that is left out is none. */
 struct value value_slice(struct run *run, struct value owner, struct value start, struct value stop,
                          struct value step);
+_Noreturn void refuse_formatting(struct run *run); /* of a string, with `%` */
 
 #endif

@@ -157,21 +157,57 @@ static struct node *parse_argument(struct parser *parser) {
     return keyword;
 }
 
+static bool is_string_constant(const struct node *node) {
+    return node && node->kind == NODE_CONSTANT && node->constant.kind == VALUE_TEXT;
+}
+
+/* `map` and its like take the name of another builtin. */
+static void check_named_builtin(struct parser *parser, const struct node *call) {
+    const char *name = call->builtin->name;
+    const struct node *argument = call->items;
+    if (argument && strstr(name, "attr")) argument = argument->next;
+    if (is_string_constant(argument))
+        builtin_need(parser->run, strcmp(name, "map") == 0 ? JINJA_FILTERS : JINJA_TESTS,
+                     argument->constant.text.view);
+}
+
+/* So that a template is refused when it opens, and not by the first conversation that reaches the call. */
+static void check_arguments(struct parser *parser, const struct node *call) {
+    struct run *run = parser->run;
+    struct dict keywords = {0};
+    struct call shape = {run, .keywords = &keywords};
+    for (const struct node *item = call->items; item; item = item->next) {
+        if (item->kind != NODE_KEYWORD)
+            shape.n_args++;
+        else if (item->constant.kind != VALUE_ABSENT)
+            dict_set(run, &keywords, item->constant, value_none());
+    }
+    builtin_check(call->builtin, &shape);
+}
+
 static struct node *parse_builtin(struct parser *parser, const struct builtin *table, struct view name,
                                   struct node *self) {
     struct node *node = parser_node(parser, NODE_BUILTIN, self, NULL);
     node->builtin = builtin_need(parser->run, table, name);
     if (parser_accept(parser, "(")) node->items = parse_items(parser, parse_argument, ")");
+    if (node->builtin->takes_any)
+        check_named_builtin(parser, node);
+    else
+        check_arguments(parser, node);
     return node;
 }
 
-struct node *parse_attribute(struct parser *parser, struct node *owner) {
+static void note_lookahead(struct parser *parser, struct view attribute) {
     static const char *const LOOKAHEADS[] = {"last", "length", "nextitem", "revindex", "revindex0", NULL};
+    parser->n_lookaheads += is_among(attribute, LOOKAHEADS);
+}
+
+struct node *parse_attribute(struct parser *parser, struct node *owner) {
     if (parser->lexer.next.kind == LEXEME_CONSTANT && !sees_string(parser))
         return parser_node(parser, NODE_ITEM, owner, parse_constant(parser));
     struct view name = parser_expect_name(parser);
     if (parser_sees(parser, "(")) return parse_builtin(parser, JINJA_METHODS, name, owner);
-    parser->n_lookaheads += is_among(name, LOOKAHEADS);
+    note_lookahead(parser, name);
     struct node *node = parser_node(parser, NODE_ATTRIBUTE, owner, NULL);
     node->constant = name_value(name);
     return node;
@@ -184,6 +220,7 @@ static struct node *parse_bound(struct parser *parser) {
 
 static struct node *parse_subscript(struct parser *parser, struct node *owner) {
     struct node *node = parser_node(parser, NODE_ITEM, owner, parse_bound(parser));
+    if (is_string_constant(node->right)) note_lookahead(parser, node->right->constant.text.view);
     if (parser_accept(parser, ":")) {
         node->kind = NODE_SLICE;
         node->items = node->right;
@@ -290,6 +327,7 @@ static struct node *parse_operations(struct parser *parser, enum precedence prec
     if (precedence == N_PRECEDENCES) return parse_filtered(parser);
     struct node *node = parse_operations(parser, precedence + 1), *compared = NULL;
     for (enum operation operation; accept_operator(parser, precedence, &operation);) {
+        if (operation == OP_MODULO && is_string_constant(node)) refuse_formatting(parser->run);
         struct node *right = parse_operations(parser, precedence + 1);
         struct node *step = parser_node(parser, NODE_OPERATION, compared ? compared : node, right);
         step->operation = operation;

@@ -132,7 +132,11 @@ static void append_repr(struct run *run, struct text *out, struct value value) {
     case VALUE_BOOL: text_append_own(run, out, value.integer ? "True" : "False"); break;
     case VALUE_INT:
     case VALUE_FLOAT: append_number(run, out, value); break;
-    case VALUE_TEXT: append_quoted(run, out, value.text); break;
+    case VALUE_TEXT:
+        if (value.is_markup) text_append_own(run, out, "Markup(");
+        append_quoted(run, out, value.text);
+        if (value.is_markup) text_append_own(run, out, ")");
+        break;
     case VALUE_LIST: append_items(run, out, "[", no_keys, value.list, "]"); break;
     case VALUE_TUPLE:
         append_items(run, out, "(", no_keys, value.list, value.list.size == 1 ? ",)" : ")");

@@ -228,12 +228,14 @@ static bool is_wanted(struct renderer *renderer, const struct node *loop, struct
     return wanted;
 }
 
-/* A loop's condition may read what its body sets, so an item is tested only when it is needed. */
+/* A loop's condition may read what its body sets, so an item is tested only when it is needed. Jinja runs
+ * the `else` unless a turn came to the end of the body. */
 static void execute_for(struct renderer *renderer, const struct node *node) {
     struct list all = value_items(renderer->run, evaluate(renderer, node->right));
     struct list wanted = node->condition ? (struct list){0} : all;
     size_t n_tested = wanted.size;
     enum flow flow = FLOW_ON;
+    bool has_whole_turn = false;
     for (size_t index = 0; flow != FLOW_BREAK; index++) {
         for (; n_tested < all.size && (node->looks_ahead || index == wanted.size); n_tested++)
             if (is_wanted(renderer, node, all.items[n_tested]))
@@ -244,9 +246,10 @@ static void execute_for(struct renderer *renderer, const struct node *node) {
         set_variable(renderer, renderer->template->loop_symbol,
                      (struct value){VALUE_LOOP, .loop = {wanted.items, wanted.size, index}});
         flow = execute(renderer, node->body);
+        has_whole_turn |= flow == FLOW_ON;
         close_scope(renderer, outer);
     }
-    if (wanted.size == 0) text_append(renderer->run, &renderer->out, capture(renderer, node->otherwise).text);
+    if (!has_whole_turn) text_append(renderer->run, &renderer->out, capture(renderer, node->otherwise).text);
 }
 
 static enum flow execute_one(struct renderer *renderer, const struct node *node) {

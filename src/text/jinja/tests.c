@@ -6,7 +6,7 @@
 
 /* Jinja's undefined can be looped over, and has a length. */
 enum {
-    SEQUENCES = KIND(UNDEFINED) | KIND(TEXT) | KIND(LIST) | KIND(TUPLE) | KIND(DICT),
+    SEQUENCES = KIND(UNDEFINED) | KIND(TEXT) | KIND(LIST) | KIND(TUPLE) | KIND(RANGE) | KIND(DICT),
     ITERABLES = SEQUENCES | KIND(VIEW) | KIND(GENERATOR) | KIND(LOOP)
 };
 

@@ -11,7 +11,8 @@ void value_fail(struct run *run, const char *action, struct value value) {
                                         [VALUE_TEXT] = "a string",
                                         [VALUE_LIST] = "a list",
                                         [VALUE_TUPLE] = "a tuple",
-                                        [VALUE_VIEW] = "a range or view",
+                                        [VALUE_RANGE] = "a range",
+                                        [VALUE_VIEW] = "a view of a mapping",
                                         [VALUE_GENERATOR] = "a generator",
                                         [VALUE_DICT] = "a mapping",
                                         [VALUE_NAMESPACE] = "a namespace",
@@ -38,6 +39,7 @@ struct text value_as_text(struct run *run, struct value value) {
 
 struct list_store {
     size_t n_used, capacity;
+    bool is_spent; /* the generator that was made with it has been read */
     struct value items[];
 };
 
@@ -58,8 +60,16 @@ void list_append(struct run *run, struct list *list, struct value item) {
     list->size++;
 }
 
+/* In Jinja a second reader gets only what the first has left. */
+static void spend_generator(struct run *run, struct list items) {
+    if (items.size == 0) return;
+    if (items.store->is_spent) RUN_REFUSE(run, "reading a generator twice is not supported");
+    items.store->is_spent = true;
+}
+
 struct list value_items(struct run *run, struct value value) {
     struct list items = {0};
+    if (value.kind == VALUE_GENERATOR) spend_generator(run, value.list);
     if (value_has_list(value)) return value.list;
     if (value.kind == VALUE_DICT) return value.dict->keys;
     if (value.kind == VALUE_UNDEFINED) return items;
@@ -171,6 +181,7 @@ bool value_is_true(struct value value) {
     case VALUE_TEXT: return value.text.view.size > 0;
     case VALUE_LIST:
     case VALUE_TUPLE:
+    case VALUE_RANGE:
     case VALUE_VIEW: return value.list.size > 0;
     case VALUE_DICT: return value.dict->keys.size > 0;
     default: return true;

@@ -14,7 +14,8 @@ enum value_kind {
     VALUE_TEXT,
     VALUE_LIST,
     VALUE_TUPLE,
-    VALUE_VIEW,      /* a range, or a dict's items, keys or values */
+    VALUE_RANGE,
+    VALUE_VIEW,      /* a dict's items, keys or values */
     VALUE_GENERATOR, /* what `map` and its like give: it has no length, and is true even if empty */
     VALUE_DICT,
     VALUE_NAMESPACE,

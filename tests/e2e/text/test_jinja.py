@@ -34,7 +34,8 @@ s.replace(',', ';'), s|replace('', '|'), ''.replace('', 'x'), s|replace(',', 1, 
 s.startswith(('x', '\x1f')), s.endswith(''), 'ab'.removeprefix('a'), 'ab'.removesuffix('a'), s|reverse
 s|tojson, s|tojson(ensure_ascii=true), n|tojson, d|tojson(indent=2), {1: 2, none: 3}|tojson, (1, 2)|tojson
 d|tojson(sort_keys=true, separators=(',', ':')), d|tojson(indent='\t'), d|tojson(indent=0), d|string
-('<' + s|safe + '>') ~ '', (s|e) ~ '', s|safe ~ '<'
+('<' + s|safe + '>') ~ '', (s|e) ~ '', s|safe ~ '<', ['<'|e]
+range(3) is sequence, range(3)[-1], d.keys() is sequence, d.keys()[0] is defined
 u|default('x'), none|default('x'), ''|d('x', true), u|default, u|length, u|list, u|items|list, d.get('no', 1)
 '12'|int, ' 1.9 '|int, 'x'|int, 'x'|int(7), 2.7|int, '1e2'|float, none|float, true|int
 s|first, n|last, []|first
@@ -53,6 +54,9 @@ TEMPLATES = [
     "{% for k, (a, b) in [(1, 'xy')] %}{{ k, a, b }}{% endfor %}{% for i in [] %}{% else %}none{% endfor %}",
     "{% for i in range(9) if i % 2 %}{{ loop.index0, loop.length }}"
     "{% if i > 4 %}{% break %}{% endif %}{% endfor %}",
+    "{% for i in range(9) if i % 2 %}{{ loop['last'], loop.depth, loop.depth0 }}{% endfor %}",
+    "{% for i in 'ab' %}{% break %}{% else %}x{% endfor %}"
+    "{% for i in 'ab' %}{% if loop.last %}{% continue %}{% endif %}{% else %}y{% endfor %}",
     "{% set z = namespace(go=true) %}{% for i in n if z.go %}{{ i }}{% set z.go = i > 0 %}{% endfor %}",
     "{% for i in 'ab' %}{% for j in 'cd' %}{% if loop.first %}{% continue %}{% endif %}{{ j }}{% endfor %}"
     "{{ loop.index }}{% endfor %}",
@@ -142,8 +146,15 @@ def test_what_fails_in_jinja2_fails(render, expression):
         ("{% break %}", "the tag 'break'"),
         ("{% for i in n recursive %}{% endfor %}", "'recursive'"),
         ("{{ 2 ** 3 }}", "'**'"),
-        ("{{ '%s' % 1 }}", "formatting with '%'"),
-        ("{{ 'a'|trim(side=1) }}", "'trim' is not supported with these arguments"),
+        ("{{ s % 1 }}", "formatting with '%'"),
+        ("{{ 'a'|trim(**{'side': 1}) }}", "'trim' is not supported with these arguments"),
+        ("{% set g = n|select %}{{ g|list, g|list }}", "reading a generator twice"),
+        # These are seen when the template opens, though no conversation reaches them.
+        ("{{ '%s' % 1 if false }}", "formatting with '%'"),
+        ("{{ s|trim(side=1) if false }}", "'trim' is not supported with these arguments"),
+        ("{{ s.startswith('a', 1) if false }}", "'startswith' is not supported with these arguments"),
+        ("{{ n|map('title') if false }}", "the filter 'title'"),
+        ("{{ rows|rejectattr('k', 'lower') if false }}", "the test 'lower'"),
         ("{% if 1 %}", "it ends where 'endif' should follow"),
         ("{% endfor %}", "'endfor' has no block"),
         ("{{ 'a }}", "a string is not closed"),
