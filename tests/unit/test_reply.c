@@ -92,9 +92,11 @@ static const struct example SLIPS[] = {
     {OPEN ARG("s", "ls"), .parts = LS_READ, .ended_by = TURN},
     {"a\n<function=f>\n" ARG("s", "ls") CLOSE, .parts = "[a]" LS_READ},
     {"<tool_call>\n<function=f\n<parameter=s\nls\n</parameter\n" CLOSE, .parts = LS_READ},
+    {OPEN ARG("s", "ls") "</function>\n" ARG("s", "pwd"), .parts = LS_READ "[\n" ARG("s", "pwd") "]"},
     /* Doubled. */
     {OPEN ARG("s", "ls") "</function>\n" CLOSE "\n</tool_call>", .parts = LS_READ},
     {OPEN ARG("s", "ls") "</parameter>\n" CLOSE, .parts = LS_READ},
+    {OPEN "<parameter=s>\n" ARG("s", "ls") CLOSE, .parts = LS_READ},
     {"<tool_call>\n<tool_call>\n<function=f>\n<function=f>\n" ARG("s", "ls") CLOSE, .parts = LS_READ},
     {OPEN "<parameter=s>\nls\n" CLOSE OPEN ARG("s", "ls") "</parameter>\n" CLOSE, .parts = LS_READ LS_READ},
     {"<think>\na</think>\n</think>\n\nb", "think[a][b]", .in_reasoning = true},
@@ -110,6 +112,8 @@ static const struct example SLIPS[] = {
     {LS, .parts = LS_READ, .in_json = true},
     {OPEN ARG("s", "ls") "x" ARG("i", "1") CLOSE, .parts = "f[{\"s\": \"ls\"[\nx" ARG("i", "1") CLOSE "]"},
     /* What may be half a call is never complete. */
+    {OPEN "<parameter=s>\nls\n" CLOSE OPEN "<parameter=s>\np", .parts = LS_READ "f[{\"s\": \"p",
+     .ended_by = LIMIT},
     {OPEN "<parameter=s>\nls", .parts = "f[{\"s\": \"ls", .ended_by = TURN},
     {OPEN ARG("s", "ls"), .parts = "f[{\"s\": \"ls\"", .ended_by = LIMIT},
     {OPEN ARG("s", "ls") "<parameter=i", .parts = "f[{\"s\": \"ls\"", .ended_by = TURN},
@@ -124,6 +128,7 @@ static const struct example SLIPS[] = {
      .parts = "[a <function=f></function>\n<function=h></function>]"},
     {CALL("example_function_name", ""), .parts = "[" CALL("example_function_name", "") "]"},
     {CALL("f", ARG("s", "a\n" LS "\nb")), .parts = "f[{\"s\": \"a\\n" LS_ESCAPED "\\nb\"}]"},
+    {CALL("f", ARG("s", "a\n" LS LS)), .parts = "f[{\"s\": \"a\\n" LS_ESCAPED LS_ESCAPED "\"}]"},
     {CALL("f", ARG("s", "<s>a</s>") ARG("i", "1")), .parts = "f[{\"s\": \"<s>a</s>\", \"i\": 1}]"},
     {"```\na\n```\n```b``` `c\n" LS, .parts = "[```\na\n```\n```b``` `c]" LS_READ},
     /* Reasoning that is never closed. */
@@ -236,6 +241,69 @@ static void slips_with_any_one_cut_and_all_at_once(void **state) {
     }
 }
 
+static const char *const TWO_CALLS[] = {"<tool_call>",
+                                        "<function=f>",
+                                        "<parameter=s>",
+                                        "ls",
+                                        "</parameter>",
+                                        "<parameter=i>",
+                                        "1",
+                                        "</parameter>",
+                                        "</function>",
+                                        "</tool_call>",
+                                        "<tool_call>",
+                                        "<function=f>",
+                                        "<parameter=s>",
+                                        "pwd",
+                                        "</parameter>",
+                                        "<parameter=i>",
+                                        "2",
+                                        "</parameter>",
+                                        "</function>",
+                                        "</tool_call>"};
+
+static bool holds(const idem_part *part, const char *one, const char *other) {
+    return strstr(part->text, one) || strstr(part->text, other);
+}
+
+/* Each line comes as many times as is given. Only a name or a key that is missing leaves a doubt. */
+static void check_two_calls(const int *n_times) {
+    idem_reply *reply = open_for(&EXAMPLES[0]);
+    bool lacks_name = false;
+    for (size_t i = 0; i < COUNT_OF(TWO_CALLS); i++) {
+        lacks_name |= n_times[i] == 0 && strchr(TWO_CALLS[i], '=');
+        for (int j = 0; j < n_times[i]; j++) {
+            assert_int_equal(idem_reply_push(reply, TWO_CALLS[i], strlen(TWO_CALLS[i]), NULL), IDEM_OK);
+            assert_int_equal(idem_reply_push(reply, "\n", 1, NULL), IDEM_OK);
+        }
+    }
+    assert_int_equal(idem_reply_finish(reply, false, NULL), IDEM_OK);
+    const idem_part *part;
+    for (size_t i = 0; (part = idem_reply_part(reply, i)); i++)
+        assert_false(part->kind == IDEM_PART_CALL && holds(part, "ls", "1") && holds(part, "pwd", "2"));
+    struct buffer told = {0};
+    describe(reply, &told);
+    if (!lacks_name)
+        assert_string_equal(told.data, "f[{\"s\": \"ls\", \"i\": 1}]f[{\"s\": \"pwd\", \"i\": 2}]");
+    buffer_free(&told);
+    idem_reply_close(reply);
+}
+
+static void any_two_tags_missing_or_doubled(void **state) {
+    (void)state;
+    enum { N_LINES = COUNT_OF(TWO_CALLS) };
+    for (int first = 0; first < 2 * N_LINES; first++) {
+        for (int second = first; second < 2 * N_LINES; second++) {
+            if (TWO_CALLS[first / 2][0] != '<' || TWO_CALLS[second / 2][0] != '<') continue;
+            int n_times[N_LINES];
+            for (int i = 0; i < N_LINES; i++) n_times[i] = 1;
+            n_times[first / 2] = first % 2 * 2;
+            n_times[second / 2] = second % 2 * 2;
+            check_two_calls(n_times);
+        }
+    }
+}
+
 static void a_string_is_told_while_it_is_written(void **state) {
     (void)state;
     static const char TEXT[] = "<tool_call><function=f>" ARG("i", "1") "<parameter=s>\nab\n";
@@ -289,6 +357,7 @@ int main(void) {
                                        cmocka_unit_test(every_split_of_every_window),
                                        cmocka_unit_test(a_string_is_told_while_it_is_written),
                                        cmocka_unit_test(slips_with_any_one_cut_and_all_at_once),
+                                       cmocka_unit_test(any_two_tags_missing_or_doubled),
                                        cmocka_unit_test(names_end_at_their_limit),
                                        cmocka_unit_test(long_runs_of_what_is_held_back)};
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -79,6 +79,14 @@ static void break_off(idem_reply *reply) {
         close_call(reply);
 }
 
+static bool is_given(const idem_reply *reply, struct view name) {
+    char key[IDEM_MAX_NAME + 1];
+    keep_name(key, name);
+    return json_object_get(reply->given, key) != NULL;
+}
+
+/* After a </function>, a new argument shows that it stood for </parameter>. One that the call already has is
+ * part of another call. */
 bool call_read_between(idem_reply *reply) {
     const struct scanner scanner = reply_scanner(reply);
     struct tag tag = scan_next_tag(&scanner, 0);
@@ -90,11 +98,11 @@ bool call_read_between(idem_reply *reply) {
         reply_take(reply, tag.end);
         open_value(reply, tag.name);
     } else if (is_closing_tag(tag)) {
-        enum tag_kind next = tag.kind == TAG_FUNCTION_END ? scan_next_tag(&scanner, tag.end).kind : TAG_NONE;
-        if (next == TAG_WAIT) return false;
+        struct tag next = tag.kind == TAG_FUNCTION_END ? scan_next_tag(&scanner, tag.end) : tag;
+        if (next.kind == TAG_WAIT) return false;
+        bool goes_on = next.kind == TAG_PARAMETER && !is_given(reply, next.name);
         reply_take(reply, tag.end);
-        if (tag.kind == TAG_CALL_END || (tag.kind == TAG_FUNCTION_END && next != TAG_PARAMETER))
-            close_call(reply);
+        if (tag.kind == TAG_CALL_END || (tag.kind == TAG_FUNCTION_END && !goes_on)) close_call(reply);
     } else {
         enum match opens = scan_opening(&scanner, tag.start, true).match;
         if (opens == MATCH_WAIT || (opens == MATCH_NO && !reply->ended)) return false;
@@ -108,9 +116,15 @@ bool call_read_between(idem_reply *reply) {
 
 /* ---- A value in XML, which has no escapes ---- */
 
+/* Drops a repeat of the value's opening tag, or else the newline after that. */
 bool call_read_value_start(idem_reply *reply) {
-    reply_take(reply, reply->rest.data[0] == '\n');
-    reply->state = IN_VALUE;
+    const struct scanner scanner = reply_scanner(reply);
+    bool has_newline = reply->rest.data[0] == '\n';
+    struct tag tag = scan_tag(&scanner, has_newline);
+    if (tag.kind == TAG_WAIT) return false;
+    bool is_repeat = tag.kind == TAG_PARAMETER && view_equal(tag.name, view_of(reply->key));
+    reply_take(reply, is_repeat ? tag.end : has_newline);
+    if (!is_repeat) reply->state = IN_VALUE;
     return true;
 }
 
@@ -155,45 +169,56 @@ static enum match may_close_value(const idem_reply *reply, struct tag tag, bool 
     case TAG_FUNCTION_END: return scan_sequel(&scanner, tag.end);
     case TAG_PARAMETER:
         keep_name(key, tag.name);
-        return !json_object_get(reply->given, key) && schema_declares(own_schema(reply), key) ? MATCH_YES
-                                                                                              : MATCH_NO;
+        return !is_given(reply, tag.name) && schema_declares(own_schema(reply), key) ? MATCH_YES : MATCH_NO;
     default: return scan_opening(&scanner, tag.start, starts_line).match;
     }
 }
 
-/* Looks for a </parameter> that closes this value, passing over those of arguments that open on the way. If
- * there is one, all before it is the value's text, such as an example of a call. */
-static enum match find_value_end(idem_reply *reply) {
-    enum { MAX_SEARCHES_TO_END = 64 }; /* each may read all that is left */
+/* Does this tag close the value? A </parameter> of an argument that opened on the way is passed over. */
+static enum match pass_parameter_end(idem_reply *reply, struct tag tag) {
     const struct scanner scanner = reply_scanner(reply);
     struct lookahead *ahead = &reply->lookahead;
-    if (reply->n_searches_to_end == MAX_SEARCHES_TO_END) return MATCH_NO;
+    struct tag next = scan_next_tag(&scanner, tag.end);
+    if (next.kind == TAG_WAIT) return MATCH_WAIT;
+    if (ahead->at > 0 && ahead->at == ahead->repeat_at) return MATCH_NO;
+    if (ahead->n_open == 0)
+        return closes_value(&scanner, tag, ahead->at > 0 && reply->rest.data[ahead->at - 1] == '\n');
+    ahead->n_open--;
+    ahead->repeat_at = next.start;
+    return MATCH_NO;
+}
+
+/* Does the value's own call end at this tag, and another start? One that opened on the way is passed over. */
+static enum match pass_function_end(idem_reply *reply, struct tag tag) {
+    const struct scanner scanner = reply_scanner(reply);
+    if (reply->lookahead.n_calls == 0) return scan_next_call(&scanner, tag.end);
+    reply->lookahead.n_calls--;
+    return MATCH_NO;
+}
+
+/* Looks for a </parameter> that closes this value, as far as the next call. If there is one, all before it is
+ * the value's text, such as an example of a call. */
+static enum match find_value_end(idem_reply *reply) {
+    const struct scanner scanner = reply_scanner(reply);
+    struct lookahead *ahead = &reply->lookahead;
     for (; ahead->at < reply->rest.size; ahead->at++) {
         struct tag tag = scan_tag(&scanner, ahead->at);
         if (tag.kind == TAG_WAIT) return MATCH_WAIT;
         ahead->n_open += tag.kind == TAG_PARAMETER;
-        if (tag.kind != TAG_PARAMETER_END) continue;
-        struct tag next = scan_next_tag(&scanner, tag.end);
-        if (next.kind == TAG_WAIT) return MATCH_WAIT;
-        bool is_repeat = ahead->at > 0 && ahead->at == ahead->repeat_at;
-        if (!is_repeat && ahead->n_open == 0) {
-            enum match closes =
-                closes_value(&scanner, tag, ahead->at > 0 && reply->rest.data[ahead->at - 1] == '\n');
-            if (closes != MATCH_NO) return closes;
-        }
-        if (!is_repeat && ahead->n_open) {
-            ahead->n_open--;
-            ahead->repeat_at = next.start;
-        }
+        ahead->n_calls += tag.kind == TAG_FUNCTION;
+        enum match closes = tag.kind == TAG_PARAMETER_END ? pass_parameter_end(reply, tag) : MATCH_NO;
+        if (closes != MATCH_NO) return closes;
+        enum match leaves = tag.kind == TAG_FUNCTION_END ? pass_function_end(reply, tag) : MATCH_NO;
+        if (leaves != MATCH_NO) return leaves == MATCH_YES ? MATCH_NO : MATCH_WAIT;
     }
-    if (!reply->ended) return MATCH_WAIT;
-    reply->n_searches_to_end++;
-    return MATCH_NO;
+    return reply->ended ? MATCH_NO : MATCH_WAIT;
 }
 
 static bool settle_doubt(idem_reply *reply) {
-    enum match found = find_value_end(reply);
+    enum { MAX_FAILED_SEARCHES = 64 }; /* each may read all that is left */
+    enum match found = reply->n_failed_searches < MAX_FAILED_SEARCHES ? find_value_end(reply) : MATCH_NO;
     if (found == MATCH_WAIT) return false;
+    reply->n_failed_searches += found == MATCH_NO;
     size_t end = reply->lookahead.at;
     reply->lookahead = (struct lookahead){0};
     if (found == MATCH_YES)

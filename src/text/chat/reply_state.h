@@ -36,10 +36,11 @@ struct idem_reply {
     struct lookahead {
         size_t at;         /* in `rest`: how far the search has come */
         size_t n_open;     /* arguments that opened on the way */
+        size_t n_calls;    /* that opened on the way, and are still open */
         size_t repeat_at;  /* where a </parameter> would only repeat the one before it */
         bool ends_in_call; /* the last tag that was seen closes a call, and ends the reply */
     } lookahead;
-    int n_searches_to_end;
+    int n_failed_searches;
 
     /* The call that is being read. */
     char key[IDEM_MAX_NAME + 1];

@@ -143,3 +143,11 @@ enum match scan_sequel(const struct scanner *scanner, size_t at) {
     default: return scan_opening(scanner, tag.start, true).match;
     }
 }
+
+enum match scan_next_call(const struct scanner *scanner, size_t at) {
+    struct tag tag = scan_next_tag(scanner, at);
+    if (tag.kind == TAG_CALL_END) tag = skip_repeats(scanner, tag);
+    if (tag.kind == TAG_CALL) tag = skip_repeats(scanner, tag);
+    if (tag.kind == TAG_WAIT) return MATCH_WAIT;
+    return tag.kind == TAG_FUNCTION && is_defined(scanner, tag.name) ? MATCH_YES : MATCH_NO;
+}

@@ -59,5 +59,7 @@ struct opening {
 struct opening scan_opening(const struct scanner *scanner, size_t at, bool may_be_bare);
 /* Does a call go on properly after an argument that ends here? */
 enum match scan_sequel(const struct scanner *scanner, size_t at);
+/* After a </function> that ends here, do only the tags between two calls lead to a defined tool's name? */
+enum match scan_next_call(const struct scanner *scanner, size_t at);
 
 #endif
