@@ -24,5 +24,8 @@ target_link_libraries(decode_blocks PRIVATE idem_static)
 add_executable(example_score ../examples/score.c)
 target_link_libraries(example_score PRIVATE idem_shared)
 
+add_executable(example_chat ../examples/chat.c)
+target_link_libraries(example_chat PRIVATE idem_shared)
+
 add_subdirectory(emulator)
 add_subdirectory(fuzz)
