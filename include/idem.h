@@ -188,9 +188,9 @@ typedef struct {
      */
     bool continue_final_message;
     bool late_system_messages; /* render them where they stand, though the template refuses or drops them */
-    /* Take any history, as the server does. Late system messages are rendered, and so are calls and results
-     * that the template would drop. If it wants a user's query first and has none, it gets an empty one. An
-     * effort that it refuses becomes the nearest that it takes. */
+    /* Take any history, as the server does. Late system messages are rendered, and so are calls, results and
+     * answers that the template would drop or cut. If it wants a user's query first and has none, it gets an
+     * empty one. An effort that it refuses becomes the nearest that it takes. */
     bool lenient;
 } idem_chat_options;
 

@@ -58,6 +58,8 @@ static idem_status take_turn(const struct speaker *speaker, struct conversation 
     idem_status status =
         reply_to_messages(speaker, conversation->messages, conversation->n_messages, &reply, err);
     sigaction(SIGINT, &before, NULL);
+    /* Given no reasoning, a template would look for it in the answer, and drop all before a </think>. */
+    buffer_append_text(&reply.reasoning, "");
     if (status == IDEM_OK)
         return add_message(conversation, "assistant", reply.answer.data, reply.reasoning.data, err);
     buffer_free(&reply.answer);

@@ -5,13 +5,17 @@
 /* Claude Code starts its system prompt with this and a value that changes with every request. */
 #define BILLING_STAMP "x-anthropic-billing-header:"
 
-void append_without_nul(struct buffer *out, struct view text) {
-    for (const char *nul; (nul = memchr(text.data, '\0', text.size));) {
-        buffer_append(out, text.data, (size_t)(nul - text.data));
-        buffer_append_text(out, "\xEF\xBF\xBD");
-        text = view_slice(text, (size_t)(nul - text.data) + 1, text.size);
+static void append_replacing(struct buffer *out, struct view text, char byte, const char *replacement) {
+    for (const char *found; (found = memchr(text.data, byte, text.size));) {
+        buffer_append(out, text.data, (size_t)(found - text.data));
+        buffer_append_text(out, replacement);
+        text = view_slice(text, (size_t)(found - text.data) + 1, text.size);
     }
     buffer_append(out, text.data, text.size);
+}
+
+void append_without_nul(struct buffer *out, struct view text) {
+    append_replacing(out, text, '\0', "\xEF\xBF\xBD");
 }
 
 static void append_value(const struct conversation *conversation, struct buffer *out, json_t *value) {
@@ -107,6 +111,15 @@ static json_t *readable_copy(json_t *value) {
     return failed ? NULL : copy;
 }
 
+/* A reply may hold tags, but what a hosted tool put in it must not. JSON has another spelling for them. */
+static void append_without_tags(const struct conversation *conversation, struct buffer *out, json_t *value) {
+    struct buffer json = {0};
+    append_value(conversation, &json, value);
+    if (json.size) append_replacing(out, (struct view){json.data, json.size}, '<', "\\u003c");
+    out->failed |= json.failed;
+    buffer_free(&json);
+}
+
 /* On a line of its own. */
 static void add_other_part(struct conversation *conversation, const struct fields *part) {
     if (medium_of(part) && conversation->unreadable.status == IDEM_OK)
@@ -115,7 +128,10 @@ static void add_other_part(struct conversation *conversation, const struct field
     if (!conversation->gap) conversation->gap = "\n";
     struct buffer *content = open_content(conversation);
     json_t *readable = readable_copy(part->object);
-    if (readable) append_value(conversation, content, readable);
+    if (readable && conversation_ends_with(conversation, ROLE_ASSISTANT))
+        append_without_tags(conversation, content, readable);
+    else if (readable)
+        append_value(conversation, content, readable);
     content->failed |= !readable;
     json_decref(readable);
     conversation->gap = "\n";

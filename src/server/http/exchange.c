@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "server/http/body.h"
 #include "server/http/connections.h"
+#include "server/http/history_body.h"
 #include "server/http/stored_state.h"
 #include "server/limits.h"
 
@@ -149,6 +150,8 @@ static idem_status read_body(struct exchange_state *state, idem_error *err) {
     TRY(exchange_reserve(&state->exchange, BUDGET_BYTES, cost, err));
     idem_status status =
         body_parse("the body", text, n_bytes, &state->exchange.body, &state->exchange.spellings, err);
+    if (status == IDEM_ERR_ARGUMENT)
+        status = history_body_read(&state->exchange, (struct view){text, n_bytes}, err);
     evbuffer_drain(state->raw_body, n_bytes);
     return status;
 }

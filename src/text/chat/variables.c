@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/json/exact.h"
+#include "text/chat/markdown.h"
 #include "text/jinja/print.h"
 
 static void set(struct run *run, struct value owner, const char *key, struct value value) {
@@ -132,6 +133,32 @@ static struct text disguise(const struct writer *writer, struct text content) {
     return disguised;
 }
 
+/* Is this what comes before the </think> of reasoning that a client keeps in a message's content? */
+static bool is_inline_reasoning(struct run *run, struct text start) {
+    struct markdown markdown = {0};
+    markdown_read(&markdown, start.view);
+    return view_starts_with(text_strip(run, start, SIDE_START, NULL).view, view_of(IDEM_REASONING_START)) ||
+           (markdown_starts_line(&markdown) && !markdown_shows_example(&markdown));
+}
+
+/* Qwen's templates up to 3.6 take all before any </think> for reasoning, and drop it. So one that an answer
+ * only mentions gets a hidden byte in it, and the template does not find it. */
+static struct text hide_mentions(struct run *run, struct text content, bool may_have_reasoning) {
+    const struct view tag = view_of(IDEM_REASONING_END);
+    size_t first = text_find(run, content, 0, tag);
+    if (first == SIZE_MAX) return content;
+    bool is_kept = may_have_reasoning && is_inline_reasoning(run, text_slice(content, 0, first));
+    struct text hidden = text_of("");
+    size_t n_copied = 0;
+    for (size_t at = first + is_kept; (at = text_find(run, content, at, tag)) != SIZE_MAX; at++) {
+        text_append(run, &hidden, text_slice(content, n_copied, at + 1));
+        text_append_marked(run, &hidden, view_of("_"), MARK_HIDDEN);
+        n_copied = at + 1;
+    }
+    text_append(run, &hidden, text_rest(content, n_copied));
+    return hidden;
+}
+
 static struct value content_value(const struct writer *writer, struct text content) {
     if (!writer->chat->template->wants_parts) return value_text(content);
     struct value part = value_new_dict(writer->run);
@@ -167,7 +194,10 @@ static void add_message(struct writer *writer, size_t index) {
         text_append_marked(run, writer->attempt.continues_reasoning ? &reasoning : &content, view_of("."),
                            MARK_CUT);
     if (is_disguised) content = disguise(writer, content);
-    if (has_role(given, "assistant")) add_calls(writer, index, message, &content);
+    if (has_role(given, "assistant")) {
+        add_calls(writer, index, message, &content);
+        if (options->lenient) content = hide_mentions(run, content, !given->reasoning);
+    }
     if (is_result) tie_result(writer, message);
     set(run, message, "content", content_value(writer, content));
     if (given->reasoning) {

@@ -21,7 +21,7 @@ static inline bool has_role(const idem_message *message, const char *role) {
  * that the template is given, but that is not for the prompt. */
 enum {
     MARK_DISGUISE = IDEM_TAGS_NONE + 1, /* before a system message that is passed as a user's */
-    MARK_HIDDEN,                        /* after it */
+    MARK_HIDDEN,                        /* after it, and in a tag that the template must not find */
     MARK_CUT                            /* at the end of the text that the reply continues */
 };
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import subprocess
 
 import conversations
 import pytest
@@ -176,9 +177,26 @@ def test_a_lenient_chat_loses_nothing_that_the_template_would_drop(api, use):
     )
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_6"])
+def test_a_lenient_chat_keeps_an_answer_that_mentions_the_end_of_reasoning(api, use, name):
+    use(name)
+    mentions = ["It ends at </think>, or `</think>`.", "So:\n```\n</think>\n```"]
+    for start in ["", "<think>R</think>", "R\n</think>\n\n"]:
+        for answer in mentions:
+            messages = [*QUERY, ("assistant", start + answer), *QUERY]
+            text, _ = api.render(messages, prompt=False, lenient=True)
+            assert text == turn("user", "Q") + turn("assistant", answer) + turn("user", "Q")
+            assert api.encode(messages, prompt=False, lenient=True) == api.tokenize(text)
+
+
 def test_a_lenient_chat_bends_to_the_template(api, use):
     use("qwen3_8")
     for given, taken in [("minimal", "low"), ("high", "xhigh"), ("max", "xhigh")]:
         assert api.render(QUERY, effort=given, lenient=True) == api.render(QUERY, effort=taken)
     use("{{ raise_exception('no') if enable_thinking is false }}{{ reasoning_effort }}<think>\n")
     assert api.render(QUERY, False, effort="high", lenient=True) == ("high<think>\n\n</think>\n\n", False)
+
+
+def test_the_library_example_chats(tmp_path):
+    scripted.write_model(tmp_path, ["Grüß Gott!"])
+    assert subprocess.check_output([BUILD / "tests/example_chat", tmp_path, "Q"]).decode() == "Grüß Gott!\n"
