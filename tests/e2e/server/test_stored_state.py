@@ -81,6 +81,7 @@ def test_a_thread_is_refused_with_the_code_on_which_clients_resend(server):
         (RESPONSES, {"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
         (RESPONSES, {"input": [{"id": "msg_1"}]}, "'input[0]."),
         (MESSAGES, {"container": "container_1"}, "'container'"),
+        (MESSAGES, {"resumption": {"type": "enabled"}}, "'resumption'"),  # it changes a reply that is cut off
     ],
 )
 def test_other_things_that_a_provider_stores_are_refused_too(server, path, fields, words):
@@ -90,6 +91,6 @@ def test_other_things_that_a_provider_stores_are_refused_too(server, path, field
 @pytest.mark.parametrize("path", PATHS)
 def test_asking_to_store_changes_nothing(server, path):
     body = protocols.request(path, [("user", "a")])
-    fields = {"thread": {"type": "create"}, "resumption": {"type": "enabled", "token": None}}
+    fields = {"thread": {"type": "create"}, "resumption": {"type": "disabled"}}
     fields |= {"store": True, "previous_response_id": None}
     assert server.call(f"{path}/render", body | fields) == server.call(f"{path}/render", body)
