@@ -12,25 +12,27 @@ import time
 from pathlib import Path
 
 import pytest
+from conftest import HAS_XGRAMMAR
 from protocols import CHAT
 from serving import PATIENCE, encode_request, join_chunks, parse_events, serve
 
 COMPLETIONS = "/v1/completions"
-MODEL = ("--shape", "tiny-moe:f32", "--context", 768, "--sequences", 8, "--chunk", 96)  # the quickest hybrid
+MODEL = ("--shape", "tiny-moe:q8_0", "--context", 768, "--sequences", 8, "--chunk", 96)  # a quick hybrid
 KEYS = ["first", "second"]
 N_CLIENTS = 5  # few enough that all could run at once if no batch took more than one sequence
 BATCH_TOKENS = 40  # a request that waited for one job of a batch would wait up to this many passes
 FEW_PASSES = 12
 SHARES = {
     "short": 450,
-    "plain": 400,
+    "plain": 360,
     "cancel": 50,
     "chat": 30,
     "refused": 43,
     "slow": 20,
+    "embedding": 20,
     "rerank": 4,
     "batch": 3,
-}
+} | ({"format": 20} if HAS_XGRAMMAR else {})
 
 
 def make_request(kind, rng, stems):
@@ -54,6 +56,10 @@ def make_request(kind, rng, stems):
         body |= {"prompt": [stems[0], stems[1], body["prompt"]], "n": 4, "max_tokens": BATCH_TOKENS}
     elif kind == "refused":
         body |= {"prompt": [body["prompt"], [0] * 800]}
+    elif kind == "format":
+        body |= {"guided_regex": f"[{word}]+z", "max_tokens": 3}
+    elif kind == "embedding":
+        return "/v1/embeddings", {"input": body["prompt"], "dimensions": 8}
     elif kind == "chat":
         return CHAT, {"messages": [{"role": "user", "content": word}], "max_tokens": 2, "seed": body["seed"]}
     else:
@@ -66,7 +72,7 @@ def essence(data, streamed=False):
     if streamed:
         return join_chunks(parse_events(data))
     reply = json.loads(data)
-    return reply.get("choices") or reply.get("results") or reply["error"]
+    return reply.get("choices") or reply.get("results") or reply.get("data") or reply["error"]
 
 
 def make_cases(n_each):
