@@ -6,6 +6,7 @@
 
 enum {
     MAX_CONNECTIONS = 1024,
+    MAX_API_KEYS = 256,
     MAX_HEADER_BYTES = 64 << 10,
     MAX_BODY_BYTES = 32 << 20,
     MAX_UPLOAD_BYTES = 256 << 20, /* of all the requests that are still arriving */

@@ -92,9 +92,10 @@ static int dispatch(struct server *server, struct connection *connection, struct
     if (origins_is_preflight(request))
         return origins_answer_preflight(&server->origins, request, err) == IDEM_OK ? HTTP_NOCONTENT
                                                                                    : STATUS_FORBIDDEN;
-    const char *tenant = route && route->is_public
-                             ? ""
-                             : keys_find_tenant(&server->keys, evhttp_request_get_input_headers(request));
+    const struct tenant *tenant =
+        route && route->is_public
+            ? &ANONYMOUS_TENANT
+            : keys_find_tenant(&server->keys, evhttp_request_get_input_headers(request));
     if (!tenant)
         return REFUSE(err, STATUS_NO_KEY, "the API key is missing or wrong; send Authorization: Bearer KEY");
     if (!route)

@@ -6,7 +6,6 @@
 #include <time.h>
 
 #include "server/api/decisions/decider.h"
-#include "server/limits.h"
 
 struct hashing {
     struct service *service;
@@ -55,7 +54,8 @@ idem_status service_open(struct service *service, const idem_model *model, const
                     [BUDGET_BYTES] = {"bytes of memory", MAX_RESERVED_BYTES, MAX_RESERVED_BYTES,
                                       .allowance = ALLOWANCE_BYTES}},
     };
-    TRY(idem_grammar_compiler_open(model, &service->grammars, err));
+    for (size_t i = 0; i < MAX_API_KEYS; i++)
+        TRY(idem_grammar_compiler_open(model, &service->grammars[i], err));
     TRY(decider_open(model, &service->decider, err));
     idem_engine_options fixed = *options;
     TRY(fix_split(model, &fixed, err));
@@ -66,7 +66,7 @@ idem_status service_open(struct service *service, const idem_model *model, const
 
 void service_close(struct service *service) {
     runner_close(service->runner);
-    idem_grammar_compiler_close(service->grammars);
+    for (size_t i = 0; i < MAX_API_KEYS; i++) idem_grammar_compiler_close(service->grammars[i]);
     decider_close(service->decider);
 }
 

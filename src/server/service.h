@@ -4,6 +4,7 @@
 
 #include "server/engine/runner.h"
 #include "server/http/errors.h"
+#include "server/limits.h"
 
 struct decider;
 
@@ -14,8 +15,8 @@ struct service {
     const idem_model_info *info;
     struct runner *runner;
     struct decider *decider;
-    idem_grammar_compiler *grammars;
-    size_t context; /* most tokens in one sequence */
+    idem_grammar_compiler *grammars[MAX_API_KEYS]; /* by tenant; one that is not used takes next to nothing */
+    size_t context;                                /* most tokens in one sequence */
     char fingerprint[IDEM_FINGERPRINT_SIZE];
     int64_t start_time; /* Unix seconds */
     struct budget budgets[N_BUDGETS];

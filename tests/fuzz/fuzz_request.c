@@ -131,7 +131,7 @@ static void set_up(void) {
     shared.model = model;
     shared.info = idem_model_describe(model);
     REQUIRE(decider_open(model, &shared.decider, NULL) == IDEM_OK && evthread_use_pthreads() == 0);
-    REQUIRE(idem_grammar_compiler_open(model, &shared.grammars, NULL) == IDEM_OK);
+    REQUIRE(idem_grammar_compiler_open(model, &shared.grammars[0], NULL) == IDEM_OK);
     base = event_base_new();
 }
 
@@ -147,7 +147,8 @@ bool fuzz_one(struct view input) {
     struct evhttp_request *request = evhttp_request_new(NULL, NULL);
     int n_running = 0;
     REQUIRE(evbuffer_add(evhttp_request_get_input_buffer(request), body.data, body.size) == 0);
-    REQUIRE(exchange_start(&shared, route, "", base, &connection, request, &n_running, NULL) == IDEM_OK);
+    REQUIRE(exchange_start(&shared, route, &ANONYMOUS_TENANT, base, &connection, request, &n_running, NULL) ==
+            IDEM_OK);
     while (n_running) event_base_loop(base, EVLOOP_ONCE | EVLOOP_NO_EXIT_ON_EMPTY);
     evhttp_request_free(request);
 

@@ -37,7 +37,7 @@ idem_status jobs_add(struct jobs *jobs, const idem_request *request, idem_error 
     size_t max_length = MIN(request->n_prompt + (size_t)request->max_tokens, service->context);
     size_t n_last = request->last_hidden ? (size_t)service->info->hidden_size : request->n_last_ids;
     if (jobs->list.n_tasks == 0)
-        buffer_printf(&jobs->salt, "%s:%s", jobs->exchange->tenant,
+        buffer_printf(&jobs->salt, "%s:%s", jobs->exchange->tenant->name,
                       request->cache_salt ? request->cache_salt : "");
     if (jobs->salt.failed) return FAIL_NO_MEMORY(err, "the request");
     idem_request salted = *request;

@@ -74,7 +74,9 @@ static idem_status compile_constraints(struct generation *generation, idem_error
         return FAIL(err, IDEM_ERR_UNSUPPORTED,
                     "'%s' rules a whole answer, so it cannot continue the last message",
                     generation->constraints.format_field);
-    TRY(constraints_compile(&generation->constraints, generation->exchange->service->grammars, err));
+    const struct exchange *exchange = generation->exchange;
+    TRY(constraints_compile(&generation->constraints, exchange->service->grammars[exchange->tenant->index],
+                            err));
     if (!idem_grammar_has_rules(generation->constraints.grammar)) return IDEM_OK;
     generation->rules.single_call = false;
     size_t n_choices = generation->n_prompts * generation->n_draws;

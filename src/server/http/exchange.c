@@ -280,7 +280,7 @@ static bool start_thread(struct exchange_state *state) {
     return started;
 }
 
-idem_status exchange_start(struct service *service, const struct route *route, const char *tenant,
+idem_status exchange_start(struct service *service, const struct route *route, const struct tenant *tenant,
                            struct event_base *base, struct connection *connection,
                            struct evhttp_request *request, int *n_running, idem_error *err) {
     struct exchange_state *state = malloc(sizeof *state);

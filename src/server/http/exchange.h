@@ -10,6 +10,7 @@
 #include <semaphore.h>
 
 #include "base/json/writer.h"
+#include "server/http/keys.h"
 #include "server/service.h"
 
 struct connection;
@@ -19,9 +20,9 @@ struct evhttp_request;
 struct exchange {
     struct service *service;
     const struct route *route;
-    const char *tenant; /* names the API key that it came with, in a fixed number of bytes; "" without keys */
-    json_t *body;       /* of a POST: an object */
-    json_t *spellings;  /* of its long numbers, from json_read_exact */
+    const struct tenant *tenant;
+    json_t *body;      /* of a POST: an object */
+    json_t *spellings; /* of its long numbers, from json_read_exact */
     struct buffer out;
     const char *content_type; /* JSON unless the route says otherwise */
     const char *event_name;   /* of the next event; NULL for none */
@@ -43,7 +44,7 @@ struct route {
 };
 
 /* On the event loop's thread. *n_running counts the exchanges that have not ended. */
-idem_status exchange_start(struct service *service, const struct route *route, const char *tenant,
+idem_status exchange_start(struct service *service, const struct route *route, const struct tenant *tenant,
                            struct event_base *base, struct connection *connection,
                            struct evhttp_request *request, int *n_running, idem_error *err);
 

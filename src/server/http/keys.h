@@ -1,5 +1,5 @@
-/* API keys. Each is a tenant with a prefix cache of its own, so that neither `cached_tokens` nor the time of
- * a reply tells of another tenant's prompts. */
+/* API keys. Each is a tenant with its own prefix cache and compiled grammars, so that neither `cached_tokens`
+ * nor the time of a reply tells of another tenant's requests. */
 #ifndef IDEM_SERVER_HTTP_KEYS_H
 #define IDEM_SERVER_HTTP_KEYS_H
 
@@ -7,10 +7,13 @@
 
 #include "base/error.h"
 
-/* The key's SHA-256 in hexadecimal, so that it does not depend on the order of the keys. */
 struct tenant {
-    char name[65];
+    char name[65]; /* the key's SHA-256 in hexadecimal, so that it does not depend on the order of the keys */
+    size_t index;  /* below MAX_API_KEYS */
 };
+
+/* Of requests that need no key. Its name is empty. */
+extern const struct tenant ANONYMOUS_TENANT;
 
 struct keys {
     struct tenant *tenants;
@@ -19,8 +22,8 @@ struct keys {
 
 idem_status keys_open(struct keys *keys, const char *const *texts, size_t n_keys, idem_error *err);
 void keys_close(struct keys *keys);
-/* The name of the tenant whose key the headers hold; "" if there are no keys, and NULL if they hold none of
- * them. */
-const char *keys_find_tenant(const struct keys *keys, const struct evkeyvalq *headers);
+/* The tenant whose key the headers hold: the anonymous one if there are no keys, and NULL if they hold none
+ * of them. */
+const struct tenant *keys_find_tenant(const struct keys *keys, const struct evkeyvalq *headers);
 
 #endif
