@@ -21,6 +21,7 @@ static void lexicon_free(struct lexicon *lexicon) {
     free(lexicon->gap.ids);
     free(lexicon->ending.ids);
     buffer_free(&lexicon->stop_ids);
+    buffer_free(&lexicon->line_breaks);
     buffer_free(&lexicon->overruns);
     *lexicon = (struct lexicon){0};
 }
@@ -53,6 +54,7 @@ static void classify_token(const idem_model *model, int32_t id, struct lexicon *
     size_t n_bytes;
     const char *text = idem_token_bytes(model, id, &n_bytes);
     if (model_is_stop_token(model, id)) buffer_append(&lexicon->stop_ids, &id, sizeof id);
+    if (n_bytes && text[0] == '\n') buffer_append(&lexicon->line_breaks, &id, sizeof id);
     if (n_bytes < 2 || !memchr(text, '>', n_bytes - 1)) return;
     for (size_t n_before = 0; n_before < strlen(IDEM_REASONING_END); n_before++) {
         size_t n_matched = n_before;
@@ -66,16 +68,22 @@ static idem_status tokenize(const idem_model *model, const char *text, struct to
     return idem_tokenize(model, text, strlen(text), &list->ids, &list->n_ids, err);
 }
 
+static idem_status find_tag(const idem_model *model, const char *tag, int32_t *id, idem_error *err) {
+    struct token_list list;
+    TRY(tokenize(model, tag, &list, err));
+    *id = list.n_ids == 1 ? list.ids[0] : -1;
+    free(list.ids);
+    return IDEM_OK;
+}
+
 static idem_status read_lexicon(const idem_model *model, struct lexicon *lexicon, idem_error *err) {
-    struct token_list start;
-    TRY(tokenize(model, IDEM_REASONING_START, &start, err));
-    lexicon->reasoning_start = start.n_ids == 1 ? start.ids[0] : -1;
-    free(start.ids);
+    TRY(find_tag(model, IDEM_REASONING_START, &lexicon->reasoning_start, err));
+    TRY(find_tag(model, IDEM_REASONING_END, &lexicon->reasoning_end, err));
     TRY(tokenize(model, "\n\n", &lexicon->gap, err));
     TRY(tokenize(model, "\n" IDEM_REASONING_END "\n\n", &lexicon->ending, err));
     for (int32_t id = 0; id < idem_model_describe(model)->n_vocab; id++) classify_token(model, id, lexicon);
-    return lexicon->stop_ids.failed || lexicon->overruns.failed ? FAIL_NO_MEMORY(err, "the vocabulary")
-                                                                : IDEM_OK;
+    bool failed = lexicon->stop_ids.failed || lexicon->line_breaks.failed || lexicon->overruns.failed;
+    return failed ? FAIL_NO_MEMORY(err, "the vocabulary") : IDEM_OK;
 }
 
 idem_status compiler_prepare_lexicon(idem_grammar_compiler *compiler, idem_error *err) {

@@ -23,11 +23,12 @@ struct overrun {
 
 /* Read-only once a grammar has been opened. */
 struct lexicon {
-    int32_t reasoning_start;  /* -1 unless the tag is one token */
-    struct token_list gap;    /* that templates put after the reasoning */
-    struct token_list ending; /* of reasoning that is cut off, with the gap */
-    struct buffer stop_ids;   /* of int32_t */
-    struct buffer overruns;   /* of struct overrun */
+    int32_t reasoning_start, reasoning_end; /* -1 unless the tag is one token */
+    struct token_list gap;                  /* that templates put after the reasoning */
+    struct token_list ending;               /* of reasoning that is cut off, with the gap */
+    struct buffer stop_ids;                 /* of int32_t */
+    struct buffer line_breaks;              /* of int32_t: the tokens that start with one */
+    struct buffer overruns;                 /* of struct overrun */
 };
 
 struct cached_grammar {

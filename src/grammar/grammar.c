@@ -139,11 +139,22 @@ static idem_status check_part(const idem_part *part, json_t *schema, idem_error 
                 part->name, broken);
 }
 
+bool grammar_rules_bytes(const idem_grammar *grammar) {
+    const idem_grammar_options *options = &grammar->options;
+    return !options->reply.plain && !grammar->tools &&
+           (options->format == IDEM_FORMAT_REGEX || options->format == IDEM_FORMAT_CHOICE);
+}
+
 static idem_status check_parts(const idem_grammar *grammar, idem_reply *reply, struct view text,
                                idem_error *err) {
     TRY(idem_reply_push(reply, text.data, text.size, err));
     TRY(idem_reply_finish(reply, false, err));
-    const idem_part *part;
+    const idem_part *part = idem_reply_part(reply, 0);
+    if (grammar_rules_bytes(grammar) &&
+        (!part || part->kind != IDEM_PART_ANSWER || part->n_bytes != text.size))
+        return FAIL(err, IDEM_ERR_CHECK,
+                    "the model began its answer with a think tag, which a chat takes for reasoning; only a "
+                    "raw prompt's format can start so");
     for (size_t i = 0; (part = idem_reply_part(reply, i)); i++) {
         const json_t *tool = json_object_get(grammar->tools, part->name);
         if (part->kind == IDEM_PART_CALL && json_is_true(json_object_get(tool, "strict")))

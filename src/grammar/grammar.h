@@ -18,7 +18,9 @@ struct idem_grammar {
 
 /* Writes the EBNF of all that follows the reasoning. */
 idem_status grammar_write_rules(const idem_grammar *grammar, struct buffer *out, idem_error *err);
-/* Reads an answer as a client would, and checks it and its strict calls against their schemas. */
+/* Is the answer a text in a format that must reach the client byte for byte, through a chat's reader? */
+bool grammar_rules_bytes(const idem_grammar *grammar);
+/* Reads an answer as a client would, and checks it and its strict calls against their formats. */
 idem_status grammar_check_reply(const idem_grammar *grammar, struct view text, idem_error *err);
 
 #endif

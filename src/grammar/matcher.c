@@ -35,6 +35,7 @@ struct idem_matcher {
     struct buffer stop_ids; /* of int32_t: the request's own */
 
     enum phase phase;
+    bool has_reasoned;
     size_t n_taken;            /* of the generated tokens */
     size_t n_reasoning_tokens; /* so far */
     size_t n_matched;          /* bytes of the tag that ends the reasoning */
@@ -52,7 +53,9 @@ struct idem_matcher {
 static bool has_something_to_check(const struct follower *follower, const idem_grammar *grammar) {
     size_t start = follower->n_checked - MIN(follower->n_checked, strlen(CALL_END) - 1);
     struct view fresh = {follower->text.data + start, follower->text.size - start};
+    bool may_start_with_tag = follower->text.data[strspn(follower->text.data, " \t\r\n")] == '<';
     return grammar->options.format == IDEM_FORMAT_JSON ||
+           (may_start_with_tag && grammar_rules_bytes(grammar)) ||
            (grammar->tools && view_find(fresh, CALL_END) < fresh.size);
 }
 
@@ -98,6 +101,7 @@ static void force(idem_matcher *matcher, struct token_list tokens) {
 static void enter_reasoning(idem_matcher *matcher) {
     const idem_grammar_options *options = &matcher->grammar->options;
     matcher->phase = IN_REASONING;
+    matcher->has_reasoned = true;
     if (options->limits_reasoning && matcher->n_reasoning_tokens >= (size_t)options->max_reasoning_tokens)
         force(matcher, matcher->lexicon->ending);
 }
@@ -166,6 +170,18 @@ static void mask_reasoning(const idem_matcher *matcher, idem_mask *mask) {
         if (overruns[i].n_matched == matcher->n_matched) set_bit(mask, overruns[i].id, false);
 }
 
+/* The reply's reader drops line breaks after the reasoning, and a repeat of its closing tag. What is left
+ * might not match. */
+static idem_status mask_answer_start(const idem_matcher *matcher, idem_mask *mask, idem_error *err) {
+    if (matcher->grammar->options.reply.plain) return IDEM_OK;
+    set_bit(mask, matcher->lexicon->reasoning_end, false);
+    if (!matcher->has_reasoned) return IDEM_OK;
+    set_bits(mask, &matcher->lexicon->line_breaks, false);
+    if (matcher->follower->may_end || !allows_nothing(mask)) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_ARGUMENT,
+                "the format starts with a line break, which cannot follow reasoning; turn thinking off");
+}
+
 static idem_status mask_answer(idem_matcher *matcher, idem_mask *mask, idem_error *err) {
     const struct follower *follower = matcher->follower;
     bool is_done;
@@ -177,6 +193,7 @@ static idem_status mask_answer(idem_matcher *matcher, idem_mask *mask, idem_erro
     if (mask->n_words != follower->n_words)
         return FAIL(err, IDEM_ERR_ARGUMENT, "the grammar is for another model");
     memcpy(mask->bits, follower->bits, mask->n_words * sizeof *mask->bits);
+    if (follower->text.size == 0) TRY(mask_answer_start(matcher, mask, err));
     set_bits(mask, &matcher->stop_ids, follower->may_end);
     if (follower->may_end && (!matcher->ignores_eos || allows_nothing(mask)))
         set_bits(mask, &matcher->lexicon->stop_ids, true);

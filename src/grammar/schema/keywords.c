@@ -12,9 +12,9 @@ enum { MAX_POINTER_BYTES = 1024, MAX_CHAIN = 32, MAX_SUBSCHEMAS = 100 * 1000 };
 
 enum form {
     FORM_REFUSED,
-    FORM_ANY,
+    FORM_VALUE,
     FORM_TYPE,
-    FORM_LIST,
+    FORM_VALUES,
     FORM_NAMES,
     FORM_TEXT,
     FORM_PATTERN,
@@ -40,8 +40,8 @@ static const struct {
     enum form form;
     unsigned types; /* that it speaks of */
 } KEYWORDS[] = {{"type", FORM_TYPE, 0},
-                {"enum", FORM_LIST, 0},
-                {"const", FORM_ANY, 0},
+                {"enum", FORM_VALUES, 0},
+                {"const", FORM_VALUE, 0},
                 {"$ref", FORM_REFERENCE, 0},
                 {"allOf", FORM_COMBINATION, 0},
                 {"anyOf", FORM_COMBINATION, 0},
@@ -245,6 +245,23 @@ static idem_status check_reference(struct checker *checker, const struct place *
     return check_place(checker, &target, depth + 1);
 }
 
+/* Is the test true of the value, or of any within it? */
+static bool holds(const json_t *value, bool (*test)(const json_t *)) {
+    const char *name;
+    json_t *member;
+    json_object_foreach((json_t *)value, name, member) {
+        if (holds(member, test)) return true;
+    }
+    for (size_t i = 0; i < json_array_size(value); i++)
+        if (holds(json_array_get(value, i), test)) return true;
+    return test(value);
+}
+
+/* Such a number may have been rounded as it was read. */
+static bool is_huge(const json_t *value) { return fabs(json_real_value(value)) >= 0x1p63; }
+
+static bool has_reference(const json_t *value) { return json_is_string(json_object_get(value, "$ref")); }
+
 static bool is_type(const json_t *type) {
     for (size_t i = 0; i < json_array_size(type); i++)
         if (!types_of_name(json_array_get(type, i))) return false;
@@ -273,7 +290,8 @@ static const char *find_problem(enum form form, const json_t *value) {
         return is_type(value)
                    ? NULL
                    : "must be null, boolean, integer, number, string, array, object, or a list of those";
-    case FORM_LIST: return json_is_array(value) ? NULL : "must be a list";
+    case FORM_VALUES: return json_is_array(value) ? find_problem(FORM_VALUE, value) : "must be a list";
+    case FORM_VALUE: return holds(value, is_huge) ? "must hold no number beyond 64 bits" : NULL;
     case FORM_NAMES: return is_list_of_names(value) ? NULL : "must be a list of names";
     case FORM_TEXT:
     case FORM_PATTERN: return json_is_string(value) ? NULL : "must be a string";
@@ -332,7 +350,22 @@ static idem_status check_place(struct checker *checker, const struct place *plac
     return IDEM_OK;
 }
 
+/* Under an inner `$id`, a `$ref` starts from that schema and not from the root. */
+static bool rebases_a_reference(const json_t *value, const json_t *root) {
+    const char *id = json_string_value(json_object_get(value, "$id")), *name;
+    if (value != root && id && id[0] != '#') return holds(value, has_reference);
+    json_t *member;
+    json_object_foreach((json_t *)value, name, member) {
+        if (rebases_a_reference(member, root)) return true;
+    }
+    for (size_t i = 0; i < json_array_size(value); i++)
+        if (rebases_a_reference(json_array_get(value, i), root)) return true;
+    return false;
+}
+
 idem_status schema_check(struct terms *terms, json_t *root, const char *name, idem_error *err) {
+    if (rebases_a_reference(root, root))
+        return FAIL(err, IDEM_ERR_ARGUMENT, "%s: '$ref' under an inner '$id' is not supported", name);
     struct checker checker = {.terms = terms, .root = root, .name = name, .err = err};
     idem_status status = enqueue(&checker, (struct place){root, "#"});
     for (size_t i = 0; status == IDEM_OK && i < checker.queue.size / sizeof(struct place); i++) {

@@ -190,6 +190,28 @@ def test_the_format_starts_after_the_reasoning(server):
     assert choice["message"]["content"] == "yes"
 
 
+def test_the_gap_after_the_reasoning_takes_nothing_from_the_answer(server):
+    thinking = {"reasoning_effort": "high", "thinking_token_budget": 1}
+    assert set(texts(server, guided_regex=r"\na|b\n", logit_bias={"10": 50}, n=4, **thinking)) == {"b\n"}
+    assert "line break" in server.refusal(400, CHAT, {"messages": ASK, "guided_regex": r"\na", **thinking})
+    assert texts(server, guided_regex=r"\na") == ["\na"]
+
+
+def test_no_think_tag_is_taken_from_the_answer(server):
+    for thinking in [{}, {"reasoning_effort": "high", "thinking_token_budget": 1}]:
+        (text,) = texts(server, guided_regex=".{9}", logit_bias={str(END_THINK): 50}, **thinking)
+        assert len(text) == 9
+    assert "think tag" in server.refusal(500, CHAT, {"messages": ASK, "guided_regex": "</think>a"})
+    assert server.complete("a", guided_regex="</think>a")["choices"][0]["text"] == "</think>a"
+    assert texts(server, guided_regex=" <b>a</b>") == [" <b>a</b>"]
+
+
+def test_bounds_beyond_64_bits_are_taken(server):
+    schema = {"type": "integer", "minimum": 9223372036854775000, "maximum": 9223372036854776000}
+    for text in texts(server, json_schema=schema, n=8):
+        validate(json.loads(text), schema)
+
+
 def test_only_a_whole_answer_ends_normally(server):
     asked = {"guided_regex": "ab,c[dx]"}
     for cut in [{"stop": ","}, {"max_tokens": 3}]:
@@ -229,6 +251,9 @@ def test_what_no_grammar_promises_is_checked(server, schema, keyword):
         ({"json_schema": {"anyOf": [{"$ref": "#"}]}}, "in a circle"),
         ({"json_schema": closed(a={"$ref": "#"})}, "no reply can satisfy"),
         ({"json_schema": {"type": "integer", "minimum": 0.2, "maximum": 0.8}}, "no reply can satisfy"),
+        ({"json_schema": {"const": 2**64 - 1}}, "'const' at # must hold no number beyond 64 bits"),
+        ({"json_schema": {"enum": [{"a": [-(2**64)]}]}}, "'enum' at # must hold no number beyond 64 bits"),
+        ({"json_schema": {"items": {"$id": "urn:a", "items": {"$ref": "#"}}}}, "under an inner '$id'"),
         ({"json_schema": {"type": "text"}}, "'type' at # must be"),
         ({"json_schema": {"minLength": -1}}, "'minLength' at # must be a count"),
         ({"json_schema": {"multipleOf": 3.14159}}, "'multipleOf' at #"),
