@@ -16,7 +16,7 @@ CMAKE_FLAGS="${CMAKE_FLAGS:-} -DCMAKE_C_COMPILER=$compiler -DIDEM_FUZZ=ON -DIDEM
     -DIDEM_CUDA=OFF -DIDEM_AMD=OFF" scripts/build.sh "$build" "${names[@]/#/fuzz_}"
 
 # The short strings in the parsers' sources are the words of their formats.
-grep -rhoE '"[][A-Za-z0-9_.<>|/=:-]{2,48}"' --include='*.c' src/{cli,formats,model,server,text} | grep -v '\.h"$' |
+grep -rhoE '"[][A-Za-z0-9_.<>|/=:-]{2,48}"' --include='*.c' src/{cli,formats,grammar,model,server,text} | grep -v '\.h"$' |
     sort -u >"$build/words"
 
 run() {
