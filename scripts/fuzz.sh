@@ -6,6 +6,7 @@ source "$(dirname "$0")/common.sh"
 
 build=build/fuzz
 short_runs=10000
+declare -A fewer_runs=([schema]=2000) # each of its runs compiles grammars and follows replies
 seconds=${1:-}
 names=("${@:2}")
 [[ $seconds =~ ^[0-9]*$ ]] || die "usage: fuzz.sh [SECONDS [NAME...]]"
@@ -22,7 +23,7 @@ grep -rhoE '"[][A-Za-z0-9_.<>|/=:-]{2,48}"' --include='*.c' src/{cli,formats,gra
 run() {
     local corpus=$build/corpus/$1 log=$build/$1.log amount=(-max_total_time="$seconds")
     if [[ -z $seconds ]]; then
-        corpus=$build/short/$1 amount=(-seed=1 -runs="$short_runs")
+        corpus=$build/short/$1 amount=(-seed=1 -runs="${fewer_runs[$1]:-$short_runs}")
         rm -rf "$corpus"
     fi
     mkdir -p "$corpus"
