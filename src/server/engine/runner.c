@@ -198,8 +198,9 @@ idem_status runner_check(struct runner *runner, idem_error *err) {
 
 void runner_submit(struct runner *runner, struct task_list *list) {
     sem_init(&list->released, 0, 0);
-    list->first_pass = runner->n_passes;
     pthread_mutex_lock(&runner->lock);
+    list->first_pass =
+        runner->n_passes; /* not before, since passes go on while this thread waits for the lock */
     TAILQ_INSERT_TAIL(&runner->submitted, list, link);
     pthread_cond_signal(&runner->has_work);
     pthread_mutex_unlock(&runner->lock);
