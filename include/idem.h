@@ -57,8 +57,8 @@ typedef struct idem_model idem_model;
 typedef struct {
     /* Stretches the context by this factor with YaRN, replacing the file's own setting. */
     double yarn_factor;
-    /* The directory of a PEFT LoRA adapter. It is merged into copies of the weights that it changes, which
-     * must be F32, F16 or BF16. */
+    /* The directory of a PEFT LoRA adapter. It is merged into copies of the weights that it changes. The
+     * copy of a quantized weight is F16. */
     const char *lora;
     const char *chat_template; /* the path of a Jinja file that replaces the model's own template */
 
@@ -346,6 +346,11 @@ idem_status idem_engine_plan(const idem_model *model, const idem_engine_options 
 /* Loads the weights and takes all the device memory that the engine will use. */
 idem_status idem_engine_open(const idem_model *model, const idem_engine_options *options, idem_engine **out,
                              idem_error *err);
+/* Puts another model, or new weights of the same one, in the engine's place, with the same options. No job may
+ * be waiting, running or paused. The memory is planned again and the prefix cache starts empty. Afterwards the
+ * old model may be closed. On failure the engine has the old model and plan, unless they cannot be loaded
+ * again either: idem_engine_step then gives that error, until a reload succeeds. */
+idem_status idem_engine_reload(idem_engine *engine, const idem_model *model, idem_error *err);
 void idem_engine_close(idem_engine *engine);
 const idem_plan *idem_engine_describe(const idem_engine *engine);
 

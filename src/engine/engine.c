@@ -4,6 +4,7 @@
  * that will be, so the device works while the host delivers tokens, and while the caller does whatever it
  * does. */
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 
 #include "engine/devices.h"
@@ -14,6 +15,8 @@
 enum { MASK_PAUSE_NANOSECONDS = 200000 }; /* of a step in which every job still waits for its mask */
 
 struct idem_engine {
+    idem_engine_options options; /* its strings are the engine's own */
+    idem_statistics earlier;     /* the work of the models before the last reload */
     const idem_model *model;
     struct pipeline pipeline;
     idem_plan plan;
@@ -28,13 +31,15 @@ struct idem_engine {
     int n_stages;
 };
 
-static idem_status load(idem_engine *engine, const idem_engine_options *options, idem_error *err) {
+/* ---- Loading ---- */
+
+/* Takes the memory that the ranks have been planned for. */
+static idem_status load(idem_engine *engine, idem_error *err) {
     struct pipeline *pipeline = &engine->pipeline;
-    TRY(devices_open(engine->model, options, pipeline, err));
-    TRY(plan_pipeline(engine->model, options, pipeline, &engine->plan, &engine->limits, err));
     const struct forward_limits *limits = &engine->limits.forward;
     TRY(pipeline_load(pipeline, err));
     struct forward_memory memories[IDEM_MAX_DEVICES];
+    engine->plan.n_clamped_weights = 0;
     for (int i = 0; i < pipeline->n_ranks; i++) {
         memories[i] = forward_memory(pipeline->ranks[i].forward);
         engine->plan.n_clamped_weights += pipeline->ranks[i].backend->n_clamped_weights;
@@ -50,12 +55,39 @@ static idem_status load(idem_engine *engine, const idem_engine_options *options,
     return IDEM_OK;
 }
 
+static idem_status plan_and_load(idem_engine *engine, idem_error *err) {
+    TRY(plan_pipeline(engine->model, &engine->options, &engine->pipeline, &engine->plan, &engine->limits, err));
+    return load(engine, err);
+}
+
+/* Leaves an engine that has no model, whether or not loading succeeded. */
+static void unload(idem_engine *engine) {
+    for (int i = 0; i < N_FENCES; i++) readout_close(&engine->readouts[i]);
+    scheduler_close(&engine->scheduler);
+    cache_close(&engine->cache);
+    pipeline_close(&engine->pipeline);
+    *engine = (idem_engine){.options = engine->options, .earlier = engine->earlier};
+}
+
+static idem_status keep_text(const char **text, idem_error *err) {
+    if (!*text) return IDEM_OK;
+    *text = strdup(*text);
+    return *text ? IDEM_OK : FAIL_NO_MEMORY(err, "the engine's options");
+}
+
+static idem_status start(idem_engine *engine, const idem_engine_options *options, idem_error *err) {
+    if (options) engine->options = *options;
+    TRY(keep_text(&engine->options.device, err));
+    TRY(devices_open(engine->model, &engine->options, &engine->pipeline, err));
+    return plan_and_load(engine, err);
+}
+
 idem_status idem_engine_open(const idem_model *model, const idem_engine_options *options, idem_engine **out,
                              idem_error *err) {
     idem_engine *engine = *out = calloc(1, sizeof *engine);
     if (!engine) return FAIL_NO_MEMORY(err, "an engine");
     engine->model = model;
-    idem_status status = load(engine, options, err);
+    idem_status status = start(engine, options, err);
     if (status != IDEM_OK) {
         idem_engine_close(engine);
         *out = NULL;
@@ -65,10 +97,8 @@ idem_status idem_engine_open(const idem_model *model, const idem_engine_options 
 
 void idem_engine_close(idem_engine *engine) {
     if (!engine) return;
-    for (int i = 0; i < N_FENCES; i++) readout_close(&engine->readouts[i]);
-    scheduler_close(&engine->scheduler);
-    cache_close(&engine->cache);
-    pipeline_close(&engine->pipeline);
+    unload(engine);
+    free((char *)engine->options.device);
     free(engine);
 }
 
@@ -151,6 +181,19 @@ idem_status idem_engine_step(idem_engine *engine, idem_error *err) {
     return error_pass_on(&engine->failure, err);
 }
 
+static void add_work(idem_statistics *sum, const idem_statistics *more) {
+    sum->n_passes += more->n_passes;
+    sum->n_read += more->n_read;
+    sum->n_generated += more->n_generated;
+    sum->n_preemptions += more->n_preemptions;
+    sum->n_reused += more->n_reused;
+    sum->n_evictions += more->n_evictions;
+    sum->n_spills += more->n_spills;
+    sum->n_expert_uses += more->n_expert_uses;
+    sum->n_expert_hits += more->n_expert_hits;
+    sum->n_streamed_bytes += more->n_streamed_bytes;
+}
+
 idem_statistics idem_engine_statistics(const idem_engine *engine) {
     const struct space *space = &engine->cache.space;
     const struct block_pool *pages = &space->pools[KV_BLOCK], *states = &space->pools[STATE_BLOCK];
@@ -166,15 +209,19 @@ idem_statistics idem_engine_statistics(const idem_engine *engine) {
     statistics.n_snapshots_used = states->device.capacity - states->device.n_free;
     statistics.host_bytes = (size_t)(pages->host.capacity - pages->host.n_free) * pages->block_bytes +
                             (size_t)(states->host.capacity - states->host.n_free) * states->block_bytes;
-    for (const struct rank *rank = engine->pipeline.ranks; rank <= pipeline_last(&engine->pipeline); rank++)
-        if (rank->backend->ops->count_offload) rank->backend->ops->count_offload(rank->backend, &statistics);
+    for (int i = 0; i < engine->pipeline.n_ranks; i++) {
+        struct backend *backend = engine->pipeline.ranks[i].backend;
+        if (backend->ops->count_offload) backend->ops->count_offload(backend, &statistics);
+    }
+    add_work(&statistics, &engine->earlier);
     return statistics;
 }
 
 void idem_engine_profile(idem_engine *engine, bool on) {
-    for (const struct rank *rank = engine->pipeline.ranks; rank <= pipeline_last(&engine->pipeline); rank++) {
-        rank->backend->profiling = on;
-        if (on) engine->n_stages = rank->backend->n_stages = 0;
+    for (int i = 0; i < engine->pipeline.n_ranks; i++) {
+        struct backend *backend = engine->pipeline.ranks[i].backend;
+        backend->profiling = on;
+        if (on) engine->n_stages = backend->n_stages = 0;
     }
 }
 
@@ -182,6 +229,54 @@ const idem_stage *idem_engine_stages(const idem_engine *engine, size_t *n_stages
     *n_stages = (size_t)engine->n_stages;
     return engine->stages;
 }
+
+/* ---- Reloading ---- */
+
+/* Loads a model again as it was planned before. A new plan could differ, since it follows the free memory. */
+static idem_status restore(idem_engine *engine, const idem_engine *old, idem_error *err) {
+    engine->model = old->model;
+    engine->plan = old->plan;
+    engine->limits = old->limits;
+    TRY(devices_open(old->model, &engine->options, &engine->pipeline, err));
+    for (int i = 0; i < engine->pipeline.n_ranks; i++) {
+        engine->pipeline.ranks[i].model = old->pipeline.ranks[i].model;
+        engine->pipeline.ranks[i].limits = old->pipeline.ranks[i].limits;
+    }
+    return load(engine, err);
+}
+
+/* A device may have no room for two models, so the old one leaves first. */
+static idem_status replace(idem_engine *engine, const idem_model *model, const struct pipeline *devices,
+                           idem_error *err) {
+    engine->earlier = idem_engine_statistics(engine);
+    const idem_engine old = *engine;
+    unload(engine);
+    engine->model = model;
+    engine->pipeline = *devices;
+    idem_status status = plan_and_load(engine, err);
+    if (status == IDEM_OK) return IDEM_OK;
+    unload(engine);
+    engine->failure = old.failure;
+    if (old.failure.status == IDEM_OK && restore(engine, &old, &engine->failure) != IDEM_OK) {
+        const idem_error cause = engine->failure;
+        unload(engine);
+        engine->failure = cause;
+    }
+    return status;
+}
+
+idem_status idem_engine_reload(idem_engine *engine, const idem_model *model, idem_error *err) {
+    drain(engine);
+    if (scheduler_any(&engine->scheduler) || engine->scheduler.n_paused)
+        return FAIL(err, IDEM_ERR_ARGUMENT, "the engine has jobs that are not done; finish or close them first");
+    struct pipeline devices = {0};
+    idem_status status = devices_open(model, &engine->options, &devices, err);
+    if (status == IDEM_OK) return replace(engine, model, &devices, err);
+    pipeline_close(&devices);
+    return status;
+}
+
+/* ---- Jobs ---- */
 
 idem_status idem_job_open(idem_engine *engine, const idem_request *request, idem_job **out, idem_error *err) {
     *out = NULL;

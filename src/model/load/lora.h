@@ -19,7 +19,7 @@ idem_status adapter_check_file(const struct adapter *adapter, idem_error *err); 
 /* Fails if the adapter has a tensor that adapter_find never returned. */
 idem_status adapter_refuse_leftovers(const struct adapter *adapter, idem_error *err);
 
-/* If the loader's adapter changes this weight, points `tensor` at a merged copy of the same type. */
+/* If the loader's adapter changes this weight, points `tensor` at a merged copy, of a float type. */
 idem_status adapter_merge(struct loader *loader, struct weight weight, struct tensor *tensor,
                           idem_error *err);
 

@@ -1,6 +1,7 @@
 /* w[i][j] becomes round(w[i][j] + scale * sum(b[i][k] * a[k][j])).
  * Order: the sum starts at zero and takes k ascending, in f32, with no fused multiply-add. The result is then
- *        rounded once to the weight's own type. Each weight is computed alone, so threads leave no trace. */
+ *        rounded once to the weight's own type, or to F16 if that is quantized: its steps would swallow most
+ *        updates. Each weight is computed alone, so threads leave no trace. */
 #include "base/half.h"
 #include "base/pool.h"
 #include "model/load/lora.h"
@@ -19,6 +20,7 @@ struct lora_merge {
     int rank, width; /* width: the columns, rounded up to LANES */
     float *a;        /* [rank][width], in the model's order of columns */
     float *scratch;  /* for each thread: a row of weights [width], then one of b [rank] */
+    enum tensor_type merged_type;
     uint8_t *merged;
     atomic_bool not_finite;
 };
@@ -94,9 +96,8 @@ static void merge_rows(void *context, int index, int thread) {
         tensor_decode_row(base, row, weights);
         tensor_decode_row(&merge->update->b, adapter_row(merge, row), b);
         add_update(merge, b, weights);
-        if (!encode_row(base->type, weights, base->n_cols,
-                        merge->merged + (size_t)row * tensor_row_bytes(base)))
-            merge->not_finite = true;
+        uint8_t *merged = merge->merged + (size_t)row * type_bytes(merge->merged_type, (size_t)base->n_cols);
+        if (!encode_row(merge->merged_type, weights, base->n_cols, merged)) merge->not_finite = true;
     }
 }
 
@@ -118,19 +119,15 @@ idem_status adapter_merge(struct loader *loader, struct weight weight, struct te
     struct lora_update update;
     TRY(adapter_find(loader->adapter, weight, &update, err));
     if (!update.stored) return IDEM_OK;
-    const char *type = type_info(tensor->type)->name;
-    if (!type_is_float(tensor->type))
-        return FAIL(
-            err, IDEM_ERR_UNSUPPORTED,
-            "%s: tensor '%s' adapts a weight that is quantized (%s); use the model in BF16, F16 or F32",
-            update.stored->path, update.stored->name, type);
+    struct tensor merged = {.type = type_is_float(tensor->type) ? tensor->type : TYPE_F16, .n_rows = tensor->n_rows, .n_cols = tensor->n_cols};
     struct lora_merge merge = {.gdn = &loader->model->config.gdn,
                                .role = weight.role,
                                .update = &update,
                                .base = tensor,
                                .rank = update.a.n_rows,
                                .width = ROUND_UP(tensor->n_cols, LANES),
-                               .merged = model_alloc(loader->model, tensor_bytes(tensor))};
+                               .merged_type = merged.type,
+.merged = model_alloc(loader->model, tensor_bytes(&merged))};
     TRY(loader_pool(loader, err));
     TRY(run_merge(&merge, loader->pool, err));
     if (merge.not_finite)
@@ -138,7 +135,8 @@ idem_status adapter_merge(struct loader *loader, struct weight weight, struct te
             err, IDEM_ERR_NOT_FINITE,
             "%s: merging tensor '%s' gives weights that are not finite in %s; the adapter or the model "
             "is damaged",
-            update.stored->path, update.stored->name, type);
-    *tensor = (struct tensor){tensor->type, tensor->n_rows, tensor->n_cols, .data = merge.merged};
+            update.stored->path, update.stored->name, type_info(merged.type)->name);
+    merged.data = merge.merged;
+    *tensor = merged;
     return IDEM_OK;
 }

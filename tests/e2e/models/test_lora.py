@@ -11,6 +11,7 @@ import safetensors.numpy
 from conftest import BUILD
 from models import assert_logprobs_match, edit_json, network_logprobs, random_ids
 
+EMULATOR = BUILD / "emulator"
 IDS = random_ids(40)
 UP = "base_model.model.model.layers.0.mlp.up_proj"
 
@@ -157,9 +158,39 @@ def test_every_tensor_must_be_used(idem, models, adapter, tmp_path, name, words)
     assert name in message and words in message
 
 
-def test_quantized_weights_and_missing_files(idem, models, adapter, tmp_path):
-    quantized = models("llama").to_gguf().write(tmp_path / "model.gguf", "Q8_0")
-    assert "quantized (Q8_0)" in score(idem, quantized, "--lora", adapter, status=1)
-    assert "adapter_config.json" in score(idem, quantized, "--lora", tmp_path, status=1)
+@pytest.mark.parametrize(
+    ("type_name", "modules"), [("Q8_0", "all-linear"), ("Q4_0", ["up_proj", "k_proj", "in_proj_z", "out_proj"])]
+)
+def test_quantized_weights(idem, models, tmp_path, type_name, modules):
+    """The second adapter changes only parts of matrices that are multiplied as one."""
+    model = models("qwen3_5")
+    path = model.to_gguf().write(tmp_path / "model.gguf", type_name)
+    network = model.network(type_name)
+    before = network_logprobs(network, IDS)
+    adapter = make_adapter(network, tmp_path / "adapter", target_modules=modules, r=1)
+    for old, new in zip(model.network(type_name).parameters(), network.parameters(), strict=True):
+        if not old.equal(new):
+            new.data = new.data.half().float()
+    expected = network_logprobs(network, IDS)
+    assert np.abs(expected - before).max() > 0.5
+    assert_logprobs_match(score(idem, path, "--lora", adapter), expected, 2e-4)
+
+    def scores(*args):
+        options = ["-m", path, "--lora", adapter, *args]
+        return idem("score", *options, stdin=json.dumps(IDS), env={"LD_LIBRARY_PATH": str(EMULATOR)}).stdout
+
+    for math in ["auto", "int8"]:
+        options = ["--device", "cpu", "--math", math]
+        assert scores(*options) == scores(*options, "--chunk", 3, "--threads", 1)
+    if (EMULATOR / "libcuda.so.1").exists():
+        options = ["--device", "cuda", "--math", "f16"]
+        whole = scores(*options)
+        assert_logprobs_match(json.loads(whole), expected, 0.05)
+        assert whole == scores(*options, "--chunk", 33)
+
+
+def test_missing_files(idem, models, adapter, tmp_path):
+    model = models("llama").directory
+    assert "adapter_config.json" in score(idem, model, "--lora", tmp_path, status=1)
     shutil.copy(adapter / "adapter_config.json", tmp_path)
-    assert "adapter_model.safetensors" in score(idem, quantized, "--lora", tmp_path, status=1)
+    assert "adapter_model.safetensors" in score(idem, model, "--lora", tmp_path, status=1)
