@@ -346,10 +346,10 @@ idem_status idem_engine_plan(const idem_model *model, const idem_engine_options 
 /* Loads the weights and takes all the device memory that the engine will use. */
 idem_status idem_engine_open(const idem_model *model, const idem_engine_options *options, idem_engine **out,
                              idem_error *err);
-/* Puts another model, or new weights of the same one, in the engine's place, with the same options. No job may
- * be waiting, running or paused. The memory is planned again and the prefix cache starts empty. Afterwards the
- * old model may be closed. On failure the engine has the old model and plan, unless they cannot be loaded
- * again either: idem_engine_step then gives that error, until a reload succeeds. */
+/* Puts another model, or new weights of the same one, in the engine's place, with the same options. No job
+ * may be waiting, running or paused. The memory is planned again and the prefix cache starts empty.
+ * Afterwards the old model may be closed. On failure the engine has the old model and plan, unless they
+ * cannot be loaded again either: idem_engine_step then gives that error, until a reload succeeds. */
 idem_status idem_engine_reload(idem_engine *engine, const idem_model *model, idem_error *err);
 void idem_engine_close(idem_engine *engine);
 const idem_plan *idem_engine_describe(const idem_engine *engine);

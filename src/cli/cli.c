@@ -28,8 +28,7 @@ int exit_status_of_options(idem_status status, const idem_error *err) {
     return status == IDEM_ERR_ARGUMENT ? EXIT_USAGE : code;
 }
 
-int open_model(const struct options *options, idem_model **model) {
-    *model = NULL;
+idem_status load_model(const struct options *options, idem_model **model, idem_error *err) {
     struct progress progress = {0};
     const idem_model_options model_options = {.yarn_factor = options->yarn,
                                               .lora = options->lora,
@@ -37,17 +36,20 @@ int open_model(const struct options *options, idem_model **model) {
                                               .on_download = progress_update,
                                               .on_notice = progress_notice,
                                               .user = &progress};
-    idem_error err;
-    if (options->shape) {
-        idem_status status = idem_model_open_random(options->shape, &model_options, model, &err);
-        if (status == IDEM_OK)
-            notice("the weights of %s are random: its output means nothing", options->shape);
-        return exit_status_of_options(status, &err);
-    }
-    if (!options->model) return EXIT_SUCCESS;
-    idem_status status = idem_model_open(options->model, &model_options, model, &err);
+    if (options->shape) return idem_model_open_random(options->shape, &model_options, model, err);
+    idem_status status = idem_model_open(options->model, &model_options, model, err);
     progress_end(&progress);
-    return exit_status(status, &err);
+    return status;
+}
+
+int open_model(const struct options *options, idem_model **model) {
+    *model = NULL;
+    if (!options->model && !options->shape) return EXIT_SUCCESS;
+    idem_error err;
+    idem_status status = load_model(options, model, &err);
+    if (!options->shape) return exit_status(status, &err);
+    if (status == IDEM_OK) notice("the weights of %s are random: its output means nothing", options->shape);
+    return exit_status_of_options(status, &err);
 }
 
 int open_engine(const idem_model *model, const idem_engine_options *options, idem_engine **engine) {

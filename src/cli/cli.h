@@ -24,7 +24,9 @@ int exit_status(idem_status status, const idem_error *err);
 /* The same after a call whose arguments all came from options: if it refuses them, that is bad usage. */
 int exit_status_of_options(idem_status status, const idem_error *err);
 
-/* Opens the model that the options name; *model is NULL if they name none. Returns an exit status. */
+/* Opens the model that the options must name. */
+idem_status load_model(const struct options *options, idem_model **model, idem_error *err);
+/* The same for a command; *model is NULL if they name none. Returns an exit status. */
 int open_model(const struct options *options, idem_model **model);
 int open_engine(const idem_model *model, const idem_engine_options *options, idem_engine **engine);
 /* Shows the device's notice, if it has one, once. */

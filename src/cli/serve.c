@@ -49,6 +49,10 @@ static bool check_options(const struct options *options) {
     return true;
 }
 
+static idem_status reopen_model(const void *options, idem_model **model, idem_error *err) {
+    return load_model(options, model, err);
+}
+
 static int load_and_serve(const struct options *options, const struct text_list *keys) {
     const struct server_options settings = {.host = options->host,
                                             .port = options->port,
@@ -65,10 +69,11 @@ static int load_and_serve(const struct options *options, const struct text_list 
     if (code == EXIT_SUCCESS && idem_chat_describe(model, &(idem_chat_info){0}, &err) != IDEM_OK)
         notice("chats will be refused: %s", err.message);
     if (code == EXIT_SUCCESS)
-        code = exit_status_of_options(server_load(server, model, &options->engine, &err), &err);
+        code = exit_status_of_options(
+            server_load(server, model, (struct model_source){reopen_model, options}, &options->engine, &err),
+            &err);
     if (code == EXIT_SUCCESS) code = exit_status(serve(server, keys->count > 0, &err), &err);
     server_close(server);
-    idem_model_close(model);
     return code;
 }
 

@@ -56,7 +56,8 @@ static idem_status load(idem_engine *engine, idem_error *err) {
 }
 
 static idem_status plan_and_load(idem_engine *engine, idem_error *err) {
-    TRY(plan_pipeline(engine->model, &engine->options, &engine->pipeline, &engine->plan, &engine->limits, err));
+    TRY(plan_pipeline(engine->model, &engine->options, &engine->pipeline, &engine->plan, &engine->limits,
+                      err));
     return load(engine, err);
 }
 
@@ -268,7 +269,8 @@ static idem_status replace(idem_engine *engine, const idem_model *model, const s
 idem_status idem_engine_reload(idem_engine *engine, const idem_model *model, idem_error *err) {
     drain(engine);
     if (scheduler_any(&engine->scheduler) || engine->scheduler.n_paused)
-        return FAIL(err, IDEM_ERR_ARGUMENT, "the engine has jobs that are not done; finish or close them first");
+        return FAIL(err, IDEM_ERR_ARGUMENT,
+                    "the engine has jobs that are not done; finish or close them first");
     struct pipeline devices = {0};
     idem_status status = devices_open(model, &engine->options, &devices, err);
     if (status == IDEM_OK) return replace(engine, model, &devices, err);

@@ -14,6 +14,7 @@
 #include "server/http/listener.h"
 #include "server/http/origins.h"
 #include "server/limits.h"
+#include "server/reloader.h"
 
 enum { STATUS_NO_KEY = 401, STATUS_FORBIDDEN = 403 };
 
@@ -34,6 +35,7 @@ static const struct route ROUTES[] = {
     {"POST", "/v1/rerank", .answer = route_rerank},
     {"POST", "/tokenize", .answer = route_tokenize},
     {"POST", "/detokenize", .answer = route_detokenize},
+    {"POST", "/reload", route_reload, .is_command = true},
     {"GET", "/tokenizer_info", .answer = route_tokenizer_info},
     {"GET", "/v1/models", .answer = route_models},
     {"GET", "/v1/models/*", .answer = route_model},
@@ -48,8 +50,8 @@ struct server {
     struct event_base *base;
     struct listener listener;
     struct connections *connections;
-    struct service service;
-    struct event *signals[COUNT_OF(STOP_SIGNALS)], *failure, *drain_timer;
+    struct deployment deployment;
+    struct event *signals[COUNT_OF(STOP_SIGNALS)], *hangup, *failure, *drain_timer;
     int n_exchanges;
     bool draining;
     double last_work_seconds; /* while draining: when the engine last had a job */
@@ -109,9 +111,9 @@ static int dispatch(struct server *server, struct connection *connection, struct
     if (evbuffer_get_length(evhttp_request_get_input_buffer(request)) > MAX_BODY_BYTES)
         return REFUSE(err, HTTP_ENTITYTOOLARGE, "the body has too many bytes (the limit is %d)",
                       MAX_BODY_BYTES);
-    if (runner_check(server->service.runner, err) != IDEM_OK) return HTTP_SERVUNAVAIL;
+    if (runner_check(server->deployment.runner, err) != IDEM_OK) return HTTP_SERVUNAVAIL;
     if (server->draining) return REFUSE(err, HTTP_SERVUNAVAIL, "the server is shutting down");
-    idem_status status = exchange_start(&server->service, route, tenant, server->base, connection, request,
+    idem_status status = exchange_start(&server->deployment, route, tenant, server->base, connection, request,
                                         &server->n_exchanges, err);
     return status == IDEM_OK ? 0 : HTTP_SERVUNAVAIL;
 }
@@ -122,7 +124,7 @@ static void on_request(void *user, struct connection *connection, struct evhttp_
     struct log_entry entry = {
         .client = connection_client(connection), .method = name_method(request), .path = path ? path : ""};
     const struct route *route = find_route(entry.path);
-    server->service.n_connections = connections_count(server->connections);
+    server->deployment.n_connections = connections_count(server->connections);
     idem_error error;
     entry.status = dispatch(server, connection, request, route, &error);
     if (entry.status == 0) return;
@@ -132,7 +134,7 @@ static void on_request(void *user, struct connection *connection, struct evhttp_
         report_error(&body, route ? route->error_form : ERRORS_OF_OPENAI, entry.status,
                      entry.status == STATUS_NO_KEY ? "invalid_api_key" : NULL, error.message);
     }
-    service_record(&server->service, &entry);
+    deployment_record(&server->deployment, &entry);
     connection_send(connection, &(struct reply_part){entry.status, entry.error ? "application/json" : NULL,
                                                      body.data, body.size, .is_last = true});
     buffer_free(&body);
@@ -140,8 +142,8 @@ static void on_request(void *user, struct connection *connection, struct evhttp_
 
 static void on_refusal(void *user, const char *client, int status, const char *message) {
     struct server *server = user;
-    service_record(&server->service,
-                   &(struct log_entry){.client = client, .status = status, .error = message});
+    deployment_record(&server->deployment,
+                      &(struct log_entry){.client = client, .status = status, .error = message});
 }
 
 /* ---- Starting and stopping ---- */
@@ -153,8 +155,8 @@ static void on_drain_timer(evutil_socket_t fd, short what, void *user) {
     struct server *server = user;
     if (server->n_exchanges == 0 && !connections_answering(server->connections))
         event_base_loopexit(server->base, NULL);
-    if (server->service.budgets[BUDGET_JOBS].n_reserved) server->last_work_seconds = clock_seconds();
-    bool has_failed = runner_check(server->service.runner, NULL) != IDEM_OK;
+    if (server->deployment.budgets[BUDGET_JOBS].n_reserved) server->last_work_seconds = clock_seconds();
+    bool has_failed = runner_check(server->deployment.runner, NULL) != IDEM_OK;
     int most_seconds =
         has_failed ? MIN(server->timeout_seconds, FAILED_DRAIN_SECONDS) : server->timeout_seconds;
     if (clock_seconds() > server->last_work_seconds + most_seconds) connections_cut_off(server->connections);
@@ -177,6 +179,12 @@ static void on_signal(evutil_socket_t signal_number, short what, void *user) {
     start_draining(server);
     if (server->n_exchanges)
         fputs("idem: finishing the requests in progress; a second signal cuts them off\n", stderr);
+}
+
+static void on_hangup(evutil_socket_t signal_number, short what, void *user) {
+    (void)signal_number, (void)what;
+    const struct server *server = user;
+    if (!server->draining) reloader_ask(server->deployment.reloader);
 }
 
 /* A failed engine stays failed, so the server ends, and a supervisor can start another. */
@@ -222,13 +230,17 @@ idem_status server_open(const struct server_options *options, struct server **ou
 }
 
 /* Signals are caught only from here on, so that until now one ends the program at once. */
-idem_status server_load(struct server *server, const idem_model *model, const idem_engine_options *options,
-                        idem_error *err) {
-    TRY(service_open(&server->service, model, options, (struct failure_hook){signal_failure, server}, err));
+idem_status server_load(struct server *server, idem_model *model, struct model_source source,
+                        const idem_engine_options *options, idem_error *err) {
+    TRY(deployment_open(&server->deployment, model, options, (struct failure_hook){signal_failure, server},
+                        err));
+    TRY(reloader_open(&server->deployment, source, &server->deployment.reloader, err));
     signal(SIGPIPE, SIG_IGN);
     server->drain_timer = event_new(server->base, -1, EV_PERSIST, on_drain_timer, server);
     server->failure = event_new(server->base, -1, 0, on_failure, server);
-    bool ready = server->drain_timer && server->failure;
+    server->hangup = evsignal_new(server->base, SIGHUP, on_hangup, server);
+    bool ready =
+        server->drain_timer && server->failure && server->hangup && evsignal_add(server->hangup, NULL) == 0;
     for (size_t i = 0; i < COUNT_OF(STOP_SIGNALS) && ready; i++) {
         server->signals[i] = evsignal_new(server->base, STOP_SIGNALS[i], on_signal, server);
         ready = server->signals[i] && evsignal_add(server->signals[i], NULL) == 0;
@@ -236,7 +248,7 @@ idem_status server_load(struct server *server, const idem_model *model, const id
     return ready ? IDEM_OK : FAIL(err, IDEM_ERR_IO, "cannot catch signals");
 }
 
-const idem_plan *server_plan(const struct server *server) { return runner_plan(server->service.runner); }
+const idem_plan *server_plan(const struct server *server) { return runner_plan(server->deployment.runner); }
 
 const char *server_url(const struct server *server) { return server->listener.url; }
 
@@ -244,15 +256,17 @@ bool server_is_local(const struct server *server) { return server->listener.is_l
 
 idem_status server_run(struct server *server, idem_error *err) {
     if (event_base_dispatch(server->base) != 0) return FAIL(err, IDEM_ERR_IO, "libevent's loop failed");
-    return runner_check(server->service.runner, err);
+    return runner_check(server->deployment.runner, err);
 }
 
 void server_close(struct server *server) {
     if (!server) return;
     connections_close(server->connections);
-    service_close(&server->service);
+    reloader_close(server->deployment.reloader);
+    deployment_close(&server->deployment);
     for (size_t i = 0; i < COUNT_OF(STOP_SIGNALS); i++)
         if (server->signals[i]) event_free(server->signals[i]);
+    if (server->hangup) event_free(server->hangup);
     if (server->drain_timer) event_free(server->drain_timer);
     if (server->failure) event_free(server->failure);
     if (server->base) event_base_free(server->base);

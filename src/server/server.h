@@ -19,19 +19,25 @@ struct server_options {
     int timeout_seconds;
 };
 
+/* Opens the model anew, for a reload. It is called on a thread of its own. */
+struct model_source {
+    idem_status (*open)(const void *user, idem_model **out, idem_error *err);
+    const void *user;
+};
+
 bool server_is_origin(const char *text);
 
 /* Takes the port, so that a taken one is reported before a model is loaded. Clients wait until server_run.
  * What the options point to must outlive the server. */
 idem_status server_open(const struct server_options *options, struct server **out, idem_error *err);
-/* Loads the model on its device. The model must outlive the server. */
-idem_status server_load(struct server *server, const idem_model *model, const idem_engine_options *options,
-                        idem_error *err);
-const idem_plan *server_plan(const struct server *server); /* after server_load */
+/* Loads the model on its device. It takes over the model, even if it fails. */
+idem_status server_load(struct server *server, idem_model *model, struct model_source source,
+                        const idem_engine_options *options, idem_error *err);
+const idem_plan *server_plan(const struct server *server); /* between server_load and server_run */
 const char *server_url(const struct server *server);
 bool server_is_local(const struct server *server); /* can only this machine reach it? */
-/* Serves until SIGTERM or SIGINT, then finishes the requests in progress. A second signal cuts them off. If
- * the engine fails, it answers the open requests with the cause, and returns that. */
+/* Reloads on SIGHUP. Serves until SIGTERM or SIGINT, then finishes the requests in progress. A second signal
+ * cuts them off. If the engine fails, it answers the open requests with the cause, and returns that. */
 idem_status server_run(struct server *server, idem_error *err);
 void server_close(struct server *server); /* accepts NULL */
 

@@ -34,7 +34,7 @@ idem_status route_model(struct exchange *exchange, idem_error *err) {
 }
 
 idem_status route_health(struct exchange *exchange, idem_error *err) {
-    TRY(runner_check(exchange->service->runner, err));
+    TRY(runner_check(exchange->deployment->runner, err));
     buffer_append_text(&exchange->out, "{\"status\":\"ok\"}");
     return IDEM_OK;
 }
@@ -76,23 +76,25 @@ static void put_engine_metrics(struct buffer *out, const idem_statistics *engine
 
 idem_status route_metrics(struct exchange *exchange, idem_error *err) {
     (void)err;
-    struct service *service = exchange->service;
+    struct deployment *deployment = exchange->deployment;
     struct buffer *out = &exchange->out;
     exchange->content_type = "text/plain; version=0.0.4; charset=utf-8";
     put_header(out, "requests_total", "counter",
                "Requests that have ended, by status; 499 is a client that left.");
     for (int status = 0; status < STATUS_LIMIT; status++) {
-        uint64_t count = service->n_requests[status];
+        uint64_t count = deployment->n_requests[status];
         if (count) buffer_printf(out, "idem_requests_total{status=\"%d\"} %" PRIu64 "\n", status, count);
     }
-    put_metric(out, "connections", "gauge", (uint64_t)service->n_connections, "Open connections.");
-    put_metric(out, "reserved_jobs", "gauge", service->budgets[BUDGET_JOBS].n_reserved,
+    put_metric(out, "connections", "gauge", (uint64_t)deployment->n_connections, "Open connections.");
+    put_metric(out, "reserved_jobs", "gauge", deployment->budgets[BUDGET_JOBS].n_reserved,
                "Sequences that have been accepted and have not ended.");
-    put_metric(out, "reserved_bytes", "gauge", service->budgets[BUDGET_BYTES].n_reserved,
+    put_metric(out, "reserved_bytes", "gauge", deployment->budgets[BUDGET_BYTES].n_reserved,
                "Memory of the requests in progress.");
-    put_metric(out, "tokens_saturated_total", "counter", service->n_saturated,
+    put_metric(out, "tokens_saturated_total", "counter", deployment->n_saturated,
                "Tokens of ended requests at which an activation was clamped to the range of f16.");
-    const idem_statistics engine = runner_statistics(service->runner);
+    put_metric(out, "reloads_total", "counter", deployment->n_reloads, "Reloads of the model.");
+    put_metric(out, "reloads_failed_total", "counter", deployment->n_failed_reloads, "Reloads that failed.");
+    const idem_statistics engine = runner_statistics(deployment->runner);
     put_engine_metrics(out, &engine);
     return IDEM_OK;
 }

@@ -66,8 +66,8 @@ void runner_submit(struct runner *runner, struct task_list *list) {
 
 void runner_withdraw(struct task_list *list) { (void)list; }
 
-void service_record(struct service *service, const struct log_entry *entry) {
-    (void)service;
+void deployment_record(struct deployment *deployment, const struct log_entry *entry) {
+    (void)deployment;
     REQUIRE(entry->status == HTTP_OK || (entry->status == HTTP_BADREQUEST && *entry->error));
 }
 
@@ -119,19 +119,19 @@ static void require_events(struct view rest) {
 }
 
 static struct runner engine;
-static struct service shared = {.runner = &engine,
-                                .context = CONTEXT,
-                                .budgets = {[BUDGET_JOBS] = {"sequences", 16, .request_limit = 16},
-                                            [BUDGET_BYTES] = {"bytes", 4 << 20, .request_limit = 4 << 20}}};
+static struct deployment shared = {
+    .runner = &engine,
+    .budgets = {[BUDGET_JOBS] = {"sequences", 16, .request_limit = 16},
+                [BUDGET_BYTES] = {"bytes", 4 << 20, .request_limit = 4 << 20}}};
 static struct event_base *base;
 
 static void set_up(void) {
     idem_model *model;
     REQUIRE(idem_model_open_random("tiny-plain:f32", NULL, &model, NULL) == IDEM_OK);
-    shared.model = model;
-    shared.info = idem_model_describe(model);
-    REQUIRE(decider_open(model, &shared.decider, NULL) == IDEM_OK && evthread_use_pthreads() == 0);
-    REQUIRE(idem_grammar_compiler_open(model, &shared.grammars[0], NULL) == IDEM_OK);
+    struct service *service;
+    REQUIRE(service_open(model, &service, NULL) == IDEM_OK && evthread_use_pthreads() == 0);
+    service->context = CONTEXT;
+    gate_open(&shared.gate, service);
     base = event_base_new();
 }
 
@@ -155,6 +155,7 @@ bool fuzz_one(struct view input) {
     (connection.has_events ? require_events : require_object)(
         (struct view){connection.received.data, connection.received.size});
     REQUIRE(shared.budgets[BUDGET_JOBS].n_reserved == 0 && shared.budgets[BUDGET_BYTES].n_reserved == 0);
+    REQUIRE(shared.gate.n_reservations == 0 && shared.gate.service->n_users == 1);
     buffer_free(&connection.received);
     return connection.status == HTTP_OK;
 }

@@ -119,7 +119,9 @@ idem_status adapter_merge(struct loader *loader, struct weight weight, struct te
     struct lora_update update;
     TRY(adapter_find(loader->adapter, weight, &update, err));
     if (!update.stored) return IDEM_OK;
-    struct tensor merged = {.type = type_is_float(tensor->type) ? tensor->type : TYPE_F16, .n_rows = tensor->n_rows, .n_cols = tensor->n_cols};
+    struct tensor merged = {.type = type_is_float(tensor->type) ? tensor->type : TYPE_F16,
+                            .n_rows = tensor->n_rows,
+                            .n_cols = tensor->n_cols};
     struct lora_merge merge = {.gdn = &loader->model->config.gdn,
                                .role = weight.role,
                                .update = &update,
@@ -127,7 +129,7 @@ idem_status adapter_merge(struct loader *loader, struct weight weight, struct te
                                .rank = update.a.n_rows,
                                .width = ROUND_UP(tensor->n_cols, LANES),
                                .merged_type = merged.type,
-.merged = model_alloc(loader->model, tensor_bytes(&merged))};
+                               .merged = model_alloc(loader->model, tensor_bytes(&merged))};
     TRY(loader_pool(loader, err));
     TRY(run_merge(&merge, loader->pool, err));
     if (merge.not_finite)

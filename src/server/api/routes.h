@@ -18,6 +18,7 @@ idem_status route_tokenizer_info(struct exchange *exchange, idem_error *err);
 idem_status route_models(struct exchange *exchange, idem_error *err);
 idem_status route_model(struct exchange *exchange, idem_error *err);
 idem_status route_metrics(struct exchange *exchange, idem_error *err);
+idem_status route_reload(struct exchange *exchange, idem_error *err);
 idem_status route_health(struct exchange *exchange, idem_error *err);
 
 #endif

@@ -1,5 +1,6 @@
 #include "server/engine/jobs.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -48,7 +49,10 @@ idem_status jobs_add(struct jobs *jobs, const idem_request *request, idem_error 
 void jobs_start(struct jobs *jobs, bool wakes_on_token) {
     jobs->list.wakes_on_token = wakes_on_token;
     jobs->start_seconds = clock_seconds();
-    runner_submit(jobs->exchange->service->runner, &jobs->list);
+    struct exchange *exchange = jobs->exchange;
+    assert(exchange->visit.reserves_engine);
+    runner_submit(exchange->deployment->runner, &jobs->list);
+    gate_release_engine(&exchange->deployment->gate, &exchange->visit);
 }
 
 idem_status jobs_wait(struct jobs *jobs, double until, idem_error *err) {

@@ -17,6 +17,7 @@ idem_status jobs_open(struct jobs *jobs, struct exchange *exchange, size_t n_tas
 /* The prompt is not copied. max_tokens is clamped to the context. All jobs take the first one's cache_salt,
  * and share cached work only with requests that came with the same API key. */
 idem_status jobs_add(struct jobs *jobs, const idem_request *request, idem_error *err);
+/* Once for an exchange, before any of its reply is sent. */
 void jobs_start(struct jobs *jobs, bool wakes_on_token);
 /* Sleeps until there is news or clock_seconds() reaches `until`, and updates `seen`. */
 idem_status jobs_wait(struct jobs *jobs, double until, idem_error *err);

@@ -11,6 +11,12 @@
 
 #define OFFLOAD_STATISTICS_SECONDS 1.0
 
+struct reload {
+    const idem_model *model;
+    idem_error error;
+    sem_t done;
+};
+
 struct runner {
     idem_plan plan;
     struct failure_hook hook;
@@ -24,10 +30,12 @@ struct runner {
     struct admission admission;
     struct task_lists ended; /* since the last pass, and not yet released */
     double statistics_seconds;
+    struct reload *due_reload;
 
     pthread_mutex_t lock; /* held only to move or copy these */
     pthread_cond_t has_work;
     struct task_lists submitted;
+    struct reload *asked_reload;
     idem_statistics statistics;
     idem_error failure;
     bool closing;
@@ -109,12 +117,31 @@ static void report(struct runner *runner) {
     waker_flush(runner->waker);
 }
 
+static void reload_engine(struct runner *runner) {
+    struct reload *reload = runner->due_reload;
+    runner->due_reload = NULL;
+    if (idem_engine_reload(runner->engine, reload->model, &reload->error) == IDEM_OK) {
+        runner->plan = *idem_engine_describe(runner->engine);
+        admission_init(&runner->admission, (size_t)runner->plan.max_sequences);
+    }
+    run_pass(runner); /* it has no job, but tells if the old model was lost too */
+    report(runner);
+    sem_post(&reload->done);
+}
+
+/* Under the lock. */
+static bool is_idle(const struct runner *runner) {
+    return TAILQ_EMPTY(&runner->submitted) && runner->admission.n_lists == 0 && !runner->asked_reload &&
+           !runner->closing;
+}
+
 /* Sleeps while there is nothing to do. Returns false if the runner is closing. */
 static bool take_submitted(struct runner *runner) {
     struct task_lists taken = TAILQ_HEAD_INITIALIZER(taken);
     pthread_mutex_lock(&runner->lock);
-    while (TAILQ_EMPTY(&runner->submitted) && runner->admission.n_lists == 0 && !runner->closing)
-        pthread_cond_wait(&runner->has_work, &runner->lock);
+    while (is_idle(runner)) pthread_cond_wait(&runner->has_work, &runner->lock);
+    if (runner->asked_reload) runner->due_reload = runner->asked_reload;
+    runner->asked_reload = NULL;
     TAILQ_CONCAT(&taken, &runner->submitted, link);
     bool closing = runner->closing;
     pthread_mutex_unlock(&runner->lock);
@@ -133,6 +160,7 @@ static void *run_engine(void *argument) {
         admission_share(&runner->admission);
         run_pass(runner);
         report(runner);
+        if (runner->due_reload && runner->admission.n_lists == 0) reload_engine(runner);
     }
     return NULL;
 }
@@ -178,6 +206,18 @@ void runner_close(struct runner *runner) {
     waker_close(runner->waker);
     idem_engine_close(runner->engine);
     free(runner);
+}
+
+idem_status runner_reload(struct runner *runner, const idem_model *model, idem_error *err) {
+    struct reload reload = {.model = model};
+    sem_init(&reload.done, 0, 0);
+    pthread_mutex_lock(&runner->lock);
+    runner->asked_reload = &reload;
+    pthread_cond_signal(&runner->has_work);
+    pthread_mutex_unlock(&runner->lock);
+    TEMP_FAILURE_RETRY(sem_wait(&reload.done));
+    sem_destroy(&reload.done);
+    return error_pass_on(&reload.error, err);
 }
 
 const idem_plan *runner_plan(const struct runner *runner) { return &runner->plan; }

@@ -20,7 +20,9 @@ struct failure_hook {
 idem_status runner_open(const idem_model *model, const idem_engine_options *options, struct failure_hook hook,
                         struct runner **out, idem_error *err);
 void runner_close(struct runner *runner); /* accepts NULL; all lists must have been withdrawn */
-const idem_plan *runner_plan(const struct runner *runner);
+/* Waits until every list has ended, and then for idem_engine_reload. None may be submitted meanwhile. */
+idem_status runner_reload(struct runner *runner, const idem_model *model, idem_error *err);
+const idem_plan *runner_plan(const struct runner *runner); /* not during a reload */
 /* As of the last pass; with offloaded experts, up to a second older while there is work. */
 idem_statistics runner_statistics(struct runner *runner);
 /* Returns IDEM_ERR_DEVICE once the engine has failed, whatever the cause. So does every list from then on. */

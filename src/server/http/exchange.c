@@ -110,6 +110,7 @@ static void post(struct exchange_state *state, size_t n_bytes, bool ends_documen
 }
 
 static void send_part(struct exchange_state *state, size_t n_bytes, bool ends_document) {
+    gate_release_engine(&state->exchange.deployment->gate, &state->exchange.visit);
     pthread_mutex_lock(&state->lock);
     post(state, n_bytes, ends_document);
     event_active(state->has_output, 0, 0);
@@ -195,12 +196,23 @@ static void end_reply(struct exchange_state *state, int status, const idem_error
     event_active(state->has_output, 0, 0);
 }
 
+static idem_status find_service(struct exchange *exchange, bool may_run_jobs, idem_error *err) {
+    struct gate *gate = &exchange->deployment->gate;
+    if (!may_run_jobs) gate_look(gate, &exchange->visit);
+    while (!gate_enter(gate, &exchange->visit, &exchange->wake))
+        TRY(exchange_sleep(exchange, clock_seconds() + 60, err));
+    exchange->service = exchange->visit.service;
+    return IDEM_OK;
+}
+
 static void *run_exchange(void *argument) {
     struct exchange_state *state = argument;
     struct exchange *exchange = &state->exchange;
     idem_error error;
-    idem_status status =
-        strcmp(state->exchange.route->method, "POST") == 0 ? read_body(state, &error) : IDEM_OK;
+    bool is_post = strcmp(exchange->route->method, "POST") == 0, is_command = exchange->route->is_command;
+    bool has_body = is_post && (!is_command || evbuffer_get_length(state->raw_body));
+    idem_status status = has_body ? read_body(state, &error) : IDEM_OK;
+    if (status == IDEM_OK && !is_command) status = find_service(exchange, is_post, &error);
     if (status == IDEM_OK) status = stored_state_refuse(exchange->body, &exchange->error_code, &error);
     if (status == IDEM_OK) status = state->exchange.route->answer(exchange, &error);
     if (status == IDEM_OK && exchange->out.failed) status = FAIL_NO_MEMORY(&error, "the reply");
@@ -217,7 +229,8 @@ static void *run_exchange(void *argument) {
     json_decref(exchange->spellings);
     /* First, so that a client that has its reply finds the room free and the request counted. */
     for (int kind = 0; kind < N_BUDGETS; kind++) release(exchange, kind, exchange->accounts[kind].n_held);
-    service_record(exchange->service, &entry);
+    gate_leave(&exchange->deployment->gate, &exchange->visit);
+    deployment_record(exchange->deployment, &entry);
     end_reply(state, entry.status, status == IDEM_OK ? NULL : &error);
     return NULL;
 }
@@ -280,13 +293,13 @@ static bool start_thread(struct exchange_state *state) {
     return started;
 }
 
-idem_status exchange_start(struct service *service, const struct route *route, const struct tenant *tenant,
+idem_status exchange_start(struct deployment *deployment, const struct route *route, const struct tenant *tenant,
                            struct event_base *base, struct connection *connection,
                            struct evhttp_request *request, int *n_running, idem_error *err) {
     struct exchange_state *state = malloc(sizeof *state);
     if (!state) return FAIL_NO_MEMORY(err, "the request");
     *state = (struct exchange_state){
-        .exchange = {.service = service, .route = route, .tenant = tenant, .content_type = JSON_TYPE},
+        .exchange = {.deployment = deployment, .route = route, .tenant = tenant, .content_type = JSON_TYPE},
         .start_seconds = clock_seconds(),
         .connection = connection,
         .has_output = event_new(base, -1, 0, on_output, state),
@@ -297,7 +310,7 @@ idem_status exchange_start(struct service *service, const struct route *route, c
         .status = HTTP_OK};
     snprintf(state->client, sizeof state->client, "%s", connection_client(connection));
     for (int kind = 0; kind < N_BUDGETS; kind++)
-        state->exchange.accounts[kind].budget = &service->budgets[kind];
+        state->exchange.accounts[kind].budget = &deployment->budgets[kind];
     sem_init(&state->exchange.wake, 0, 0);
     if (!state->has_output || !state->raw_body ||
         evbuffer_add_buffer(state->raw_body, evhttp_request_get_input_buffer(request)) != 0 ||

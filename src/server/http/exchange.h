@@ -10,15 +10,17 @@
 #include <semaphore.h>
 
 #include "base/json/writer.h"
+#include "server/deployment.h"
 #include "server/http/keys.h"
-#include "server/service.h"
 
 struct connection;
 struct event_base;
 struct evhttp_request;
 
 struct exchange {
-    struct service *service;
+    struct deployment *deployment;
+    const struct service *service; /* the visit's */
+    struct visit visit;
     const struct route *route;
     const struct tenant *tenant;
     json_t *body;      /* of a POST: an object */
@@ -41,10 +43,11 @@ struct route {
     int invalid_status; /* for a sound JSON object with bad content; 0 is 400 */
     enum error_form error_form;
     bool only_renders; /* it gives the tokens of a request's prompts, and runs nothing */
+    bool is_command;   /* a POST that needs no body, and gets no service */
 };
 
 /* On the event loop's thread. *n_running counts the exchanges that have not ended. */
-idem_status exchange_start(struct service *service, const struct route *route, const struct tenant *tenant,
+idem_status exchange_start(struct deployment *deployment, const struct route *route, const struct tenant *tenant,
                            struct event_base *base, struct connection *connection,
                            struct evhttp_request *request, int *n_running, idem_error *err);
 

@@ -159,7 +159,8 @@ def test_every_tensor_must_be_used(idem, models, adapter, tmp_path, name, words)
 
 
 @pytest.mark.parametrize(
-    ("type_name", "modules"), [("Q8_0", "all-linear"), ("Q4_0", ["up_proj", "k_proj", "in_proj_z", "out_proj"])]
+    ("type_name", "modules"),
+    [("Q8_0", "all-linear"), ("Q4_0", ["up_proj", "k_proj", "in_proj_z", "out_proj"])],
 )
 def test_quantized_weights(idem, models, tmp_path, type_name, modules):
     """The second adapter changes only parts of matrices that are multiplied as one."""
