@@ -449,6 +449,37 @@ static int close_model(void **state) {
     return 0;
 }
 
+static void a_reload_gives_the_new_models_results_or_keeps_the_old(void **state) {
+    idem_model *other, *huge;
+    assert_int_equal(idem_model_open_random("tiny-moe:q8_0", NULL, &other, NULL), IDEM_OK);
+    assert_int_equal(idem_model_open_random("tiny-plain", NULL, &huge, NULL), IDEM_OK);
+    huge->head.parts[0].n_rows = huge->embedding.parts[0].n_rows = INT32_MAX; /* a terabyte */
+    char device[] = "cpu";
+    idem_engine *engine;
+    const idem_engine_options options = {.device = device, .context = 256, .n_threads = 1};
+    assert_int_equal(idem_engine_open(*state, &options, &engine, NULL), IDEM_OK);
+    device[0] = '?';
+    const idem_request request = {.n_prompt = 70, .max_tokens = 3};
+    const idem_model *const served[] = {*state, other, other, *state};
+    const idem_model *const offered[] = {other, huge, *state, other};
+    for (size_t i = 0; i < COUNT_OF(served); i++) {
+        idem_job *job = submit(engine, request);
+        assert_int_equal(idem_engine_reload(engine, offered[i], NULL), IDEM_ERR_ARGUMENT);
+        idem_job_pause(job);
+        assert_int_equal(idem_engine_reload(engine, offered[i], NULL), IDEM_ERR_ARGUMENT);
+        assert_int_equal(idem_job_wait(job, NULL), IDEM_OK);
+        assert_int_equal(idem_engine_reload(engine, offered[i], NULL), offered[i] == huge ? IDEM_ERR_MEMORY : IDEM_OK);
+        assert_int_equal(idem_engine_statistics(engine).n_generated, 3 * (i + 1));
+        idem_engine *cold = open_engine(served[i], 256, 64, 1);
+        assert_same_as_alone(job, cold, request);
+        idem_engine_close(cold);
+        idem_job_close(job);
+    }
+    idem_engine_close(engine);
+    idem_model_close(huge);
+    idem_model_close(other);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(crowded_jobs_with_cancels_equal_solitary_ones),
@@ -462,6 +493,7 @@ int main(void) {
         cmocka_unit_test(a_job_takes_memory_as_it_generates),
         cmocka_unit_test(jobs_that_bias_every_token_equal_solitary_ones),
         cmocka_unit_test(bad_requests_are_refused_by_name),
+        cmocka_unit_test(a_reload_gives_the_new_models_results_or_keeps_the_old),
     };
     return cmocka_run_group_tests(tests, open_model, close_model);
 }

@@ -16,7 +16,7 @@ from conftest import BUILD
 from serving import TINY, encode_request, join_chunks, read_response, serve, wait_until
 
 EMULATOR = BUILD / "emulator"
-REQUEST = {"prompt": list(range(5, 85)), "max_tokens": 4, "seed": 1, "logprobs": 1, "ignore_eos": True}
+REQUEST = {"prompt": list(range(5, 115)), "max_tokens": 4, "seed": 1, "logprobs": 1, "ignore_eos": True}
 ENDLESS = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True, "stream": True}
 
 
@@ -63,7 +63,7 @@ def path(versions, tmp_path):
 
 def test_twenty_reloads_under_32_clients(versions, path):
     requests = [
-        REQUEST | {"prompt": REQUEST["prompt"][: 49 + i], "seed": i, "stream": i % 2 == 0} for i in range(32)
+        REQUEST | {"prompt": REQUEST["prompt"][: 79 + i], "seed": i, "stream": i % 2 == 0} for i in range(32)
     ]
     expected = {
         (name, i): choices
