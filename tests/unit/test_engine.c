@@ -468,7 +468,8 @@ static void a_reload_gives_the_new_models_results_or_keeps_the_old(void **state)
         idem_job_pause(job);
         assert_int_equal(idem_engine_reload(engine, offered[i], NULL), IDEM_ERR_ARGUMENT);
         assert_int_equal(idem_job_wait(job, NULL), IDEM_OK);
-        assert_int_equal(idem_engine_reload(engine, offered[i], NULL), offered[i] == huge ? IDEM_ERR_MEMORY : IDEM_OK);
+        assert_int_equal(idem_engine_reload(engine, offered[i], NULL),
+                         offered[i] == huge ? IDEM_ERR_MEMORY : IDEM_OK);
         assert_int_equal(idem_engine_statistics(engine).n_generated, 3 * (i + 1));
         idem_engine *cold = open_engine(served[i], 256, 64, 1);
         assert_same_as_alone(job, cold, request);
