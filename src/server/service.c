@@ -7,7 +7,8 @@
 
 static idem_status fill_service(struct service *service, idem_error *err) {
     const idem_model *model = service->model;
-    for (size_t i = 0; i < MAX_API_KEYS; i++) TRY(idem_grammar_compiler_open(model, &service->grammars[i], err));
+    for (size_t i = 0; i < MAX_API_KEYS; i++)
+        TRY(idem_grammar_compiler_open(model, &service->grammars[i], err));
     return decider_open(model, &service->decider, err);
 }
 

@@ -293,9 +293,10 @@ static bool start_thread(struct exchange_state *state) {
     return started;
 }
 
-idem_status exchange_start(struct deployment *deployment, const struct route *route, const struct tenant *tenant,
-                           struct event_base *base, struct connection *connection,
-                           struct evhttp_request *request, int *n_running, idem_error *err) {
+idem_status exchange_start(struct deployment *deployment, const struct route *route,
+                           const struct tenant *tenant, struct event_base *base,
+                           struct connection *connection, struct evhttp_request *request, int *n_running,
+                           idem_error *err) {
     struct exchange_state *state = malloc(sizeof *state);
     if (!state) return FAIL_NO_MEMORY(err, "the request");
     *state = (struct exchange_state){

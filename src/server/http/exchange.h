@@ -47,9 +47,10 @@ struct route {
 };
 
 /* On the event loop's thread. *n_running counts the exchanges that have not ended. */
-idem_status exchange_start(struct deployment *deployment, const struct route *route, const struct tenant *tenant,
-                           struct event_base *base, struct connection *connection,
-                           struct evhttp_request *request, int *n_running, idem_error *err);
+idem_status exchange_start(struct deployment *deployment, const struct route *route,
+                           const struct tenant *tenant, struct event_base *base,
+                           struct connection *connection, struct evhttp_request *request, int *n_running,
+                           idem_error *err);
 
 /* ---- On the exchange's own thread ---- */
 
