@@ -431,6 +431,13 @@ typedef struct {
     uint32_t choice;   /* another value draws another reply from the same seed */
     uint64_t seed;
 
+    /* A reply to check; copied. These tokens are taken in place of those that would be generated, up to a
+     * stop token or max_tokens, and read with the prompt. The result has their logprobs, and what would have
+     * been drawn in the place of each. The step waits for a mask that is not ready, and none is asked for
+     * after a token that its mask forbids. */
+    const int32_t *replay;
+    size_t n_replay;
+
     /* What to report besides the generated tokens and their logprobs; see idem_result. */
     bool prompt_logprobs; /* score the prompt's own tokens too */
     bool last_hidden;     /* the hidden row of the prompt's last token */
@@ -471,6 +478,7 @@ typedef struct {
     const int32_t *ids;     /* [n_tokens] */
     const float *logprobs;  /* [n_tokens]; NaN where none is reported, as at position 0 */
     const idem_choice *top; /* [n_tokens][n_top], best first, ties to the lower id; set where logprobs are */
+    const int32_t *drawn;   /* [n_tokens - n_prompt], once a replay is done; otherwise NULL */
 
     /* At the prompt's last token. Each is NULL unless it was asked for and that token has been read. */
     const float *last_hidden; /* [hidden_size], after the final norm */

@@ -9,10 +9,9 @@
 
 #include "engine/devices.h"
 #include "engine/plan/plan.h"
+#include "engine/sample/mask.h"
 #include "engine/sample/readout.h"
 #include "engine/scheduler.h"
-
-enum { MASK_PAUSE_NANOSECONDS = 200000 }; /* of a step in which every job still waits for its mask */
 
 struct idem_engine {
     idem_engine_options options; /* its strings are the engine's own */

@@ -41,6 +41,8 @@ static idem_status check_settings(const idem_model *model, const idem_request *r
         return FAIL(err, IDEM_ERR_ARGUMENT, "top_k is %d, but must be 0 or more", request->top_k);
     if (!(request->min_p >= 0 && request->min_p <= 1))
         return FAIL(err, IDEM_ERR_ARGUMENT, "min_p is %g, but must be between 0 and 1", request->min_p);
+    if (request->n_replay && request->n_last_ids)
+        return FAIL(err, IDEM_ERR_ARGUMENT, "a replay cannot have last_ids");
     if (request->min_tokens < 0)
         return FAIL(err, IDEM_ERR_ARGUMENT, "min_tokens is %d, but must be 0 or more", request->min_tokens);
     return IDEM_OK;
@@ -104,27 +106,48 @@ static idem_status grow(idem_job *job, idem_error *err) {
     return IDEM_OK;
 }
 
+/* Cuts the reply where generating would have ended it. */
+static idem_status measure_replay(idem_job *job, const idem_model *model, int context, idem_error *err) {
+    const idem_request *request = &job->request;
+    size_t n_replay = 0;
+    while (n_replay < MIN(request->n_replay, (size_t)request->max_tokens) && !job->ends_in_stop) {
+        job->ends_in_stop = is_stop_token(job, model, request->replay[n_replay]);
+        n_replay++;
+    }
+    job->max_length = job->result.n_tokens = request->n_prompt + n_replay;
+    if (job->max_length > (size_t)context)
+        return FAIL(
+            err, IDEM_ERR_CONTEXT,
+            "the prompt and its reply are too long: %zu tokens > a context of %d; ask for a larger context",
+            job->max_length, context);
+    job->drawn = calloc(MAX(n_replay, 1), sizeof *job->drawn);
+    return job->drawn ? IDEM_OK : FAIL_NO_MEMORY(err, "a job's tokens");
+}
+
 static idem_status take_memory(idem_job *job, const idem_model *model, const idem_request *request,
-                               idem_error *err) {
+                               int context, idem_error *err) {
     size_t row_bytes = (size_t)row_stride(model->config.hidden_size) * sizeof(float);
     if (request->last_hidden) job->last_hidden = malloc(row_bytes);
     if (request->on_mask) job->parked_row = malloc(row_bytes);
     if ((request->last_hidden && !job->last_hidden) || (request->on_mask && !job->parked_row))
         return FAIL_NO_MEMORY(err, "a job's hidden row");
-    TRY(grow(job, err));
     TRY(copy_stop_tokens(job, request, err));
+    if (request->n_replay) TRY(measure_replay(job, model, context, err));
+    TRY(grow(job, err));
     return biases_open(&job->biases, request, model, err);
 }
 
 static void copy_request(idem_job *job, const idem_request *request) {
     size_t n_prompt = request->n_prompt;
     memcpy(job->ids, request->prompt, n_prompt * sizeof *job->ids);
-    for (size_t i = 0; i < n_prompt; i++) job->logprobs[i] = NAN;
+    for (size_t i = n_prompt; i < job->result.n_tokens; i++) job->ids[i] = request->replay[i - n_prompt];
+    for (size_t i = 0; i < job->result.n_tokens; i++) job->logprobs[i] = NAN;
     for (size_t i = 0; i < request->n_last_ids; i++) job->last_ids[i] = request->last_ids[i];
     job->request.last_ids = job->last_ids;
     job->request.stop_token_ids = job->stop_token_ids;
     job->request.cache_salt = NULL;
     job->request.logit_bias = NULL;
+    job->request.replay = NULL;
     job->next_read = request->prompt_logprobs ? 1 : (int)n_prompt;
 }
 
@@ -136,12 +159,13 @@ idem_status job_create(const idem_model *model, int context, const idem_request 
     TRY(check_ids(model, "last_ids", request->last_ids, request->n_last_ids, IDEM_MAX_LAST_IDS, err));
     TRY(check_ids(model, "stop_token_ids", request->stop_token_ids, request->n_stop_token_ids,
                   model->config.n_vocab, err));
+    TRY(check_ids(model, "replay", request->replay, request->n_replay, INT32_MAX, err));
     idem_job *job = calloc(1, sizeof *job);
     if (!job) return FAIL_NO_MEMORY(err, "a job");
     job->max_length = MIN(request->n_prompt + (size_t)request->max_tokens, (size_t)context);
     job->request = *request;
     job->result.n_prompt = job->result.n_tokens = request->n_prompt;
-    idem_status status = take_memory(job, model, request, err);
+    idem_status status = take_memory(job, model, request, context, err);
     if (status != IDEM_OK) {
         job_destroy(job);
         return status;
@@ -157,6 +181,7 @@ void job_destroy(idem_job *job) {
     free(job->ids);
     free(job->logprobs);
     free(job->top);
+    free(job->drawn);
     free(job->last_hidden);
     free(job->parked_row);
     free(job->saturated);
@@ -191,6 +216,11 @@ void job_append(idem_job *job, const idem_model *model, int32_t id) {
         job->result.finish = IDEM_FINISH_LENGTH;
     else if (make_ready(job, id, &cause) != IDEM_OK)
         job_fail(job, &cause);
+}
+
+void job_finish_reading(idem_job *job) {
+    job->result.finish = job->ends_in_stop ? IDEM_FINISH_STOP : IDEM_FINISH_LENGTH;
+    job->result.drawn = job->drawn;
 }
 
 void job_note_saturated(idem_job *job, int page, uint64_t mask) {

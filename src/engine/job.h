@@ -47,6 +47,12 @@ struct idem_job {
     bool is_parked;
     void *parked_row; /* only with on_mask */
 
+    /* A job that replays has all its tokens from the start, and max_length is their number. */
+    int32_t *drawn;      /* NULL unless it replays */
+    size_t n_counted;    /* of the reply's tokens, in the biases */
+    bool has_left_masks; /* one of them was outside its mask */
+    bool ends_in_stop;
+
     /* The scheduler's. A job is in one of its queues until it is done, unless it is paused. */
     TAILQ_ENTRY(idem_job) link;
     uint64_t serial;    /* in the order of arrival or resumption, from 1 */
@@ -85,6 +91,8 @@ void job_record(idem_job *job, size_t position, float logit, const struct logit_
 /* Appends a generated token, and finishes the job if it is the last, or if memory ran out. The job's arrays
  * may move. */
 void job_append(idem_job *job, const idem_model *model, int32_t id);
+/* Finishes a job that has read all its tokens, and will generate none. */
+void job_finish_reading(idem_job *job);
 /* Counts those of a page's positions that are in `mask`, each once however often it is read. */
 void job_note_saturated(idem_job *job, int page, uint64_t mask);
 void job_fail(idem_job *job, const idem_error *cause);

@@ -347,7 +347,7 @@ const struct pass *scheduler_follow(struct scheduler *scheduler) {
 static void count_read(idem_job *job, int end) {
     idem_result *result = &job->result;
     result->n_read = MAX(result->n_read, (size_t)end);
-    if (!result->finish && result->n_read == job->max_length) result->finish = IDEM_FINISH_LENGTH;
+    if (!result->finish && result->n_read == job->max_length) job_finish_reading(job);
 }
 
 void scheduler_advance(struct scheduler *scheduler, const struct pass *pass) {

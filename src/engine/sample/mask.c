@@ -1,6 +1,7 @@
 #include "engine/sample/mask.h"
 
 #include <string.h>
+#include <time.h>
 
 static bool allows(const uint32_t *bits, int id) { return bits[id / 32] >> id % 32 & 1; }
 
@@ -12,18 +13,17 @@ static int count_allowed(const uint32_t *bits, int n_ids, int enough) {
     return count;
 }
 
-void mask_announce(const idem_job *job) {
+void mask_announce(const idem_job *job, size_t position) {
     size_t n_prompt = job->result.n_prompt;
     if (job->request.on_mask_due)
-        job->request.on_mask_due(job->request.mask_user, job->ids + n_prompt,
-                                 job->result.n_tokens - n_prompt);
+        job->request.on_mask_due(job->request.mask_user, job->ids + n_prompt, position - n_prompt);
 }
 
-static idem_status call_hook(const idem_job *job, idem_mask *mask, idem_error *err) {
+static idem_status call_hook(const idem_job *job, size_t position, idem_mask *mask, idem_error *err) {
     size_t n_prompt = job->result.n_prompt;
     idem_error cause = {0};
-    idem_status status = job->request.on_mask(job->request.mask_user, job->ids + n_prompt,
-                                              job->result.n_tokens - n_prompt, mask, &cause);
+    idem_status status =
+        job->request.on_mask(job->request.mask_user, job->ids + n_prompt, position - n_prompt, mask, &cause);
     if (status == IDEM_OK) return IDEM_OK;
     if (!cause.message[0]) return FAIL(err, status, "on_mask failed");
     *err = cause;
@@ -31,19 +31,19 @@ static idem_status call_hook(const idem_job *job, idem_mask *mask, idem_error *e
     return status;
 }
 
-idem_status mask_ask(const idem_job *job, const idem_model *model, uint32_t *bits, idem_mask_kind *kind,
-                     idem_error *err) {
+idem_status mask_ask(const idem_job *job, size_t position, const idem_model *model, uint32_t *bits,
+                     idem_mask_kind *kind, idem_error *err) {
     int n_ids = model_sampled_ids(model);
     size_t n_words = mask_words(model->config.n_vocab);
     idem_mask mask = {.kind = IDEM_MASK_NONE, .bits = bits, .n_words = n_words};
-    if (job->request.on_mask) TRY(call_hook(job, &mask, err));
+    if (job->request.on_mask) TRY(call_hook(job, position, &mask, err));
     *kind = mask.kind;
     switch (mask.kind) {
     case IDEM_MASK_NONE:
     case IDEM_MASK_NOT_READY: return IDEM_OK;
     case IDEM_MASK_BITS:
         if (count_allowed(bits, n_ids, 1)) return IDEM_OK;
-        return FAIL(err, IDEM_ERR_ARGUMENT, "the mask allows no token at position %zu", job->result.n_tokens);
+        return FAIL(err, IDEM_ERR_ARGUMENT, "the mask allows no token at position %zu", position);
     case IDEM_MASK_TOKEN:
         if (mask.token < 0 || mask.token >= n_ids)
             return FAIL(err, IDEM_ERR_ARGUMENT, "the forced token id %d is outside the vocabulary (0 to %d)",
@@ -54,6 +54,20 @@ idem_status mask_ask(const idem_job *job, const idem_model *model, uint32_t *bit
         return IDEM_OK;
     }
     return FAIL(err, IDEM_ERR_ARGUMENT, "on_mask left the unknown kind %d", (int)mask.kind);
+}
+
+idem_status mask_await(idem_job *job, size_t position, const idem_model *model, uint32_t *bits,
+                       idem_mask_kind *kind, idem_error *err) {
+    *kind = IDEM_MASK_NONE;
+    if (job->has_left_masks) return IDEM_OK;
+    mask_announce(job, position);
+    TRY(mask_ask(job, position, model, bits, kind, err));
+    while (*kind == IDEM_MASK_NOT_READY) {
+        nanosleep(&(struct timespec){.tv_nsec = MASK_PAUSE_NANOSECONDS}, NULL);
+        TRY(mask_ask(job, position, model, bits, kind, err));
+    }
+    job->has_left_masks = *kind == IDEM_MASK_BITS && !allows(bits, job->ids[position]);
+    return IDEM_OK;
 }
 
 bool mask_bans_stops(const idem_job *job, size_t position, const idem_model *model, const uint32_t *bits) {

@@ -125,7 +125,8 @@ static idem_status deliver(struct readout *readout, int index, idem_error *err) 
         TRY(wait_for_device(readout->backend, err));
         job->request.on_logits(job->request.user, read->position, readout->logits);
     }
-    if (!read_draws(read)) {
+    if (read_replays(read)) job->drawn[read->position - job->result.n_prompt] = summary->drawn_id;
+    if (!read_draws(read) || read_replays(read)) {
         job_record(job, read->position, summary->target_logits[0], summary);
         return IDEM_OK;
     }

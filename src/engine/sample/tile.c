@@ -18,10 +18,19 @@ void tile_clear(struct tile *tile) {
     tile->has_top = false;
 }
 
+/* In a replay, each token before the read may yet add one. */
+static size_t most_adjustments(const struct tile *tile, const struct read *read) {
+    const idem_job *job = read->job;
+    size_t count = (size_t)job->biases.count;
+    if (read_replays(read) && biases_penalize(&job->biases))
+        count += read->position - job->result.n_prompt - job->n_counted;
+    return MIN(count, (size_t)tile->model->config.n_vocab);
+}
+
 bool tile_add(struct tile *tile, struct read read) {
     size_t n_bytes = sizeof(struct sample_row) + sizeof(int32_t);
     if (read_draws(&read)) {
-        n_bytes += (size_t)read.job->biases.count * sizeof(struct adjustment);
+        n_bytes += most_adjustments(tile, &read) * sizeof(struct adjustment);
         if (read.job->request.on_mask) n_bytes += mask_bytes(tile);
     }
     if (tile->n_reads == tile->max_reads || n_bytes > tile->max_list_bytes - tile->list_bytes) return false;
@@ -30,10 +39,12 @@ bool tile_add(struct tile *tile, struct read read) {
     return true;
 }
 
-/* In the prompt, the logit of its next token. At its end, those of the job's last_ids. */
+/* In the prompt or a replay, the logit of the next token. At the prompt's end, those of the job's last_ids.
+ */
 static void set_targets(struct sample_row *row, const struct read *read) {
     const idem_job *job = read->job;
-    if (read->position < job->result.n_prompt) row->targets[row->n_targets++] = job->ids[read->position];
+    if (read->position < job->result.n_prompt || read_replays(read))
+        row->targets[row->n_targets++] = job->ids[read->position];
     for (size_t i = 0; read->position == job->result.n_prompt && i < job->request.n_last_ids; i++)
         row->targets[row->n_targets++] = job->last_ids[i];
 }
@@ -55,13 +66,26 @@ static void set_draw(struct sample_row *row, const idem_request *request, size_t
     if (request->min_p > 0) row->min_gap = (float)(row->temperature * fixed_log(request->min_p));
 }
 
+/* Brings the penalties of a replay to where generating would have them. */
+static idem_status count_replayed(const struct read *read, idem_error *err) {
+    idem_job *job = read->job;
+    for (; read_replays(read) && job->result.n_prompt + job->n_counted < read->position; job->n_counted++)
+        TRY(biases_count(&job->biases, job->ids[job->result.n_prompt + job->n_counted], err));
+    return IDEM_OK;
+}
+
 /* Appends the read's mask and adjustments to the lists. False if the job cannot draw now. */
 static bool list_draw(struct tile *tile, const struct read *read, struct sample_row *row) {
     idem_job *job = read->job;
     uint32_t *bits = (uint32_t *)(tile->lists + tile->list_bytes);
     idem_mask_kind kind;
     idem_error cause;
-    if (mask_ask(job, tile->model, bits, &kind, &cause) != IDEM_OK) {
+    idem_status status = count_replayed(read, &cause);
+    if (status == IDEM_OK && read_replays(read))
+        status = mask_await(job, read->position, tile->model, bits, &kind, &cause);
+    else if (status == IDEM_OK)
+        status = mask_ask(job, read->position, tile->model, bits, &kind, &cause);
+    if (status != IDEM_OK) {
         job_fail(job, &cause);
         return false;
     }
@@ -77,7 +101,7 @@ static bool list_draw(struct tile *tile, const struct read *read, struct sample_
     row->n_adjustments = job->biases.count;
     tile->list_bytes += (size_t)job->biases.count * sizeof(struct adjustment);
     set_draw(row, &job->request, read->position, model_sampled_ids(tile->model));
-    tile->n_draws++;
+    tile->n_draws += !read_replays(read);
     return true;
 }
 
@@ -87,8 +111,9 @@ static bool wants_draw(const struct read *read) { return read_draws(read) && !re
 void tile_list(struct tile *tile) {
     int n_candidates = tile->n_reads;
     for (int i = 0; i < n_candidates; i++)
-        if (wants_draw(&tile->reads[i]) && !tile->reads[i].job->result.finish)
-            mask_announce(tile->reads[i].job);
+        if (wants_draw(&tile->reads[i]) && !tile->reads[i].job->result.finish &&
+            !read_replays(&tile->reads[i]))
+            mask_announce(tile->reads[i].job, tile->reads[i].position);
     struct sample_row *sample_rows = (struct sample_row *)tile->lists;
     tile->rows = (int32_t *)(sample_rows + n_candidates);
     tile->list_bytes = (size_t)n_candidates * (sizeof *sample_rows + sizeof *tile->rows);

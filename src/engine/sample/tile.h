@@ -24,7 +24,7 @@ struct tile {
     size_t list_bytes; /* the most that the reads can need; after tile_list, what they take */
     /* From tile_list on. */
     int32_t *rows; /* of the reads */
-    int n_draws;
+    int n_draws;   /* whose tokens are generated */
     bool has_top;
 };
 
@@ -33,6 +33,9 @@ static inline bool read_draws(const struct read *read) {
     const idem_job *job = read->job;
     return read->position >= job->result.n_prompt && read->position < job->max_length;
 }
+
+/* Is the token at its position given, so that the draw is only reported? */
+static inline bool read_replays(const struct read *read) { return read->job->drawn && read_draws(read); }
 
 void tile_clear(struct tile *tile);
 /* False if the tile is full. An empty one takes any read. */
