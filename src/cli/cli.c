@@ -4,11 +4,25 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/size.h"
 #include "cli/progress.h"
 
+static bool shows_status;
+
+static void clear_status(void) {
+    if (shows_status) fputs("\r\033[K", stderr);
+    shows_status = false;
+}
+
+void show_status(const char *text) {
+    fprintf(stderr, "\r%s\033[K", text);
+    shows_status = true;
+}
+
 void notice(const char *format, ...) {
+    clear_status();
     va_list args;
     va_start(args, format);
     fputs("idem: ", stderr);
@@ -59,6 +73,14 @@ int open_engine(const idem_model *model, const idem_engine_options *options, ide
     return exit_status_of_options(status, &err);
 }
 
+int take_fingerprint(const idem_model *model, const idem_engine_options *options, const idem_engine *engine,
+                     char fingerprint[IDEM_FINGERPRINT_SIZE]) {
+    idem_engine_options planned = *options;
+    memcpy(planned.split, idem_engine_describe(engine)->split, sizeof planned.split);
+    idem_error err;
+    return exit_status(idem_fingerprint(model, &planned, fingerprint, &err), &err);
+}
+
 void notice_device(const idem_plan *plan) {
     static const char *shown;
     if (plan->notice && plan->notice != shown) notice("%s", shown = plan->notice);
@@ -87,6 +109,7 @@ idem_status flush_output(idem_error *err) {
 idem_status print_line(struct buffer *line, idem_error *err) {
     buffer_append_text(line, "\n");
     if (line->failed) return FAIL_NO_MEMORY(err, "the output");
+    if (shows_status && isatty(STDOUT_FILENO)) clear_status();
     fwrite(line->data, 1, line->size, stdout);
     buffer_clear(line);
     return flush_output(err);

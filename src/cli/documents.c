@@ -2,10 +2,8 @@
 
 #include <string.h>
 
-#include "base/wrong_file.h"
 #include "cli/cli.h"
-
-enum { MAX_NOTED_FIELDS = 32 };
+#include "cli/messages.h"
 
 static idem_status read_plain(struct documents *documents, idem_error *err) {
     struct input *input = documents->input;
@@ -26,131 +24,75 @@ static idem_status read_plain(struct documents *documents, idem_error *err) {
 idem_status documents_open(struct documents *documents, struct input *input, const idem_model *model,
                            const struct options *options, idem_error *err) {
     *documents = (struct documents){.model = model, .input = input, .window = (size_t)options->window};
-    TRY(format_detect(input, options->format, &documents->layout, err));
-    documents->plain = documents->layout == LAYOUT_TEXT;
+    enum layout layout;
+    TRY(format_detect(input, options->format, &layout, err));
+    documents->plain = layout == LAYOUT_TEXT;
     if (documents->plain ? options->top : options->window)
         return FAIL(err, IDEM_ERR_ARGUMENT, "%s: %s; --format says how to read it", input->name,
                     documents->plain ? "--top is for JSON Lines, and this reads as plain text"
                                      : "--window is for plain text, and this reads as JSON Lines");
-    if (documents->layout != LAYOUT_LINES) TRY(input_read_all(input, err));
+    TRY(records_open(&documents->records, input, layout, err));
+    documents->records.may_be_text = true;
     return documents->plain ? read_plain(documents, err) : IDEM_OK;
 }
 
 void documents_close(struct documents *documents) {
     idem_free(documents->ids);
-    record_free(&documents->record);
-    json_decref(documents->noted_fields);
+    buffer_free(&documents->record_ids);
+    records_close(&documents->records);
 }
 
 /* ---- Records ---- */
 
-/* Names each field that is left out, where it first appears, since it may be a misnamed completion. */
-static void note_other_fields(struct documents *documents, json_t *json, size_t number) {
-    if (!documents->noted_fields) documents->noted_fields = json_object();
-    json_t *noted = documents->noted_fields;
-    for (void *at = json_object_iter(json); at; at = json_object_iter_next(json, at)) {
-        const char *key = json_object_iter_key(at);
-        if (record_reads_field(key) || json_is_null(json_object_iter_value(at))) continue;
-        if (json_object_get(noted, key) || json_object_size(noted) == MAX_NOTED_FIELDS) continue;
-        json_object_set_new(noted, key, json_true());
-        notice("%s, line %zu: the field \"%s\" is not scored; only \"completion\" follows the prompt",
-               documents->input->name, number, excerpt_text(key).text);
-    }
+/* A record has exactly one of these. */
+static const char *const FIRST_PARTS[] = {"text", "prompt", "ids", "messages", NULL};
+
+static bool is_scored(const char *key) {
+    return is_among(key, FIRST_PARTS) || is_among(key, MESSAGES_FIELDS) || strcmp(key, "completion") == 0;
 }
 
-static void refuse_json(const struct documents *documents, const struct json_problem *problem,
-                        struct document *document) {
-    const char *hint = documents->n_taken ? "" : "; for plain text, give --format text";
-    if (!problem->line)
-        document->error = problem->error;
-    else if (documents->layout == LAYOUT_LINES)
-        error_set(&document->error, IDEM_ERR_FORMAT, "not a JSON object on one line: %s (column %d)%s",
-                  problem->error.message, problem->column, hint);
-    else
-        error_set(&document->error, IDEM_ERR_FORMAT, "not a JSON object: %s (line %zu)%s",
-                  problem->error.message, document->number + (size_t)problem->line - 1, hint);
+static idem_status read_first_part(const struct record *record, const idem_model *model, struct buffer *ids,
+                                   idem_error *err) {
+    const char *key;
+    TRY(record_choose(record, FIRST_PARTS, &key, err));
+    if (strcmp(key, "ids") == 0) return record_read_ids(record, key, model, ids, err);
+    if (strcmp(key, "messages") != 0) return record_read_text(record, key, model, IDEM_TAGS_ALL, ids, err);
+    const struct chat_defaults defaults = {.no_reply = !record_field(record, "completion")};
+    return messages_encode(record, model, &defaults, ids, NULL, err);
 }
 
-static void read_document(struct documents *documents, struct line line, size_t number,
-                          struct document *document) {
-    document->number = number;
-    if (line.overlong) {
-        error_set(&document->error, IDEM_ERR_FORMAT, "it is over the limit of %d MiB", INPUT_MAX_BYTES >> 20);
-        return;
-    }
-    /* pandas writes NaN in the columns that a row lacks. */
-    struct json_problem problem;
-    json_t *json =
-        json_read(line.text.data, line.text.size, JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, "null", &problem);
-    if (!json) {
-        refuse_json(documents, &problem, document);
-        return;
-    }
-    struct record *record = &documents->record;
-    record_clear(record);
-    if (record_read(record, documents->model, json, line.text, &document->error) == IDEM_OK)
-        note_other_fields(documents, json, number);
-    json_decref(json);
-    document->ids = (const int32_t *)record->ids.data;
-    document->n_ids = record->ids.size / sizeof *document->ids;
-    document->n_prompt = record->n_prompt;
-    if (record->id.size && !record->id.failed) document->id = record->id.data;
+/* The completion is tokenized apart, so that the prompt keeps the tokens from which a reply would go on. */
+static idem_status read_record(const struct record *record, const idem_model *model, struct buffer *ids,
+                               size_t *n_prompt, idem_error *err) {
+    if (json_is_array(record->json) && !json_is_object(json_array_get(record->json, 0)))
+        return append_ids(record->json, "ids", model, ids, err);
+    TRY(read_first_part(record, model, ids, err));
+    const json_t *completion = record_field(record, "completion");
+    if (!completion) return IDEM_OK;
+    *n_prompt = count_ids(ids);
+    if (*n_prompt == 0)
+        return FAIL(err, IDEM_ERR_FORMAT,
+                    "the prompt is empty, so the completion's first token has no logprob");
+    if (json_is_array(completion)) return record_read_ids(record, "completion", model, ids, err);
+    idem_tags tags = record_field(record, "messages") ? IDEM_TAGS_NO_CONTROL : IDEM_TAGS_ALL;
+    return record_read_text(record, "completion", model, tags, ids, err);
 }
 
-static idem_status take_line(struct documents *documents, bool wait, struct document *document,
-                             idem_error *err) {
-    struct input *input = documents->input;
-    for (struct line line; !document->number;) {
-        if (input_take_line(input, &line)) {
-            line.text = line_trim(line.text);
-            if (line.text.size || line.overlong) read_document(documents, line, input->line_number, document);
-            continue;
-        }
-        documents->ended = input->ended;
-        if (input->ended || (!wait && !input_ready(input, 0))) break;
-        input_forget(input);
-        TRY(input_read(input, err));
-    }
+static idem_status take_record(struct documents *documents, bool wait, struct document *document,
+                               idem_error *err) {
+    struct record record;
+    TRY(records_take(&documents->records, wait, &record, err));
+    documents->ended = documents->records.ended;
+    *document = (struct document){.number = record.number, .id = record.id, .error = record.error};
+    if (!record.json) return IDEM_OK;
+    struct buffer *ids = &documents->record_ids;
+    buffer_clear(ids);
+    if (read_record(&record, documents->model, ids, &document->n_prompt, &document->error) == IDEM_OK)
+        records_note_fields(&documents->records, &record, is_scored,
+                            "is not scored; only \"completion\" follows the prompt");
+    document->ids = (const int32_t *)ids->data;
+    document->n_ids = count_ids(ids);
     return IDEM_OK;
-}
-
-/* Outside an array, a line that is no record, such as a comment, is one bad document whatever it holds. */
-static size_t document_bytes(const struct documents *documents, struct view rest) {
-    if (documents->in_array || rest.data[0] == '{' || rest.data[0] == '[') return json_value_bytes(rest);
-    return 1 + strcspn(rest.data + 1, "\r\n");
-}
-
-/* Moves on through an input that has been read whole, counting the line ends. */
-static struct view advance(struct input *input, size_t n_bytes) {
-    const char *text = input->text.data;
-    for (size_t end = input->start + n_bytes; input->start < end; input->start++)
-        input->line_number +=
-            text[input->start] == '\n' || (text[input->start] == '\r' && text[input->start + 1] != '\n');
-    return (struct view){text + input->start, input->text.size - input->start};
-}
-
-/* Takes a record that may span lines. Its number is that of the line where it starts. */
-static void take_spanning(struct documents *documents, struct document *document) {
-    struct input *input = documents->input;
-    struct view rest = advance(input, 0);
-    for (;; rest = advance(input, 1)) {
-        rest = advance(input, rest.size - line_trim(rest).size);
-        bool is_bracket =
-            documents->layout == LAYOUT_ARRAY && rest.data[0] == (documents->in_array ? ']' : '[');
-        if (!is_bracket && rest.data[0] != ',') break;
-        documents->in_array ^= is_bracket;
-    }
-    if (rest.size) {
-        rest.size = document_bytes(documents, rest);
-        read_document(documents, (struct line){.text = rest}, input->line_number + 1, document);
-        if (!advance(input, rest.size).size && document->error.status != IDEM_OK) documents->in_array = false;
-    } else if (documents->in_array) {
-        documents->in_array = false;
-        document->number = input->line_number + 1;
-        error_set(&document->error, IDEM_ERR_FORMAT, "the array has no end, so the input is cut short");
-    } else {
-        documents->ended = true;
-    }
 }
 
 static void take_piece(struct documents *documents, struct document *document) {
@@ -167,10 +109,8 @@ idem_status documents_take(struct documents *documents, bool wait, struct docume
     *document = (struct document){0};
     if (documents->plain)
         take_piece(documents, document);
-    else if (documents->layout == LAYOUT_LINES)
-        TRY(take_line(documents, wait, document, err));
     else
-        take_spanning(documents, document);
+        TRY(take_record(documents, wait, document, err));
     documents->n_taken += document->number != 0;
     if (documents->ended && documents->n_taken == 0)
         return FAIL(err, IDEM_ERR_ARGUMENT, "%s: nothing to score: it is empty", documents->input->name);

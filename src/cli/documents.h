@@ -2,20 +2,17 @@
 #ifndef IDEM_CLI_DOCUMENTS_H
 #define IDEM_CLI_DOCUMENTS_H
 
-#include "cli/format.h"
-#include "cli/record.h"
+#include "cli/records.h"
 
 struct documents {
     const idem_model *model;
     struct input *input;
-    enum layout layout;
-    bool plain;    /* the layout is LAYOUT_TEXT */
-    bool in_array; /* between the brackets of LAYOUT_ARRAY */
+    bool plain; /* it is one text, and has no records */
     bool ended;
     size_t n_taken;
-    struct record record; /* the last one taken */
-    json_t *noted_fields; /* its keys are the fields that a notice has called unscored */
-    int32_t *ids;         /* of the whole plain text */
+    struct records records;
+    struct buffer record_ids; /* of the last record taken */
+    int32_t *ids;             /* of the whole plain text */
     size_t n_ids, window;
 };
 

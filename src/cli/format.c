@@ -28,7 +28,7 @@ static bool opens_json(struct view line) {
 }
 
 static bool is_record(struct view line) {
-    static const char *const KEYS[] = {"\"text\"", "\"prompt\"", "\"ids\""};
+    static const char *const KEYS[] = {"\"text\"", "\"prompt\"", "\"ids\"", "\"messages\""};
     if (!opens_json(line)) return false;
     for (size_t i = 0; i < COUNT_OF(KEYS); i++) {
         size_t end = view_find(line, KEYS[i]) + strlen(KEYS[i]);
@@ -80,9 +80,7 @@ static idem_status find_json_layout(struct input *input, struct view first, enum
 }
 
 /* Looks for the line where JSON starts. If there is one, the lines before it are bad records. */
-static idem_status find_layout(struct input *input, enum layout *layout, idem_error *err) {
-    bool is_json =
-        has_extension(input, ".json") || has_extension(input, ".jsonl") || has_extension(input, ".ndjson");
+static idem_status find_layout(struct input *input, bool is_json, enum layout *layout, idem_error *err) {
     *layout = is_json ? LAYOUT_LINES : LAYOUT_TEXT;
     struct view line;
     TRY(next_line(input, &line, err));
@@ -95,7 +93,7 @@ static idem_status find_layout(struct input *input, enum layout *layout, idem_er
         in_prose |= !is_json && !is_comment_or_fence(line);
         TRY(next_line(input, &line, err));
     }
-    if (has_extension(input, ".csv") || has_extension(input, ".tsv"))
+    if (!is_json && (has_extension(input, ".csv") || has_extension(input, ".tsv")))
         notice("%s is scored as one text; to score its rows, export them as JSON Lines", input->name);
     return IDEM_OK;
 }
@@ -104,7 +102,15 @@ idem_status format_detect(struct input *input, enum input_format asked, enum lay
                           idem_error *err) {
     *layout = asked == FORMAT_JSONL ? LAYOUT_LINES : LAYOUT_TEXT;
     if (asked != FORMAT_AUTO) return IDEM_OK;
-    TRY(find_layout(input, layout, err));
+    bool is_json =
+        has_extension(input, ".json") || has_extension(input, ".jsonl") || has_extension(input, ".ndjson");
+    TRY(find_layout(input, is_json, layout, err));
+    input_rewind(input);
+    return IDEM_OK;
+}
+
+idem_status format_detect_json(struct input *input, enum layout *layout, idem_error *err) {
+    TRY(find_layout(input, true, layout, err));
     input_rewind(input);
     return IDEM_OK;
 }

@@ -1,4 +1,4 @@
-/* Telling what kind of input `score` was given. When in doubt it is JSON, whose errors are loud. */
+/* Telling what kind of input a command was given. When in doubt it is JSON, whose errors are loud. */
 #ifndef IDEM_CLI_FORMAT_H
 #define IDEM_CLI_FORMAT_H
 
@@ -14,6 +14,8 @@ enum layout {
 
 /* Reads as little as settles it, and leaves all of that to be taken again. */
 idem_status format_detect(struct input *input, enum input_format asked, enum layout *layout, idem_error *err);
+/* The same where it can only be JSON. */
+idem_status format_detect_json(struct input *input, enum layout *layout, idem_error *err);
 
 /* Without the white space at its start, or a byte order mark, which joining files leaves there. */
 struct view line_trim(struct view line);

@@ -8,6 +8,7 @@ static const struct command COMMANDS[N_COMMANDS] = {
     [RUN] = {"run", "PROMPT", true, "Answers a prompt or piped text, or chats if there is neither", run_main},
     [SCORE] = {"score", "FILE", true, "Gives the logprobs of JSON Lines, or the perplexity of plain text",
                score_main},
+    [VERIFY] = {"verify", "FILE", true, "Checks replies bit for bit, reading each once", verify_main},
     [TOKENIZE] = {"tokenize", "FILE", true, "Turns text into a JSON array of token ids", tokenize_main},
     [SERVE] = {"serve", NULL, true, "Serves the model over HTTP, to OpenAI's and Anthropic's clients",
                serve_main},

@@ -28,6 +28,8 @@ struct option_spec {
 
 /* clang-format off */
 static const struct option_spec OPTIONS[] = {
+    {"batch", "FILE", IN(RUN), TEXT, AT(batch), .help = "answer JSON Lines, all together, with a line for each"},
+    {"output", "FILE", IN(RUN), TEXT, AT(output), .help = "write the batch's lines here, and resume from those that it has"},
     {"raw", NULL, IN(RUN), FLAG, AT(raw), .help = "continue the prompt as it is, without the chat template"},
     {"system", "TEXT", IN(RUN), TEXT, AT(system), .help = "the system message"},
     {"think", "auto|on|off", IN(RUN), CHOICE, AT(think), .help = "reason before answering"},
@@ -84,7 +86,7 @@ static const struct option_spec OPTIONS[] = {
     {"model", "MODEL", ALL, TEXT, AT(model), .help = "a GGUF file, a Hugging Face directory or a hub name"},
     {"shape", "NAME[:TYPE]", ALL, TEXT, AT(shape), .help = "random weights in place of a model, as 9b:bf16"},
     {"lora", "DIR", ALL, TEXT, AT(lora), .help = "a PEFT adapter to merge into the model's weights"},
-    {"chat-template", "FILE", IN(RUN) | IN(SERVE) | IN(INFO), TEXT, AT(chat_template),
+    {"chat-template", "FILE", IN(RUN) | IN(SCORE) | IN(VERIFY) | IN(SERVE) | IN(INFO), TEXT, AT(chat_template),
      .help = "a Jinja template in place of the model's own"},
     {"yarn", "FACTOR", ALL, REAL, AT(yarn), "stretch the model's context with YaRN", 1, 1024},
     {"device", "auto|cpu|cuda[:N]|hip[:N]", ALL, TEXT, AT(engine.device), .help = "where to run, or a comma-separated list of GPUs"},
@@ -290,6 +292,10 @@ static idem_status check_combination(const struct command *command, const struct
         problem = "--raw skips the chat template, so --chat-template would do nothing";
     else if (options->raw && options->thinking_budget != UNSET)
         problem = "--raw skips the chat template, which --thinking-budget needs";
+    else if (options->batch && options->operand)
+        problem = "--batch reads its prompts from FILE, so give no PROMPT";
+    else if (options->output && !options->batch)
+        problem = "--output is for --batch";
     else if (options->schema && options->regex)
         problem = "give --schema or --regex, not both";
     else if (options->top && (options_compare(options) || options->window || options->format == FORMAT_TEXT))

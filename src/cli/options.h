@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 
-enum command_id { RUN, SCORE, TOKENIZE, SERVE, BENCH, CHECK, INFO, N_COMMANDS };
+enum command_id { RUN, SCORE, VERIFY, TOKENIZE, SERVE, BENCH, CHECK, INFO, N_COMMANDS };
 enum input_format { FORMAT_AUTO, FORMAT_JSONL, FORMAT_TEXT };
 enum { MAX_LIST = 32, MAX_TEXTS = 256, UNSET = -1 };
 
@@ -39,7 +39,7 @@ struct options {
     int32_t max_tokens, min_tokens, top_k, thinking_budget;
     double temperature, top_p, min_p, repetition_penalty;
     struct int_list stop_token_ids;
-    const char *schema, *regex;
+    const char *schema, *regex, *batch, *output;
     struct seed seed;
     /* score */
     enum input_format format;

@@ -6,6 +6,7 @@
 
 #include "base/clock.h"
 #include "base/json/writer.h"
+#include "cli/outcome.h"
 
 struct stream {
     const struct speaker *speaker;
@@ -74,17 +75,14 @@ static idem_status stream_job(struct stream *stream, idem_job *job, idem_error *
     return result->finish ? idem_job_wait(job, err) : IDEM_OK;
 }
 
-static idem_status print_json(const idem_result *result, const struct buffer *text, idem_error *err) {
-    size_t n_generated = result->n_tokens - result->n_prompt;
+static idem_status print_json(const struct speaker *speaker, const struct settings *settings,
+                              const idem_result *result, idem_error *err) {
     struct buffer out = {0};
     json_begin(&out, NULL, '{');
-    json_put_ints(&out, "prompt_ids", result->ids, result->n_prompt);
-    json_put_ints(&out, "ids", result->ids + result->n_prompt, n_generated);
-    json_put_floats(&out, "logprobs", result->logprobs + result->n_prompt, n_generated);
-    json_put_bytes(&out, "text", text->data, text->size);
-    if (result->n_saturated) json_put_int(&out, "saturated_tokens", (int64_t)result->n_saturated);
+    settings_put(&out, settings, speaker->fingerprint, result->ids, result->n_prompt);
+    idem_status status = outcome_put(&out, speaker->model, result, settings->request.max_tokens, err);
     json_end(&out, '}');
-    idem_status status = print_line(&out, err);
+    if (status == IDEM_OK) status = print_line(&out, err);
     buffer_free(&out);
     return status;
 }
@@ -94,7 +92,8 @@ static void report(const struct stream *stream, const idem_result *result) {
     size_t n_generated = result->n_tokens - result->n_prompt;
     size_t n_read = MIN(result->n_read, result->n_prompt) - result->n_cached;
     double decode_seconds = clock_seconds() - stream->start_seconds - stream->prefill_seconds;
-    if (result->finish == IDEM_FINISH_LENGTH && n_generated < (size_t)stream->speaker->request.max_tokens)
+    if (result->finish == IDEM_FINISH_LENGTH &&
+        n_generated < (size_t)stream->speaker->settings.request.max_tokens)
         notice("the reply stops here: the context of %zu tokens is full", result->n_tokens);
     const idem_part *first = idem_reply_part(stream->parser, 0);
     if (first && !first->complete && result->finish)
@@ -112,38 +111,33 @@ static void report(const struct stream *stream, const idem_result *result) {
 /* Frees the ids. */
 static idem_status generate(struct stream *stream, int32_t *ids, size_t n_ids, idem_error *err) {
     const struct speaker *speaker = stream->speaker;
-    idem_request request = speaker->request;
-    idem_job *job = NULL;
-    idem_grammar *grammar = NULL;
-    idem_matcher *matcher = NULL;
-    idem_grammar_options rules = speaker->rules;
-    rules.reply = stream->rules;
+    struct ruled_job ruled = {0};
+    struct settings settings = speaker->settings;
+    settings.rules.reply = stream->rules;
     stream->rules.plain |= speaker->options->json; /* which prints the text whole */
-    request.prompt = ids;
-    request.n_prompt = n_ids;
+    settings.request.prompt = ids;
+    settings.request.n_prompt = n_ids;
     idem_status status = idem_decoder_open(speaker->model, &stream->decoder, err);
     if (status == IDEM_OK) status = idem_reply_open(speaker->model, &stream->rules, &stream->parser, err);
-    if (status == IDEM_OK) status = idem_grammar_open(speaker->grammars, &rules, &grammar, err);
-    if (status == IDEM_OK) status = idem_matcher_open(grammar, &request, &matcher, err);
-    if (status == IDEM_OK) status = idem_job_open(speaker->engine, &request, &job, err);
+    if (status == IDEM_OK)
+        status = ruled_job_open(&ruled, speaker->engine, speaker->grammars, settings.request, &settings.rules,
+                                err);
     if (status != IDEM_OK) goto done;
 
     stream->start_seconds = clock_seconds();
-    status = stream_job(stream, job, err);
+    status = stream_job(stream, ruled.job, err);
     idem_status shown = show_rest(stream, status == IDEM_OK ? err : NULL);
     if (status == IDEM_OK) status = shown;
     if (status != IDEM_OK) goto done;
-    status = speaker->options->json ? print_json(idem_job_result(job), &stream->reply->answer, err)
-                                    : flush_output(err);
-    if (status == IDEM_OK) report(stream, idem_job_result(job));
-    if (status == IDEM_OK && rules.format != IDEM_FORMAT_TEXT &&
-        idem_job_result(job)->finish == IDEM_FINISH_LENGTH)
+    const idem_result *result = idem_job_result(ruled.job);
+    status = speaker->options->json ? print_json(speaker, &settings, result, err) : flush_output(err);
+    if (status == IDEM_OK) report(stream, result);
+    if (status == IDEM_OK && settings.rules.format != IDEM_FORMAT_TEXT &&
+        result->finish == IDEM_FINISH_LENGTH)
         status = FAIL(err, IDEM_ERR_CONTEXT,
                       "the answer is cut off, so it may not fit its format; allow more tokens");
 done:
-    idem_job_close(job);
-    idem_matcher_close(matcher);
-    idem_grammar_close(grammar);
+    ruled_job_close(&ruled);
     idem_reply_close(stream->parser);
     idem_decoder_close(stream->decoder);
     idem_free(ids);

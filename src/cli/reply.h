@@ -6,15 +6,16 @@
 #include <signal.h>
 
 #include "cli/cli.h"
+#include "cli/settings.h"
 
 struct speaker {
     const struct options *options;
     const idem_model *model;
     idem_engine *engine;
-    idem_request request; /* all but the prompt */
     idem_grammar_compiler *grammars;
-    idem_grammar_options rules;        /* all but how the reply is read */
-    const volatile sig_atomic_t *stop; /* unless NULL, a reply ends early once this is set */
+    struct settings settings;                /* all but how the reply is read */
+    char fingerprint[IDEM_FINGERPRINT_SIZE]; /* only for JSON */
+    const volatile sig_atomic_t *stop;       /* unless NULL, a reply ends early once this is set */
 };
 
 /* Zero it before, and free its buffers after. */

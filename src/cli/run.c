@@ -6,8 +6,7 @@
 #include <unistd.h>
 
 #include "base/random.h"
-#include "cli/input.h"
-#include "cli/reply.h"
+#include "cli/batch.h"
 
 /* Not a terminal, nor /dev/null, which nohup opens for writing only, nor closed. */
 static bool stdin_is_piped(void) {
@@ -60,41 +59,17 @@ static uint64_t fresh_seed(void) {
     return random_bits(nanoseconds, (uint64_t)getpid()) >> 32; /* short enough to type */
 }
 
-static idem_request make_request(const struct options *options, const idem_model_info *info) {
-    idem_request request = {
-        .max_tokens = options->max_tokens == UNSET ? INT32_MAX : options->max_tokens,
-        .temperature = options->temperature == UNSET ? info->temperature : (float)options->temperature,
-        .top_p = options->top_p == UNSET ? info->top_p : (float)options->top_p,
-        .top_k = options->top_k == UNSET ? info->top_k : options->top_k,
-        .min_p = options->min_p == UNSET ? info->min_p : (float)options->min_p,
-        .repetition_penalty = options->repetition_penalty == UNSET ? info->repetition_penalty
-                                                                   : (float)options->repetition_penalty,
-        .presence_penalty = info->presence_penalty,
-        .frequency_penalty = info->frequency_penalty,
-        .min_tokens = options->min_tokens,
-        .stop_token_ids = options->stop_token_ids.values,
-        .n_stop_token_ids = (size_t)options->stop_token_ids.count,
-        .seed = options->seed.value,
-        .ignore_eos = options->ignore_eos,
-    };
-    /* To the library a top_p of 0 is "not set". Here it is the limit of small values: the best token alone.
-     */
-    if (options->top_p != UNSET && request.top_p == 0) request.temperature = 0;
-    if (!options->seed.given && request.temperature > 0) {
-        request.seed = fresh_seed();
-        notice("sampling with --seed %" PRIu64 " --temperature %g --top-p %g --top-k %d", request.seed,
-               request.temperature, request.top_p == 0 ? 1 : request.top_p, request.top_k);
-    }
-    return request;
+static void draw_seed(idem_request *request) {
+    request->seed = fresh_seed();
+    notice("sampling with --seed %" PRIu64 " --temperature %g --top-p %g --top-k %d", request->seed,
+           request->temperature, request->top_p, request->top_k);
 }
 
 /* The format is compiled before the weights are loaded, so that a mistake in it shows at once. */
-static idem_status prepare_rules(struct speaker *speaker, struct input *schema, idem_error *err) {
+static idem_status prepare_settings(struct speaker *speaker, struct input *schema, idem_error *err) {
     const struct options *options = speaker->options;
-    speaker->rules = (idem_grammar_options){.format = options->regex ? IDEM_FORMAT_REGEX : IDEM_FORMAT_TEXT,
-                                            .text = options->regex,
-                                            .limits_reasoning = options->thinking_budget != UNSET,
-                                            .max_reasoning_tokens = options->thinking_budget};
+    speaker->settings = settings_of_options(options, idem_model_describe(speaker->model));
+    idem_grammar_options *rules = &speaker->settings.rules;
     TRY(idem_grammar_compiler_open(speaker->model, &speaker->grammars, err));
     if (options->schema) {
         TRY(input_open(schema, options->schema, err));
@@ -102,12 +77,12 @@ static idem_status prepare_rules(struct speaker *speaker, struct input *schema, 
         if (schema->text.size == 0 || strlen(schema->text.data) < schema->text.size)
             return FAIL(err, IDEM_ERR_FORMAT, "%s: a schema must be JSON, and this is %s", schema->name,
                         schema->text.size ? "not text" : "empty");
-        speaker->rules.format = IDEM_FORMAT_JSON;
-        speaker->rules.text = schema->text.data;
+        rules->format = IDEM_FORMAT_JSON;
+        rules->text = schema->text.data;
     }
     idem_grammar *grammar;
     idem_error cause;
-    idem_status status = idem_grammar_open(speaker->grammars, &speaker->rules, &grammar, &cause);
+    idem_status status = idem_grammar_open(speaker->grammars, rules, &grammar, &cause);
     idem_grammar_close(grammar);
     if (status == IDEM_OK) return IDEM_OK;
     return options->schema ? FAIL(err, status, "%s: %s", schema->name, cause.message)
@@ -127,35 +102,51 @@ static idem_status answer(const struct speaker *speaker, const struct buffer *pr
     return status;
 }
 
+/* Answers the records, or else the prompt, or else chats. */
+static int speak(struct speaker *speaker, struct records *records, const struct buffer *prompt) {
+    const struct options *options = speaker->options;
+    idem_engine_options engine = options->engine;
+    if (!records && !engine.max_sequences) engine.max_sequences = 1;
+    engine.no_cache |= prompt != NULL; /* a single reply has nothing to reuse */
+    int code = open_engine(speaker->model, &engine, &speaker->engine);
+    if (code == EXIT_SUCCESS && (records || options->json))
+        code = take_fingerprint(speaker->model, &engine, speaker->engine, speaker->fingerprint);
+    if (code != EXIT_SUCCESS) return code;
+    if (records) return batch_run(speaker, records);
+    if (!options->seed.given && speaker->settings.request.temperature > 0)
+        draw_seed(&speaker->settings.request);
+    idem_error err;
+    return exit_status(prompt ? answer(speaker, prompt, &err) : chat(*speaker, &err), &err);
+}
+
 int run_main(const struct options *options) {
-    bool chats = !options->operand && isatty(STDIN_FILENO);
+    bool chats = !options->batch && !options->operand && isatty(STDIN_FILENO);
+    bool has_prompt = !options->batch && !chats;
     if (chats && (options->raw || options->json)) {
         notice("--raw and --json need a prompt, or piped text");
         return EXIT_USAGE;
     }
-    idem_engine_options engine = options->engine;
-    if (!engine.max_sequences) engine.max_sequences = 1;
-    engine.no_cache |= !chats; /* a single reply has nothing to reuse */
+    struct records records = {0};
     struct speaker speaker = {.options = options};
     struct input input = {0}, schema = {0};
     idem_model *model = NULL;
     idem_error err;
     const char *system = options->system ? options->system : "";
     int code = exit_status(check_utf8("--system", system, strlen(system), &err), &err);
-    if (code == EXIT_SUCCESS && !chats) code = exit_status(gather_prompt(options, &input, &err), &err);
+    if (code == EXIT_SUCCESS && has_prompt) code = exit_status(gather_prompt(options, &input, &err), &err);
+    if (code == EXIT_SUCCESS && options->batch)
+        code = exit_status(records_open_file(&records, &input, options->batch, &err), &err);
     if (code == EXIT_SUCCESS) code = open_model(options, &model);
     speaker.model = model;
-    if (code == EXIT_SUCCESS && !options->raw)
+    if (code == EXIT_SUCCESS && !options->raw && !options->batch)
         code = exit_status(idem_chat_describe(model, &(idem_chat_info){0}, &err), &err);
-    if (code == EXIT_SUCCESS) code = exit_status(prepare_rules(&speaker, &schema, &err), &err);
-    if (code == EXIT_SUCCESS) code = open_engine(model, &engine, &speaker.engine);
-    if (code == EXIT_SUCCESS) {
-        speaker.request = make_request(options, idem_model_describe(model));
-        code = exit_status(chats ? chat(speaker, &err) : answer(&speaker, &input.text, &err), &err);
-    }
+    if (code == EXIT_SUCCESS) code = exit_status(prepare_settings(&speaker, &schema, &err), &err);
+    if (code == EXIT_SUCCESS)
+        code = speak(&speaker, options->batch ? &records : NULL, has_prompt ? &input.text : NULL);
     idem_engine_close(speaker.engine);
     idem_grammar_compiler_close(speaker.grammars);
     idem_model_close(model);
+    records_close(&records);
     input_close(&schema);
     input_close(&input);
     return code;

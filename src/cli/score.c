@@ -1,54 +1,39 @@
-/* idem score. Many documents are in flight, so that the engine packs them; they are answered in order. */
+/* idem score */
 #include "base/json/writer.h"
 #include "base/numerics.h"
 #include "cli/cli.h"
 #include "cli/compare.h"
+#include "cli/queue.h"
 
-/* For each running sequence: enough that passes stay full while a long document holds up the answers. */
-enum { IN_FLIGHT_PER_SEQUENCE = 4 };
-
-struct entry {
-    size_t number, n_prompt; /* as in struct document */
-    struct buffer id;        /* empty if the record had none */
-    idem_job *job;           /* NULL if the document was bad */
-    idem_error error;
+/* The state of an entry. */
+struct tally {
+    size_t n_prompt; /* as in struct document */
+    size_t n_scored;
+    double logprob_sum; /* of the completion, if there is one */
 };
 
 struct scorer {
     struct documents *documents;
     idem_engine *engine;
+    char fingerprint[IDEM_FINGERPRINT_SIZE];
     int n_top;
-    struct entry *ring;
-    size_t capacity, n_submitted, n_answered, n_failed, n_saturated;
-    struct buffer out;
-    /* Of a plain text. */
-    double logprob_sum;
-    size_t n_scored;
+    size_t n_failed, n_saturated;
+    struct tally total; /* of a plain text */
 };
 
-static void entry_close(struct entry *entry) {
-    idem_job_close(entry->job);
-    buffer_free(&entry->id);
-}
-
-/* Waits for input only when no answer is owed, since whoever writes it may be waiting for one. */
-static idem_status submit(struct scorer *scorer, idem_error *err) {
-    while (scorer->n_submitted - scorer->n_answered < scorer->capacity) {
-        struct document document;
-        TRY(documents_take(scorer->documents, scorer->n_submitted == scorer->n_answered, &document, err));
-        if (!document.number) break;
-        struct entry *entry = &scorer->ring[scorer->n_submitted++ % scorer->capacity];
-        *entry =
-            (struct entry){.number = document.number, .n_prompt = document.n_prompt, .error = document.error};
-        if (document.id) buffer_append_text(&entry->id, document.id);
-        if (entry->id.failed) return FAIL_NO_MEMORY(err, "a record's id");
-        const idem_request request = {.prompt = document.ids,
-                                      .n_prompt = document.n_ids,
-                                      .prompt_logprobs = true,
-                                      .n_top = scorer->n_top};
-        if (document.error.status == IDEM_OK)
-            idem_job_open(scorer->engine, &request, &entry->job, &entry->error);
-    }
+static idem_status start(void *user, bool wait, struct entry *entry, idem_error *err) {
+    struct scorer *scorer = user;
+    struct document document;
+    if (scorer->documents->plain && scorer->n_failed) return IDEM_OK;
+    TRY(documents_take(scorer->documents, wait, &document, err));
+    if (!document.number) return IDEM_OK;
+    entry_begin(entry, document.number, document.id);
+    entry->error = document.error;
+    ((struct tally *)entry->state)->n_prompt = document.n_prompt;
+    const idem_request request = {
+        .prompt = document.ids, .n_prompt = document.n_ids, .prompt_logprobs = true, .n_top = scorer->n_top};
+    if (document.error.status == IDEM_OK)
+        idem_job_open(scorer->engine, &request, &entry->ruled.job, &entry->error);
     return IDEM_OK;
 }
 
@@ -68,106 +53,85 @@ static void put_top(struct buffer *out, const idem_result *result, size_t n_top)
     json_end(out, ']');
 }
 
-static void put_completion(struct buffer *out, const idem_result *result, size_t n_prompt) {
-    double sum = 0;
-    for (size_t i = n_prompt; i < result->n_tokens; i++) sum += result->logprobs[i];
-    json_put_int(out, "completion_tokens", (int64_t)(result->n_tokens - n_prompt));
-    json_put_float(out, "completion_logprob", (float)sum);
-}
-
-static void begin_answer(struct buffer *out, const struct entry *entry) {
-    json_begin(out, NULL, '{');
-    if (entry->id.size) json_put_json(out, "id", entry->id.data);
-}
-
-static idem_status answer(struct scorer *scorer, const struct entry *entry, idem_error *err) {
-    const idem_result *result = idem_job_result(entry->job);
-    scorer->n_saturated += result->n_saturated;
-    if (scorer->documents->plain) {
-        for (size_t i = 1; i < result->n_tokens; i++) scorer->logprob_sum += result->logprobs[i];
-        scorer->n_scored += result->n_tokens - 1;
-        return IDEM_OK;
-    }
-    struct buffer *out = &scorer->out;
-    begin_answer(out, entry);
+static void put_result(const struct scorer *scorer, const struct tally *tally, const idem_result *result,
+                       struct buffer *out) {
     json_put_ints(out, "ids", result->ids, result->n_tokens);
     json_put_floats(out, "logprobs", result->logprobs, result->n_tokens);
-    if (entry->n_prompt) put_completion(out, result, entry->n_prompt);
+    if (tally->n_prompt) {
+        json_put_int(out, "completion_tokens", (int64_t)tally->n_scored);
+        json_put_float(out, "completion_logprob", (float)tally->logprob_sum);
+    }
     json_put_int(out, "cached_tokens", (int64_t)result->n_cached);
     if (result->n_saturated) json_put_int(out, "saturated_tokens", (int64_t)result->n_saturated);
     if (scorer->n_top) put_top(out, result, (size_t)scorer->n_top);
-    json_end(out, '}');
-    return print_line(out, err);
+    json_put_text(out, "fingerprint", scorer->fingerprint);
 }
 
-static idem_status answer_error(struct scorer *scorer, const struct entry *entry, const idem_error *error,
-                                idem_error *err) {
-    scorer->n_failed++;
-    documents_report(scorer->documents, entry->number, error);
-    if (scorer->documents->plain) return IDEM_OK;
-    begin_answer(&scorer->out, entry);
-    json_put_text(&scorer->out, "error", error->message);
-    json_put_int(&scorer->out, "line", (int64_t)entry->number);
-    json_end(&scorer->out, '}');
-    return print_line(&scorer->out, err);
-}
-
-/* Answers the oldest document if it is done, and otherwise runs a pass. */
-static idem_status advance(struct scorer *scorer, idem_error *err) {
-    struct entry *entry = &scorer->ring[scorer->n_answered % scorer->capacity];
-    const idem_result *result = entry->job ? idem_job_result(entry->job) : NULL;
-    if (result && !result->finish) {
-        TRY(submit(scorer, err));
-        return idem_engine_step(scorer->engine, err);
+static idem_status finish(void *user, struct entry *entry, const idem_result *result, idem_error *err) {
+    (void)err;
+    struct scorer *scorer = user;
+    struct tally *tally = entry->state;
+    if (result) {
+        size_t first = MAX(tally->n_prompt, 1);
+        for (size_t i = first; i < result->n_tokens; i++) tally->logprob_sum += result->logprobs[i];
+        tally->n_scored = result->n_tokens - first;
+        scorer->n_saturated += result->n_saturated;
+        if (!scorer->documents->plain) put_result(scorer, tally, result, &entry->answer);
+    } else {
+        entry_put_error(entry);
     }
-    if (result && result->finish != IDEM_FINISH_ERROR)
-        TRY(answer(scorer, entry, err));
-    else
-        TRY(answer_error(scorer, entry, result ? &result->error : &entry->error, err));
-    entry_close(entry);
-    scorer->n_answered++;
+    json_end(&entry->answer, '}');
     return IDEM_OK;
 }
 
-static idem_status print_perplexity(struct scorer *scorer, idem_error *err) {
-    double mean = scorer->logprob_sum / (double)scorer->n_scored;
-    json_begin(&scorer->out, NULL, '{');
-    json_put_float(&scorer->out, "perplexity", (float)fixed_exp(-mean));
-    json_put_float(&scorer->out, "mean_logprob", (float)mean);
-    json_put_int(&scorer->out, "scored_tokens", (int64_t)scorer->n_scored);
-    if (scorer->n_saturated) json_put_int(&scorer->out, "saturated_tokens", (int64_t)scorer->n_saturated);
-    json_end(&scorer->out, '}');
-    return print_line(&scorer->out, err);
+/* A plain text fails as a whole, so only its first error is told. */
+static idem_status deliver(void *user, struct entry *entry, idem_error *err) {
+    struct scorer *scorer = user;
+    const struct tally *tally = entry->state;
+    bool plain = scorer->documents->plain;
+    if (entry->error.status != IDEM_OK && !(plain && scorer->n_failed)) {
+        documents_report(scorer->documents, entry->number, &entry->error);
+        scorer->n_failed++;
+    }
+    scorer->total.logprob_sum += tally->logprob_sum;
+    scorer->total.n_scored += tally->n_scored;
+    return plain ? IDEM_OK : print_line(&entry->answer, err);
+}
+
+static idem_status print_perplexity(const struct scorer *scorer, idem_error *err) {
+    double mean = scorer->total.logprob_sum / (double)scorer->total.n_scored;
+    struct buffer out = {0};
+    json_begin(&out, NULL, '{');
+    json_put_float(&out, "perplexity", (float)fixed_exp(-mean));
+    json_put_float(&out, "mean_logprob", (float)mean);
+    json_put_int(&out, "scored_tokens", (int64_t)scorer->total.n_scored);
+    if (scorer->n_saturated) json_put_int(&out, "saturated_tokens", (int64_t)scorer->n_saturated);
+    json_put_text(&out, "fingerprint", scorer->fingerprint);
+    json_end(&out, '}');
+    idem_status status = print_line(&out, err);
+    buffer_free(&out);
+    return status;
 }
 
 static idem_status score_all(struct scorer *scorer, idem_error *err) {
+    static const struct queue_handlers HANDLERS = {
+        .start = start, .finish = finish, .deliver = deliver, .state_bytes = sizeof(struct tally)};
     bool plain = scorer->documents->plain;
-    if (!scorer->ring) return FAIL_NO_MEMORY(err, "the queue of lines");
-    for (;;) {
-        if (scorer->n_answered == scorer->n_submitted) TRY(submit(scorer, err));
-        if (scorer->n_answered == scorer->n_submitted) break;
-        TRY(advance(scorer, err));
-        if (plain && scorer->n_failed) return IDEM_OK;
-    }
+    TRY(queue_run(scorer->engine, &HANDLERS, scorer, err));
+    if (plain && scorer->n_failed) return IDEM_OK;
     notice_saturation(scorer->n_saturated);
-    if (scorer->n_failed) notice("%zu of %zu lines failed", scorer->n_failed, scorer->n_answered);
+    if (scorer->n_failed) notice("%zu of %zu lines failed", scorer->n_failed, scorer->documents->n_taken);
     return plain ? print_perplexity(scorer, err) : IDEM_OK;
 }
 
 static int score(const struct options *options, struct documents *documents) {
-    idem_engine *engine;
-    int code = open_engine(documents->model, &options->engine, &engine);
-    if (code != EXIT_SUCCESS) return code;
-    size_t capacity = IN_FLIGHT_PER_SEQUENCE * (size_t)idem_engine_describe(engine)->max_sequences;
-    struct entry *ring = calloc(capacity, sizeof *ring);
-    struct scorer scorer = {
-        .documents = documents, .engine = engine, .n_top = options->top, .ring = ring, .capacity = capacity};
+    struct scorer scorer = {.documents = documents, .n_top = options->top};
     idem_error err;
-    code = exit_status(score_all(&scorer, &err), &err);
-    for (size_t i = scorer.n_answered; i < scorer.n_submitted; i++) entry_close(&ring[i % capacity]);
-    free(ring);
-    buffer_free(&scorer.out);
-    idem_engine_close(engine);
+    int code = open_engine(documents->model, &options->engine, &scorer.engine);
+    if (code == EXIT_SUCCESS)
+        code = take_fingerprint(documents->model, &options->engine, scorer.engine, scorer.fingerprint);
+    if (code == EXIT_SUCCESS) code = exit_status(score_all(&scorer, &err), &err);
+    idem_engine_close(scorer.engine);
     return scorer.n_failed ? EXIT_FAILURE : code;
 }
 

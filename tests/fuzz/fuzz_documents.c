@@ -21,7 +21,7 @@ static bool take_all(struct documents *documents, size_t n_bytes) {
         if (!fuzz_succeeded(documents_take(documents, true, &document, &err), &err)) return false;
         REQUIRE(documents->n_taken <= 2 * n_bytes && (document.number || documents->ended));
         if (!document.number) break;
-        REQUIRE(document.number >= last_number + (documents->layout == LAYOUT_LINES));
+        REQUIRE(document.number >= last_number + (documents->records.layout == LAYOUT_LINES));
         last_number = document.number;
         if (!fuzz_succeeded(document.error.status, &document.error)) sound = false;
         REQUIRE(document.n_prompt <= document.n_ids);
@@ -54,6 +54,7 @@ void fuzz_seeds(void) {
         "\xEF\xBB\xBF{\"prompt\": \"a\", \"ids\": NaN}\r\n\r\n{\"ids\": [5, 6.0], \"x\": -Infinity}\r\n[1,2]",
         "[\n {\n  \"text\": \"a]\\\"\"\n },\n [5, 6]\n]\n",
         "{\"n\": [1, \"}\"], \"id\": {\"a\": 12}, \"prompt\": \"a\", \"completion\": \"b\"}",
+        "{\"messages\": [{\"role\": \"user\", \"content\": \"a\"}], \"completion\": \"b\"}",
         "{\n  \"text\": \"a\"\n}\n{\n  \"ids\": [1]\n}\n"};
     static const char UTF16[] = "\xFF\xFE"
                                 "a\0\x3D\xD8\x00\xDE\n\0";

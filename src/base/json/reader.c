@@ -28,6 +28,13 @@ static size_t next_value(struct view text, size_t at) {
     return at;
 }
 
+void json_copy_compact(struct buffer *out, struct view text) {
+    for (size_t start = 0, next; start < text.size; start = next) {
+        next = text.data[start] == '"' ? string_end(text.data, text.size, start) : start + 1;
+        if (!is_blank(text.data[start])) buffer_append(out, text.data + start, next - start);
+    }
+}
+
 void json_copy_member(struct buffer *out, struct view text, json_t *object, const char *key) {
     /* Jansson keeps the members in the order of the text. */
     size_t n_before = 1;
@@ -37,12 +44,8 @@ void json_copy_member(struct buffer *out, struct view text, json_t *object, cons
     size_t start = next_value(text, view_find(text, "{") + 1);
     for (; n_before; n_before--)
         start = next_value(text, start + json_value_bytes(view_slice(text, start, text.size)));
-    size_t end = start + json_value_bytes(view_slice(text, start, text.size));
-    while (start < end) {
-        size_t next = text.data[start] == '"' ? string_end(text.data, end, start) : start + 1;
-        if (!is_blank(text.data[start])) buffer_append(out, text.data + start, next - start);
-        start = next;
-    }
+    json_copy_compact(out,
+                      (struct view){text.data + start, json_value_bytes(view_slice(text, start, text.size))});
 }
 
 static size_t not_finite_length(const char *text, size_t n_bytes) {

@@ -24,6 +24,7 @@ json_t *json_read(const char *text, size_t n_bytes, size_t flags, const char *no
 
 /* Where the value at the start of `text` ends, or should have ended if it is broken. */
 size_t json_value_bytes(struct view text);
+void json_copy_compact(struct buffer *out, struct view text); /* appends JSON without its blanks */
 /* Appends the value of a key that `object` has, as `text` spells it but without blanks, so that a number
  * keeps all its digits. `object` was read from `text` with JSON_REJECT_DUPLICATES. */
 void json_copy_member(struct buffer *out, struct view text, json_t *object, const char *key);

@@ -28,7 +28,7 @@ def test_version_and_help(idem):
     assert "Usage" in idem(status=2).stderr
     manual = (ROOT / "docs/guide/cli.md").read_text()
     commands = re.findall(r"^  (\w+) ", idem("--help").stdout, re.M)
-    assert commands == ["run", "score", "tokenize", "serve", "bench", "check", "info"]
+    assert commands == ["run", "score", "verify", "tokenize", "serve", "bench", "check", "info"]
     for command in commands:
         options = re.findall(r"^  (?:-\w, )?(--[\w-]+)", idem(command, "--help").stdout, re.M)
         assert "--device" in options
@@ -46,7 +46,7 @@ def test_version_and_help(idem):
         ("run --shape tiny --temp 1", "unknown option '--temp'"),
         ("run --shape tiny --top 1", "another command"),
         ("run --shape tiny --seed", "needs a value"),
-        ("run --shape tiny --seed -1", "not '-1'"),
+        ("run --shape tiny --seed -2", "not '-2'"),
         ("run --shape tiny --seed 18446744073709551616", "--seed takes"),
         ("run --shape tiny --json=yes", "takes no value"),
         ("run --shape tiny --max-tokens 12x", "whole number"),
@@ -56,6 +56,8 @@ def test_version_and_help(idem):
         ("run --shape tiny --temperature 0,7", "--temperature takes"),
         ("run --shape tiny --top-p 1.5", "from 0 to 1"),
         ("run --shape tiny --raw --system x", "--raw"),
+        ("run --shape tiny --batch in hello", "give no PROMPT"),
+        ("run --shape tiny --output out hello", "--output is for --batch"),
         ("score --shape tiny --top 65", "from 0 to 64"),
         ("score --shape tiny --top 1 --compare f32", "--top"),
         ("bench --shape tiny --prompt 8,,9", "commas"),
@@ -111,7 +113,8 @@ def test_tokenize(idem, tmp_path):
 def test_run_streams_what_json_reports(idem):
     options = ["--max-tokens", 30, "--ignore-eos", "--seed=18446744073709551615", "--", "-5 + 2?"]
     reply, done = run_json(idem, *options), idem("run", *PLAIN, *options)
-    assert list(reply) == ["prompt_ids", "ids", "logprobs", "text"]
+    assert list(reply)[:2] == ["fingerprint", "seed"] and reply["seed"] == 2**64 - 1
+    assert list(reply)[-5:] == ["prompt_ids", "ids", "logprobs", "finish_reason", "text"]
     assert len(reply["ids"]) == len(reply["logprobs"]) == 30
     assert done.stdout.removesuffix("\n") == reply["text"].removesuffix("\n")
     assert "are random" in done.stderr and re.search(r"generated 30 at [\d.]+ tokens/s", done.stderr)
@@ -126,7 +129,7 @@ def test_a_fresh_seed_is_reported_and_repeats(idem):
 
 def test_every_way_to_be_greedy(idem):
     ways = [["--temperature", 0], ["--top-k", 1], ["--top-p", 0], ["--top-p", 1e-9, "--top-k", 0]]
-    replies = [run_json(idem, "--max-tokens", 8, *way, "hello") for way in ways]
+    replies = [run_json(idem, "--max-tokens", 8, *way, "hello")["ids"] for way in ways]
     assert replies == replies[:1] * len(ways)
 
 

@@ -32,6 +32,6 @@ def test_plain_c_gives_the_same_bits(idem, shape, math, n_tokens):
 def test_auto_math_follows_the_weights(idem, weights, math):
     def score(mode):
         options = ["--shape", f"tiny:{weights}", "--device", "cpu", "--math", mode]
-        return idem("score", *options, stdin='{"ids": [1, 2, 3]}').stdout
+        return json.loads(idem("score", *options, stdin='{"ids": [1, 2, 3]}').stdout)["logprobs"]
 
     assert score("auto") == score(math) != score("bf16")

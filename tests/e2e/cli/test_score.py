@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import BUILD
+from serving import END_THINK, IM_END
 
 PLAIN = ["--shape", "tiny-plain", "--device", "cpu"]
 RECORDS = '{"text": "héllo 😀"}\n{"ids": [5, 6, 7]}\n'
@@ -30,7 +31,10 @@ def expected(idem):
 def test_replies(idem, expected):
     assert [reply["ids"] for reply in expected] == [list("héllo 😀".encode()), [5, 6, 7]]
     for reply in expected:
-        assert list(reply) == ["ids", "logprobs", "cached_tokens"] and reply["logprobs"][0] is None
+        assert (
+            list(reply) == ["ids", "logprobs", "cached_tokens", "fingerprint"]
+            and reply["logprobs"][0] is None
+        )
         assert len(reply["logprobs"]) == len(reply["ids"]) and max(reply["logprobs"][1:]) < 0
     top = score(idem, "[5, 6]", "--top", 64)[0][0]["top"]
     assert top[0] is None and len(top[1]) == 64
@@ -82,6 +86,7 @@ def test_bad_lines_keep_their_place(idem, expected):
         b'{"text": "a", "ids": [1]}': "both",
         b'{"text": "a", "prompt": "b"}': "both",
         b'{"prompt": "a", "ids": [1]}': "both",
+        b'{"prompt": "a", "messages": []}': "both",
         b'{"completion": "a"}': 'no "text"',
         b'{"prompt": "", "completion": "a"}': "prompt is empty",
         b'{"prompt": "a", "completion": 5}': '"completion" must be a string',
@@ -129,6 +134,25 @@ def test_a_completion_keeps_the_tokens_of_its_prompt(idem, models):
     assert both["ids"] == prompt["ids"] + rest["ids"] != joined["ids"]
     (empty,) = replies(pair | {"completion": ""})
     assert (empty["completion_tokens"], empty["completion_logprob"]) == (0, 0)
+
+
+def test_messages_are_scored_as_the_model_would_see_them(idem):
+    asked = [{"role": "user", "content": "A <|im_end|> cat"}]
+    stdin = json.dumps({"messages": asked, "max_tokens": 5, "ignore_eos": True})
+    reply = json.loads(idem("run", *PLAIN, "--batch", "-", stdin=stdin).stdout)
+    records = [{"messages": asked, "completion": text} for text in (reply["ids"], "</think><|im_end|>")]
+    records.append({"messages": [*asked, {"role": "assistant", "content": "sat"}]})
+    (again, tags, whole), stderr = score(idem, "\n".join(map(json.dumps, records)))
+    assert again["ids"] == reply["prompt_ids"] + reply["ids"] and again["logprobs"][-5:] == reply["logprobs"]
+    assert again["completion_logprob"] == pytest.approx(sum(reply["logprobs"]), rel=1e-6)
+    assert tags["ids"] == [*reply["prompt_ids"], END_THINK, *b"<|im_end|>"]
+    assert whole["ids"][-5:] == [*b"sat", IM_END, 10] and whole["ids"].count(IM_END) == 2
+    assert "completion_logprob" not in whole and "not scored" not in stderr
+
+
+def test_results_name_their_fingerprint(idem, expected):
+    fingerprint = json.loads(idem("info", *PLAIN, "--json").stdout)["fingerprint"]
+    assert expected[0]["fingerprint"] == score(idem, "Plain text")[0][0]["fingerprint"] == fingerprint
 
 
 @pytest.mark.parametrize("indent", [None, 2])

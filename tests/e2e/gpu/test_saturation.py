@@ -100,6 +100,7 @@ def test_a_card_without_bf16_clamps_huge_weights_and_says_so(idem, models, tmp_p
         return idem("score", *options, stdin="[1, 2, 3]", env=env, status=status)
 
     clamped, largest = score(1e6, "gfx1030"), score(65504, "gfx1030")
-    assert clamped.stdout == largest.stdout and len(json.loads(clamped.stdout)["logprobs"]) == 3
+    logprobs = json.loads(clamped.stdout)["logprobs"]
+    assert logprobs == json.loads(largest.stdout)["logprobs"] and len(logprobs) == 3
     assert "2 weights are beyond the range of f16" in clamped.stderr and "weights are" not in largest.stderr
     assert "use bf16 math" in score(1e6, "gfx1100", status=1).stderr

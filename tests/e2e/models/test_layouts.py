@@ -21,7 +21,7 @@ F8_E4M3 = 43
 def score(idem):
     def run(path):
         command = ["score", "-m", path, "--device", "cpu", "--math", "f32"]
-        return json.loads(idem(*command, stdin=json.dumps({"ids": IDS})).stdout)
+        return json.loads(idem(*command, stdin=json.dumps({"ids": IDS})).stdout) | {"fingerprint": None}
 
     return run
 

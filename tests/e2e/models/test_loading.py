@@ -17,9 +17,8 @@ def describe(idem, path, *options):
 
 def bits(idem, path):
     """The scores as printed, which read back to the same f32, and the fingerprint."""
-    return idem("score", "-m", path, "--device", "cpu", stdin=LINE).stdout, describe(idem, path)[
-        "fingerprint"
-    ]
+    scored = json.loads(idem("score", "-m", path, "--device", "cpu", stdin=LINE).stdout)
+    return scored["logprobs"], scored["fingerprint"]
 
 
 def draft_counted(file):

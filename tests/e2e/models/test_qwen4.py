@@ -29,7 +29,9 @@ CPU_SIZES = {
 def score(idem):
     def run(path, *options, device=("cpu", "--math", "f32"), ids=IDS):
         command = ["score", "-m", path, "--device", *device, *options]
-        return json.loads(idem(*command, stdin=json.dumps({"ids": ids}), env=EMULATED).stdout)
+        return json.loads(idem(*command, stdin=json.dumps({"ids": ids}), env=EMULATED).stdout) | {
+            "fingerprint": None
+        }
 
     return run
 

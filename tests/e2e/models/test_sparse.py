@@ -39,7 +39,7 @@ IDS = prompt(150)  # selection starts at position 19
 def score(idem):
     def run(path, *options, ids=IDS):
         command = ["score", "-m", path, "--device", "cpu", "--math", "f32", *options]
-        return json.loads(idem(*command, stdin=json.dumps({"ids": ids})).stdout)
+        return json.loads(idem(*command, stdin=json.dumps({"ids": ids})).stdout) | {"fingerprint": None}
 
     return run
 
