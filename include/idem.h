@@ -9,6 +9,8 @@
  * - Zero is the default for every field of an options or request struct, and NULL for a whole options
  *   struct. Initialize them with {0} or designators: a minor version may add fields anywhere. Your source
  *   keeps compiling, and the library's soname changes, so an old binary never meets a new layout.
+ * - The caller's floating-point environment changes no result, and is left as it was. Hooks run in the
+ *   default one.
  * - Every _close function accepts NULL. Close jobs before their engine, and engines before their model. */
 #ifndef IDEM_H
 #define IDEM_H

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <time.h>
 
+#include "base/float_environment.h"
 #include "engine/devices.h"
 #include "engine/plan/plan.h"
 #include "engine/sample/mask.h"
@@ -87,7 +88,9 @@ idem_status idem_engine_open(const idem_model *model, const idem_engine_options 
     idem_engine *engine = *out = calloc(1, sizeof *engine);
     if (!engine) return FAIL_NO_MEMORY(err, "an engine");
     engine->model = model;
+    const fenv_t callers = float_environment_reset();
     idem_status status = start(engine, options, err);
+    fesetenv(&callers);
     if (status != IDEM_OK) {
         idem_engine_close(engine);
         *out = NULL;
@@ -176,8 +179,10 @@ static void drain(idem_engine *engine) {
 }
 
 idem_status idem_engine_step(idem_engine *engine, idem_error *err) {
+    const fenv_t callers = float_environment_reset();
     drain(engine);
     if (idem_engine_busy(engine) && run_pass(engine, &engine->failure) != IDEM_OK) fail_jobs(engine);
+    fesetenv(&callers);
     return error_pass_on(&engine->failure, err);
 }
 
@@ -270,10 +275,14 @@ idem_status idem_engine_reload(idem_engine *engine, const idem_model *model, ide
     if (scheduler_any(&engine->scheduler) || engine->scheduler.n_paused)
         return FAIL(err, IDEM_ERR_ARGUMENT,
                     "the engine has jobs that are not done; finish or close them first");
+    const fenv_t callers = float_environment_reset();
     struct pipeline devices = {0};
     idem_status status = devices_open(model, &engine->options, &devices, err);
-    if (status == IDEM_OK) return replace(engine, model, &devices, err);
-    pipeline_close(&devices);
+    if (status == IDEM_OK)
+        status = replace(engine, model, &devices, err);
+    else
+        pipeline_close(&devices);
+    fesetenv(&callers);
     return status;
 }
 

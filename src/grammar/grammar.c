@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/float_environment.h"
 #include "base/json/exact.h"
 #include "grammar/gbnf.h"
 #include "grammar/schema/validate.h"
@@ -98,7 +99,9 @@ idem_status idem_grammar_open(idem_grammar_compiler *compiler, const idem_gramma
     *out = malloc(sizeof **out);
     if (!*out) return FAIL_NO_MEMORY(err, "the grammar");
     **out = (idem_grammar){.compiler = compiler, .options = options ? *options : (idem_grammar_options){0}};
+    const fenv_t callers = float_environment_reset();
     idem_status status = prepare(*out, err);
+    fesetenv(&callers);
     if (status != IDEM_OK) {
         idem_grammar_close(*out);
         *out = NULL;

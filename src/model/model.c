@@ -1,5 +1,6 @@
 /* Opening, describing and closing a model. */
 #include "base/buffer.h"
+#include "base/float_environment.h"
 #include "formats/text_file.h"
 #include "hub/hub.h"
 #include "model/load/lora.h"
@@ -188,7 +189,9 @@ static idem_status open_model(const char *name, bool random, const idem_model_op
     idem_model *model = calloc(1, sizeof *model);
     if (!model) return FAIL_NO_MEMORY(err, "the model");
     model->info.random = random;
+    const fenv_t callers = float_environment_reset();
     idem_status status = load(name, &chosen, model, err);
+    fesetenv(&callers);
     if (status == IDEM_OK)
         *out = model;
     else

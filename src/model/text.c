@@ -1,4 +1,5 @@
 /* The public text calls, which find a model's tokenizer or say that it has none. */
+#include "base/float_environment.h"
 #include "model/model.h"
 #include "text/chat/prompt.h"
 #include "text/chat/reply.h"
@@ -73,7 +74,10 @@ static idem_status render(const idem_model *model, const idem_message *messages,
     const idem_tools none = {0};
     const struct chat chat = {model->chat, messages, n_messages, tools ? tools : &none,
                               options ? options : &defaults};
-    return prompt_render(&chat, prompt, err);
+    const fenv_t callers = float_environment_reset();
+    idem_status status = prompt_render(&chat, prompt, err);
+    fesetenv(&callers);
+    return status;
 }
 
 idem_status idem_chat_encode(const idem_model *model, const idem_message *messages, size_t n_messages,
