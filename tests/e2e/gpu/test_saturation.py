@@ -25,24 +25,27 @@ def loud_model(models, tmp_path_factory):
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def command(request, idem, loud_model):
+def device(request):
     if request.param == "cuda" and not (EMULATOR / "libcuda.so.1").exists():
         pytest.skip("the emulator is not built: it needs x86-64")
+    return request.param
 
+
+@pytest.fixture
+def command(idem, loud_model, device):
     def run(name, math, *args, stdin=""):
-        options = ["-m", loud_model, "--device", request.param, "--math", math, *args]
+        options = ["-m", loud_model, "--device", device, "--math", math, *args]
         done = idem(name, *options, stdin=stdin, env={"LD_LIBRARY_PATH": str(EMULATOR)})
         return [json.loads(line) for line in done.stdout.splitlines()], done.stderr
 
-    run.device = request.param
     return run
 
 
-def test_score_counts_saturated_tokens(command):
+def test_score_counts_saturated_tokens(command, device):
     shared = [1, LOUD, 2, LOUD, 3, 4]
     prompts = [[*shared, LOUD], [*shared, 5], shared[:3], [8, 9]]
     stdin = "\n".join(json.dumps(ids) for ids in prompts)
-    split = ["--device", f"{command.device},{command.device}", "--chunk", 16]
+    split = ["--device", f"{device},{device}", "--chunk", 16]
     for options, cached in [
         ([], [0, 5, 2, 0]),
         (["--no-cache", "--chunk", 3], [0] * 4),
@@ -69,14 +72,17 @@ def test_run_tells_of_saturation(command, idem, loud_model):
     assert reply["saturated_tokens"] == 1 and "f16 at 1 token " in stderr
 
 
-def test_the_server_tells_of_saturation(loud_model):
-    with serve("-m", loud_model, "--math", "f16") as server:
+def test_the_server_tells_of_saturation(loud_model, device):
+    options = ["-m", loud_model, "--device", device, "--math", "f16", "--context", 512]
+    with serve(*options, env={"LD_LIBRARY_PATH": str(EMULATOR)}) as server:
         assert "saturated_tokens" not in server.complete([8, 9], max_tokens=1)
         assert "f16" not in server.log_path.read_text().replace(str(loud_model), "")
         for _ in ("read", "reused"):
             assert server.complete([[1, LOUD, 2, LOUD, 3], [LOUD]], max_tokens=1)["saturated_tokens"] == 3
         assert [line.get("saturated_tokens") for line in server.log()] == [None, 3, 3]
         assert server.metrics()["tokens_saturated_total"] == 6
+        assert server.complete([LOUD], max_tokens=1, stream=True)[-1]["saturated_tokens"] == 1
+        assert server.call("/v1/embeddings", {"input": [1, LOUD]})["saturated_tokens"] == 1
         for path in protocols.PATHS:
             body = protocols.request(path, [("user", "(")], max_tokens=1)
             assert server.call(path, body)["saturated_tokens"] == 1

@@ -99,6 +99,21 @@ def test_qwen_equals_transformers(api, directory, tokenizer, path):
     assert compare(api, directory, tokenizer, path, 100) > 50
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        vocabulary.TEMPLATES["qwen3.6"].replace("# Tools", "# Gadgets"),
+        vocabulary.TEMPLATES["qwen3.8"].replace("<|im_start|>assistant", "<|im_start|>butler"),
+        "{# reasoning_effort #}" + vocabulary.TEMPLATES["qwen3.5"],
+    ],
+    ids=["heading", "role", "mention"],
+)
+def test_an_edited_template_is_not_taken_for_a_stock_one(api, directory, tokenizer, tmp_path, source):
+    assert source not in vocabulary.TEMPLATES.values()
+    (tmp_path / "edited.jinja").write_text(source, "utf-8")
+    assert compare(api, directory, tokenizer, tmp_path / "edited.jinja", 30) > 10
+
+
 def test_other_templates_equal_transformers_or_are_refused(api, directory, tokenizer):
     refused = {}
     for path in OTHERS:
