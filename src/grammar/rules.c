@@ -51,8 +51,7 @@ static idem_status add_answer(struct writer *writer, rule *out) {
     if (grammar->options.format == IDEM_FORMAT_REGEX)
         TRY(regex_read(terms, view_of(grammar->options.text), REGEX_WHOLE, &text, writer->err));
     else /* free text, which no reader can take for a call */
-        text = term_not(terms, regex_term(terms, view_of(CALL_START "|<function=|<(function|invoke) name="),
-                                          REGEX_ANYWHERE));
+        text = term_not(terms, regex_term(terms, view_of(CALL_OPENINGS), REGEX_ANYWHERE));
     *out = automaton_rule(&writer->ebnf, text, SPELL_PLAIN);
     return IDEM_OK;
 }

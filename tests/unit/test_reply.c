@@ -23,7 +23,11 @@ static const char *const DEFINITIONS[] = {
     "\"either\": {\"anyOf\": [{\"$ref\": \"#/$defs/S\"}, {\"type\": \"integer\"}]}, "
     "\"loop\": {\"$ref\": \"#/$defs/L\"}}, \"$defs\": {\"S\": {\"const\": \"7\"}, "
     "\"L\": {\"oneOf\": [{\"$ref\": \"#/$defs/L\"}, {\"$ref\": \"#/$defs/L\"}]}}}}}",
-    "{\"name\": \"g\", \"parameters\": {\"allOf\": [{\"additionalProperties\": {\"type\": \"string\"}}]}}"};
+    "{\"name\": \"g\", \"parameters\": {\"allOf\": [{\"additionalProperties\": {\"type\": \"string\"}}]}}",
+    "{\"name\": \"z\", \"parameters\": {\"properties\": {"
+    "\"a/b c\": {\"anyOf\": [{\"type\": \"string\"}]}, \"r\": {\"$ref\": "
+    "\"#/properties/a~1b%20c/anyOf/0\"}}, "
+    "\"patternProperties\": {\"^x\": {\"type\": \"string\"}}}}"};
 
 /* In `parts`, each is NAME[TEXT], with "think" for reasoning; one that is cut off lacks its bracket. */
 struct example {
@@ -58,6 +62,7 @@ static const struct example EXAMPLES[] = {
     {CALL("f", ARG("either", "1") ARG("either", "1.5")), .parts = "f[{\"either\": 1, \"either\": \"1.5\"}]"},
     {CALL("f", ARG("loop", "{}") ARG("\"", "\"a\"")), .parts = "f[{\"loop\": {}, \"\\\"\": \"\\\"a\\\"\"}]"},
     {CALL("g", ARG("x", "null")), .parts = "g[{\"x\": \"null\"}]"},
+    {CALL("z", ARG("r", "12") ARG("x1", "true")), .parts = "z[{\"r\": \"12\", \"x1\": \"true\"}]"},
     /* What is no call is not lost. */
     {"a\n<tool_call> is a tag", .parts = "[a\n<tool_call> is a tag]"},
     {CALL("f", "ls") CALL("g", ""), .parts = "[" CALL("f", "ls") "]g[{}]"},

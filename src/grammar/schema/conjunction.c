@@ -1,5 +1,7 @@
 #include "grammar/schema/conjunction.h"
 
+#include "base/json/reference.h"
+
 static bool has_member(const struct conjunction *all, const json_t *schema) {
     for (size_t i = 0; i < all->n_members; i++)
         if (all->members[i] == schema) return true;

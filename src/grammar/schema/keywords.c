@@ -1,14 +1,13 @@
 #include "grammar/schema/keywords.h"
 
-#include <ctype.h>
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
 
+#include "base/json/reference.h"
 #include "grammar/regular/regex.h"
 #include "grammar/schema/numbers.h"
 
-enum { MAX_POINTER_BYTES = 1024, MAX_CHAIN = 32, MAX_SUBSCHEMAS = 100 * 1000 };
+enum { MAX_CHAIN = 32, MAX_SUBSCHEMAS = 100 * 1000 };
 
 enum form {
     FORM_REFUSED,
@@ -105,41 +104,6 @@ unsigned schema_hinted_types(const json_t *schema) {
     for (size_t i = 0; i < COUNT_OF(KEYWORDS); i++)
         if (json_object_get(schema, KEYWORDS[i].name)) types |= KEYWORDS[i].types;
     return types;
-}
-
-/* Undoes the escapes of a URI and of a JSON pointer, in place. */
-static void unescape(char *name) {
-    char *out = name;
-    for (const char *at = name; *at; out++) {
-        if (at[0] == '%' && isxdigit((uint8_t)at[1]) && isxdigit((uint8_t)at[2])) {
-            *out = (char)strtol((const char[]){at[1], at[2], '\0'}, NULL, 16);
-            at += 3;
-        } else if (at[0] == '~' && (at[1] == '0' || at[1] == '1')) {
-            *out = at[1] == '0' ? '~' : '/';
-            at += 2;
-        } else {
-            *out = *at++;
-        }
-    }
-    *out = '\0';
-}
-
-json_t *schema_referent(json_t *root, const json_t *schema) {
-    struct view given = json_view(json_object_get(schema, "$ref"));
-    if (given.size == 0 || given.size > MAX_POINTER_BYTES || given.data[0] != '#') return NULL;
-    if (given.size == 1) return root;
-    if (given.data[1] != '/') return NULL;
-    char pointer[MAX_POINTER_BYTES + 1];
-    memcpy(pointer, given.data, given.size + 1);
-    json_t *found = root;
-    for (char *rest = pointer + 2; found && rest;) {
-        char *name = strsep(&rest, "/"), *end;
-        unescape(name);
-        size_t index = strtoul(name, &end, 10);
-        found = json_is_array(found) && *name && !*end ? json_array_get(found, index)
-                                                       : json_object_get(found, name);
-    }
-    return found;
 }
 
 size_t schema_count_leading_items(const json_t *schema) {

@@ -24,9 +24,8 @@ enum {
 /* `name` starts the messages, which give the keyword and its place. */
 idem_status schema_check(struct terms *terms, json_t *root, const char *name, idem_error *err);
 
-unsigned schema_types(const json_t *schema);                 /* that its `type` allows */
-unsigned schema_hinted_types(const json_t *schema);          /* that its other keywords speak of */
-json_t *schema_referent(json_t *root, const json_t *schema); /* of its `$ref`; NULL if there is none */
+unsigned schema_types(const json_t *schema);        /* that its `type` allows */
+unsigned schema_hinted_types(const json_t *schema); /* that its other keywords speak of */
 /* The schema of an array's item; NULL if there is none. */
 json_t *schema_of_item(const json_t *schema, size_t index);
 size_t schema_count_leading_items(const json_t *schema); /* that have schemas of their own */

@@ -68,7 +68,8 @@ static rule counted_rule(struct ebnf *ebnf, struct bounds length) {
 
 /* Qwen's XML has no escapes, so a bare string holds nothing that a reader would take for its end. */
 static term bare_strings(struct terms *terms) {
-    static const char ENDS[] = "</parameter>|<parameter( name)?=|</function>|</?tool_call>|\\r$";
+    static const char ENDS[] =
+        "</parameter>|<parameter( name)?=|</function>|</tool_call>|\\r$|" CALL_OPENINGS;
     return term_not(terms, regex_term(terms, view_of(ENDS), REGEX_ANYWHERE));
 }
 

@@ -7,6 +7,9 @@
 #include "grammar/ebnf.h"
 #include "grammar/schema/conjunction.h"
 
+/* A regular expression for each tag at which the reader of a reply may start a call. */
+#define CALL_OPENINGS "<tool_call>|<function=|<(function|invoke) name="
+
 enum syntax {
     SYNTAX_JSON,
     SYNTAX_PARAMETERS, /* the arguments of a call in Qwen's XML, each as

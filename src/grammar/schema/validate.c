@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/json/reference.h"
 #include "grammar/regular/regex.h"
 #include "grammar/schema/numbers.h"
 

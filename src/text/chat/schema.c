@@ -3,10 +3,11 @@
 #include <math.h>
 
 #include "base/json/python.h"
+#include "base/json/reference.h"
 #include "text/chat/near_json.h"
 
 /* References may form loops, or double the work at each level. */
-enum { MAX_STEPS = 512, MAX_PATH_BYTES = 1024 };
+enum { MAX_STEPS = 512 };
 
 static const char *const COMBINERS[] = {"anyOf", "oneOf", "allOf"};
 
@@ -42,17 +43,6 @@ static unsigned kinds_of_name(const json_t *name) {
     return 0;
 }
 
-/* Follows a reference such as "#/$defs/Path". Nothing outside the schema is ever fetched. */
-static json_t *follow(const struct walk *walk, const json_t *schema) {
-    struct view given = view_of_json(json_object_get(schema, "$ref"));
-    char path[MAX_PATH_BYTES + 1];
-    if (given.size > MAX_PATH_BYTES || strncmp(given.data, "#/", 2) != 0) return NULL;
-    memcpy(path, given.data, given.size + 1);
-    json_t *found = walk->root;
-    for (char *rest = path + 2; found && rest;) found = json_object_get(found, strsep(&rest, "/"));
-    return found;
-}
-
 static unsigned own_kinds(struct walk *walk, const json_t *schema) {
     const json_t *type = json_object_get(schema, "type"), *values = json_object_get(schema, "enum");
     const json_t *value = json_object_get(schema, "const");
@@ -73,14 +63,19 @@ static unsigned find_kinds(struct walk *walk, const json_t *schema, const char *
     if (property) return find_kinds(walk, property, NULL);
     unsigned kinds = key ? 0 : own_kinds(walk, schema);
     if (kinds) return kinds;
-    kinds = find_kinds(walk, follow(walk, schema), key);
+    kinds = find_kinds(walk, schema_referent(walk->root, schema), key);
     for (size_t i = 0; i < COUNT_OF(COMBINERS); i++) {
         const json_t *list = json_object_get(schema, COMBINERS[i]);
         for (size_t j = 0; j < json_array_size(list) && walk->n_steps < MAX_STEPS; j++)
             kinds |= find_kinds(walk, json_array_get(list, j), key);
     }
     if (kinds || !key) return kinds;
-    return find_kinds(walk, json_object_get(schema, "additionalProperties"), NULL);
+    /* No pattern is matched here, so any of them may be this key's. */
+    json_t *patterns = json_object_get(schema, "patternProperties");
+    for (void *at = json_object_iter(patterns); at && walk->n_steps < MAX_STEPS;
+         at = json_object_iter_next(patterns, at))
+        kinds |= find_kinds(walk, json_object_iter_value(at), NULL);
+    return kinds | find_kinds(walk, json_object_get(schema, "additionalProperties"), NULL);
 }
 
 unsigned schema_kinds(json_t *schema, const char *key) {

@@ -402,6 +402,15 @@ def test_only_a_strict_tool_is_refused_for_its_schema(server):
     assert "the schema of the tool 'f': 'if' at #/properties/a is not supported" in message
 
 
+@pytest.mark.parametrize("opening", ["<function=f>", "<function name=f>", "<invoke name=f>"])
+def test_a_bare_string_cannot_start_another_call(server, opening):
+    schema = closed(a={"type": "string", "pattern": f"^(</invoke>{opening}</invoke>|plain)$"})
+    tool = {"function": {"name": "f", "strict": True, "parameters": schema}}
+    asked = {"tools": [tool], "tool_choice": {"function": {"name": "f"}}, "logit_bias": {str(ord("<")): 50}}
+    (call,) = chat(server, **asked)[0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"a": "plain"}
+
+
 def test_strict_calls_in_the_other_protocols(clients):
     common = {"model": "any", "extra_body": WILD | {"seed": 3, "parallel_tool_calls": False}}
     tool = openai.pydantic_function_tool(schemas.Cat)
