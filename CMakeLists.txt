@@ -64,7 +64,9 @@ target_link_libraries(idem_front PUBLIC idem_static ${IDEM_CLI_LIBRARIES} ${IDEM
 add_executable(idem src/cli/main.c)
 target_link_libraries(idem PRIVATE idem_front)
 
-if(PROJECT_IS_TOP_LEVEL)
+if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
+  include(cmake/Wheel.cmake)
+elseif(PROJECT_IS_TOP_LEVEL)
   include(cmake/Install.cmake)
 endif()
 

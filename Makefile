@@ -3,7 +3,7 @@
 export CMAKE_FLAGS
 PREFIX ?= /usr/local
 
-.PHONY: all install package deps emulator test test-long lint sanitize fuzz demo clean
+.PHONY: all install package wheel deps emulator test test-long lint sanitize fuzz demo clean
 .NOTPARALLEL:
 
 all:
@@ -17,6 +17,9 @@ package: all
 	@scripts/deps.sh --package
 	@cmake -S . -B build >/dev/null # finds Debian's tools if they have just been installed
 	cpack --config build/CPackConfig.cmake
+
+wheel: deps
+	@scripts/wheel.sh build/packages
 
 deps:
 	@scripts/deps.sh --python

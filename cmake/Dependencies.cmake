@@ -31,3 +31,15 @@ idem_find_libraries(IDEM_SERVER_LIBRARIES ON event_extra event_pthreads event_co
 # Archives that come after ours need src/base/arc4random.c, and the linker does not look back for it.
 list(APPEND IDEM_STATIC_LIBRARIES -Wl,--undefined=arc4random Threads::Threads ${CMAKE_DL_LIBS} m)
 list(APPEND IDEM_SHARED_LIBRARIES Threads::Threads ${CMAKE_DL_LIBS} m)
+
+# The executable holds code of the libraries that it links statically, so their notices go with it.
+function(idem_install_notices destination)
+  foreach(package libjansson-dev libpcre2-dev libutf8proc-dev libxxhash-dev libssl-dev libedit-dev libevent-dev
+                  libncurses-dev libbsd-dev libmd-dev)
+    get_filename_component(notice /usr/share/doc/${package}/copyright REALPATH)
+    install(FILES ${notice} DESTINATION ${destination}/notices RENAME ${package} OPTIONAL)
+  endforeach()
+  if(IDEM_XGRAMMAR_FOLDER)
+    install(DIRECTORY ${IDEM_XGRAMMAR_FOLDER}/notices DESTINATION ${destination})
+  endif()
+endfunction()

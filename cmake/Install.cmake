@@ -29,15 +29,7 @@ install(FILES ${PROJECT_BINARY_DIR}/idem.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/m
 install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC)
 
-# The executable holds code of the libraries that it links statically, so their notices go with it.
-foreach(package libjansson-dev libpcre2-dev libutf8proc-dev libxxhash-dev libssl-dev libedit-dev libevent-dev
-                libncurses-dev libbsd-dev libmd-dev)
-  get_filename_component(notice /usr/share/doc/${package}/copyright REALPATH)
-  install(FILES ${notice} DESTINATION ${CMAKE_INSTALL_DOCDIR}/notices RENAME ${package} OPTIONAL)
-endforeach()
-if(IDEM_XGRAMMAR_FOLDER)
-  install(DIRECTORY ${IDEM_XGRAMMAR_FOLDER}/notices TYPE DOC)
-endif()
+idem_install_notices(${CMAKE_INSTALL_DOCDIR})
 
 set(CPACK_GENERATOR TGZ)
 find_program(DPKG_SHLIBDEPS dpkg-shlibdeps)

@@ -3,6 +3,8 @@
 # It lives in the user's cache, named by the source, the flags and the compiler, so all builds share it.
 source "$(dirname "$0")/common.sh"
 
+unset PYTHONPATH # with which pip isolates a build of idem-llm, and would hide the packages of the environment below
+
 version=0.2.9
 sha256=87b466bca2475e29bb0323abc62c6c33cbcbcff47e5fb800a3e2099ac9620b90
 compiler=g++

@@ -5,6 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
+import idem_llm
 import pytest
 from models import Model
 
@@ -31,6 +32,14 @@ def idem():
         return done
 
     return run
+
+
+@pytest.fixture(scope="session")
+def library():
+    """Has the package idem_llm load this build's library."""
+    if SANITIZED:
+        pytest.skip("Python cannot load a library with sanitizers")
+    idem_llm._library.PATH = BUILD / "libidem.so"
 
 
 @pytest.fixture(scope="session")

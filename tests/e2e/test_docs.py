@@ -5,7 +5,18 @@ import re
 from conftest import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
-FOLDERS = ["bench", "cmake", "examples", "include", "kernels", "packaging", "scripts", "src", "tests"]
+FOLDERS = [
+    "bench",
+    "cmake",
+    "examples",
+    "include",
+    "kernels",
+    "packaging",
+    "python",
+    "scripts",
+    "src",
+    "tests",
+]
 
 
 def prose(page):

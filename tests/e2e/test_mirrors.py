@@ -1,17 +1,18 @@
-"""A struct that the tests mirror with ctypes must have the layout that include/idem.h gives it."""
+"""A struct that the Python package mirrors with ctypes must have the layout that include/idem.h gives it."""
 
 import ctypes
 import re
 import subprocess
 
 import pytest
-import text_api
 from conftest import ROOT
+from idem_llm import _header as header
+from idem_llm import _library
 
 MIRRORS = [
     value
-    for value in vars(text_api).values()
-    if isinstance(value, type) and issubclass(value, ctypes.Structure)
+    for value in vars(header).values()
+    if isinstance(value, type) and value in ctypes.Structure.__subclasses__()
 ]
 
 
@@ -24,7 +25,9 @@ def compile_assertions(name, mirror):
         claims.append(f"sizeof((({name} *)0)->{field}) == {place.size}")
     source = '#include "idem.h"\n' + "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)
     # A field that the mirror lacks may hide in padding, where no size shows it.
-    zeros = ", ".join("{0}" if issubclass(kind, ctypes.Array) else "0" for _, kind in mirror._fields_)
+    zeros = ", ".join(
+        "{0}" if issubclass(kind, ctypes.Array | ctypes.Structure) else "0" for _, kind in mirror._fields_
+    )
     source += f"{name} every_field = {{{zeros}}};\n"
     command = ["cc", "-fsyntax-only", "-Werror=missing-field-initializers", f"-I{ROOT}/include", "-xc", "-"]
     return subprocess.run(command, input=source, capture_output=True, text=True)
@@ -37,9 +40,26 @@ def test_mirror_matches_the_header(mirror):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize(
-    "fields", [text_api.ReplyOptions._fields_[:-1], text_api.ReplyOptions._fields_[::-1]]
-)
+@pytest.mark.parametrize("fields", [header.ReplyOptions._fields_[:-1], header.ReplyOptions._fields_[::-1]])
 def test_a_stale_mirror_is_caught(fields):
     stale = type("Stale", (ctypes.Structure,), {"_fields_": fields})
     assert compile_assertions("idem_reply_options", stale).returncode != 0
+
+
+def enum(name):
+    text = re.sub(r"/\*.*?\*/", "", (ROOT / "include/idem.h").read_text(), flags=re.S)
+    return re.findall(r"IDEM_(\w+)", re.search(rf"enum {{([^}}]*)}} idem_{name};", text)[1])
+
+
+def test_enums_match_the_header():
+    for name, spellings in [("kernels", header.KERNELS), ("math", header.MATHS), ("kv", header.KV_TYPES)]:
+        assert enum(name) == [f"{name}_{spelling}".upper() for spelling in spellings]
+    for name, prefix in [
+        ("tags", "TAGS_"),
+        ("part_kind", "PART_"),
+        ("finish", "FINISH_"),
+        ("format", "FORMAT_"),
+    ]:
+        values = {key: value for key, value in vars(header).items() if key.startswith(prefix)}
+        assert values and values == {key: enum(name).index(key) for key in values}
+    assert len(enum("status")) == 1 + len(_library._ERRORS)

@@ -7,65 +7,13 @@ import pickle
 import re
 import subprocess
 import sys
-from ctypes import POINTER, byref, c_bool, c_char, c_char_p, c_int, c_int32, c_size_t, c_void_p
+from ctypes import POINTER, byref, c_bool, c_char_p, c_int32, c_size_t, c_void_p
+from pathlib import Path
+
+from idem_llm import _header as header
+from idem_llm._header import SWITCHES, ChatOptions, Error, Message, Part, ReplyOptions, ToolCall, Tools
 
 ARGUMENT, FORMAT, UNSUPPORTED = 1, 3, 4
-SWITCHES = {None: 0, True: 1, False: 2}
-
-
-class Error(ctypes.Structure):
-    _fields_ = [("status", c_int), ("message", c_char * 1024)]
-
-
-class Message(ctypes.Structure):
-    _fields_ = [("role", c_char_p), ("content", c_char_p), ("reasoning", c_char_p)]
-
-
-class ChatOptions(ctypes.Structure):
-    _fields_ = [
-        ("thinking", c_int),
-        ("preserve_thinking", c_int),
-        ("reasoning_effort", c_char_p),
-        ("no_generation_prompt", c_bool),
-        ("template_kwargs", c_char_p),
-        ("names", POINTER(c_char_p)),
-        ("continue_final_message", c_bool),
-        ("late_system_messages", c_bool),
-        ("lenient", c_bool),
-    ]
-
-
-class ChatInfo(ctypes.Structure):
-    _fields_ = [("calls", c_int)]
-
-
-class ToolCall(ctypes.Structure):
-    _fields_ = [("message", c_size_t), ("name", c_char_p), ("arguments", c_char_p)]
-
-
-class Tools(ctypes.Structure):
-    _fields_ = [
-        ("definitions", POINTER(c_char_p)),
-        ("n_definitions", c_size_t),
-        ("calls", POINTER(ToolCall)),
-        ("n_calls", c_size_t),
-        ("must_call", c_char_p),
-    ]
-
-
-class ReplyOptions(ctypes.Structure):
-    _fields_ = [("tools", POINTER(Tools)), ("in_reasoning", c_bool), ("plain", c_bool)]
-
-
-class Part(ctypes.Structure):
-    _fields_ = [
-        ("kind", c_int),
-        ("name", c_char_p),
-        ("text", c_char_p),
-        ("n_bytes", c_size_t),
-        ("complete", c_bool),
-        ("n_whole_bytes", c_size_t),
-    ]
 
 
 def make_tools(tools=(), calls=(), must_call=None):
@@ -160,7 +108,7 @@ class Calls:
         return result
 
     def dialect(self):
-        info = ChatInfo()
+        info = header.ChatInfo()
         self._check(self.library.idem_chat_describe, self.model, byref(info))
         return [None, "json", "xml"][info.calls]
 
@@ -174,7 +122,13 @@ class Calls:
         self._check(self.library.idem_reply_end, reply)
         while found := self.library.idem_reply_part(reply, c_size_t(len(parts))):
             part = found.contents
-            parts.append((["reasoning", "answer", "call"][part.kind], part.name.decode(), part.text.decode()))
+            parts.append(
+                (
+                    ["reasoning", "answer", "call"][part.kind],
+                    part.name.decode(),
+                    ctypes.string_at(part.text).decode(),
+                )
+            )
         self.library.idem_reply_close(reply)
         return parts
 
@@ -184,7 +138,7 @@ class TextApi:
 
     def __init__(self, library):
         needed = subprocess.run(["ldd", library], capture_output=True, text=True, check=True).stdout
-        env = dict(os.environ)
+        env = os.environ | {"PYTHONPATH": str(Path(header.__file__).parents[1])}
         if sanitizer := re.search(r"/\S*libasan\S*", needed):
             env |= {"LD_PRELOAD": sanitizer[0], "ASAN_OPTIONS": "detect_leaks=0"}  # Python itself leaks
         command = [sys.executable, __file__, library]
