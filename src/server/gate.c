@@ -77,12 +77,11 @@ void gate_reopen(struct gate *gate, struct service *service) {
         service->n_users++;
     }
     gate->is_shut = false;
-    for (struct visit *visit; (visit = TAILQ_FIRST(&gate->waiting));) {
-        sem_t *wake = visit->wake;
-        TAILQ_REMOVE(&gate->waiting, visit, link);
+    for (struct visit *visit = TAILQ_FIRST(&gate->waiting); visit; visit = TAILQ_NEXT(visit, link)) {
+        sem_post(visit->wake);
         let_in(gate, visit, true);
-        sem_post(wake);
     }
+    TAILQ_INIT(&gate->waiting);
     pthread_mutex_unlock(&gate->lock);
     drop(replaced);
 }
