@@ -296,6 +296,14 @@ typedef struct {
     uint64_t cache_memory;      /* on the device, besides what the running jobs leave unused */
     uint64_t cache_host_memory; /* in host memory, for what a GPU has no room for */
     bool no_cache;              /* never reuse the work of another job */
+
+    /* A folder in which long prefixes outlive the engine, and which engines and processes may share. With it,
+     * opening and reloading hash the weights, and closing waits until what is due has been written. */
+    const char *cache_dir;
+    uint64_t cache_dir_size; /* most bytes that it may take; default: 16 GiB */
+    /* Called with one line, from a step or from closing, the first time that the folder cannot be written. */
+    void (*on_notice)(void *user, const char *message);
+    void *user;
 } idem_engine_options;
 
 /* One device's part of a plan. */
@@ -349,7 +357,8 @@ idem_status idem_engine_plan(const idem_model *model, const idem_engine_options 
 idem_status idem_engine_open(const idem_model *model, const idem_engine_options *options, idem_engine **out,
                              idem_error *err);
 /* Puts another model, or new weights of the same one, in the engine's place, with the same options. No job
- * may be waiting, running or paused. The memory is planned again and the prefix cache starts empty.
+ * may be waiting, running or paused. The memory is planned again, and what the prefix cache has in
+ * memory is dropped.
  * Afterwards the old model may be closed. On failure the engine has the old model and plan, unless they
  * cannot be loaded again either: idem_engine_step then gives that error, until a reload succeeds. */
 idem_status idem_engine_reload(idem_engine *engine, const idem_model *model, idem_error *err);
@@ -520,9 +529,12 @@ typedef struct {
     uint64_t n_preemptions; /* times that a running job had to give way */
 
     /* The prefix cache since then. */
-    uint64_t n_reused;    /* prompt tokens that came from the cache */
-    uint64_t n_evictions; /* pages and snapshots dropped to make room */
-    uint64_t n_spills;    /* pages and snapshots moved to host memory */
+    uint64_t n_reused;      /* prompt tokens that came from the cache */
+    uint64_t n_evictions;   /* pages and snapshots dropped to make room */
+    uint64_t n_spills;      /* pages and snapshots moved to host memory */
+    uint64_t n_fetched;     /* tokens that came from cache_dir */
+    uint64_t n_saved_bytes; /* written to it */
+    uint64_t n_bad_entries; /* its files that were damaged or gone when they were read */
 
     /* Offloaded weights since then. A use is one expert of an offloaded layer in one pass, however many rows
      * chose it, and a hit is a use that found it cached on the device. */
@@ -534,6 +546,7 @@ typedef struct {
     int32_t n_pages, n_pages_used;         /* of 64 tokens on the device; used by jobs or by the cache */
     int32_t n_snapshots, n_snapshots_used; /* the same for recurrent states */
     uint64_t host_bytes;                   /* spilled pages and snapshots */
+    int32_t n_unsaved; /* prefixes on their way to cache_dir. Steps move them, even with no job. */
 } idem_statistics;
 
 idem_statistics idem_engine_statistics(const idem_engine *engine);

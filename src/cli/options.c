@@ -88,6 +88,10 @@ static const struct option_spec OPTIONS[] = {
     {"lora", "DIR", ALL, TEXT, AT(lora), .help = "a PEFT adapter to merge into the model's weights"},
     {"chat-template", "FILE", IN(RUN) | IN(SCORE) | IN(VERIFY) | IN(SERVE) | IN(INFO), TEXT, AT(chat_template),
      .help = "a Jinja template in place of the model's own"},
+    {"cache-dir", "DIR", IN(RUN) | IN(SERVE), TEXT, AT(engine.cache_dir),
+     .help = "keep long prefixes in this folder, for later runs and replicas"},
+    {"cache-dir-size", "SIZE", IN(RUN) | IN(SERVE), SIZE, AT(engine.cache_dir_size),
+     .help = "most that it may take (default: 16G)"},
     {"yarn", "FACTOR", ALL, REAL, AT(yarn), "stretch the model's context with YaRN", 1, 1024},
     {"device", "auto|cpu|cuda[:N]|hip[:N]", ALL, TEXT, AT(engine.device), .help = "where to run, or a comma-separated list of GPUs"},
     {"split", "N,N...", ALL, INTEGERS, AT(split), "layers on each device (default: by free memory)", 1, 1024},
@@ -302,9 +306,19 @@ static idem_status check_combination(const struct command *command, const struct
         problem = "--top adds to the replies to JSON Lines; plain text and comparisons have none";
     else if (options->window && options->format == FORMAT_JSONL)
         problem = "--window is for plain text";
+    else if (options->engine.cache_dir && options->engine.no_cache)
+        problem = "give --cache-dir or --no-cache, not both";
+    else if (options->engine.cache_dir_size && !options->engine.cache_dir)
+        problem = "--cache-dir-size needs --cache-dir";
     else if (options->split.count > IDEM_MAX_DEVICES)
         problem = "--split has more counts than there can be devices";
     return problem ? FAIL(err, IDEM_ERR_ARGUMENT, "%s", problem) : IDEM_OK;
+}
+
+/* One call, since other threads may be logging. */
+static void print_notice(void *user, const char *message) {
+    (void)user;
+    fprintf(stderr, "idem: %s\n", message);
 }
 
 idem_status options_parse(enum command_id id, const struct command *command, char **args, int n_args,
@@ -318,6 +332,7 @@ idem_status options_parse(enum command_id id, const struct command *command, cha
                                 .thinking_budget = UNSET,
                                 .compare = UNSET,
                                 .compare_kv = UNSET,
+                                .engine.on_notice = print_notice,
                                 .host = "127.0.0.1",
                                 .port = 8080,
                                 .timeout = 120,

@@ -107,7 +107,7 @@ static int speak(struct speaker *speaker, struct records *records, const struct 
     const struct options *options = speaker->options;
     idem_engine_options engine = options->engine;
     if (!records && !engine.max_sequences) engine.max_sequences = 1;
-    engine.no_cache |= prompt != NULL; /* a single reply has nothing to reuse */
+    engine.no_cache |= prompt && !engine.cache_dir; /* a single reply has nothing else to reuse */
     int code = open_engine(speaker->model, &engine, &speaker->engine);
     if (code == EXIT_SUCCESS && (records || options->json))
         code = take_fingerprint(speaker->model, &engine, speaker->engine, speaker->fingerprint);

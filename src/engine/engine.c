@@ -8,15 +8,24 @@
 #include <time.h>
 
 #include "base/float_environment.h"
+#include "engine/cache/disk_cache.h"
 #include "engine/devices.h"
+#include "engine/fingerprint.h"
 #include "engine/plan/plan.h"
 #include "engine/sample/mask.h"
 #include "engine/sample/readout.h"
 #include "engine/scheduler.h"
 
+#define DEFAULT_CACHE_DIR_SIZE (UINT64_C(16) << 30)
+enum { SAVE_PAUSE_NANOSECONDS = 500000 }; /* of a step that only waits for the disk */
+
 struct idem_engine {
+    /* These outlive a reload. */
     idem_engine_options options; /* its strings are the engine's own */
     idem_statistics earlier;     /* the work of the models before the last reload */
+    struct folder *folder;       /* of the cache on disk, or NULL */
+    bool has_given_notice;       /* that it cannot be written */
+
     const idem_model *model;
     struct pipeline pipeline;
     idem_plan plan;
@@ -33,6 +42,12 @@ struct idem_engine {
 
 /* ---- Loading ---- */
 
+static idem_status load_disk_cache(idem_engine *engine, idem_error *err) {
+    char fingerprint[IDEM_FINGERPRINT_SIZE];
+    TRY(fingerprint_make(engine->model, &engine->pipeline, fingerprint, err));
+    return disk_cache_open(&engine->cache, engine->folder, fingerprint, err);
+}
+
 /* Takes the memory that the ranks have been planned for. */
 static idem_status load(idem_engine *engine, idem_error *err) {
     struct pipeline *pipeline = &engine->pipeline;
@@ -46,6 +61,7 @@ static idem_status load(idem_engine *engine, idem_error *err) {
         if (!engine->plan.notice) engine->plan.notice = pipeline->ranks[i].backend->notice;
     }
     TRY(cache_open(&engine->cache, engine->model, memories, pipeline->n_ranks, &engine->limits, err));
+    if (engine->folder) TRY(load_disk_cache(engine, err));
     TRY(scheduler_open(&engine->scheduler, &engine->cache, &engine->limits, err));
     for (int i = 0; i < N_FENCES; i++)
         TRY(readout_open(&engine->readouts[i], engine->model, pipeline, limits, i, err));
@@ -67,7 +83,10 @@ static void unload(idem_engine *engine) {
     scheduler_close(&engine->scheduler);
     cache_close(&engine->cache);
     pipeline_close(&engine->pipeline);
-    *engine = (idem_engine){.options = engine->options, .earlier = engine->earlier};
+    *engine = (idem_engine){.options = engine->options,
+                            .earlier = engine->earlier,
+                            .folder = engine->folder,
+                            .has_given_notice = engine->has_given_notice};
 }
 
 static idem_status keep_text(const char **text, idem_error *err) {
@@ -76,9 +95,22 @@ static idem_status keep_text(const char **text, idem_error *err) {
     return *text ? IDEM_OK : FAIL_NO_MEMORY(err, "the engine's options");
 }
 
+static idem_status open_folder(idem_engine *engine, idem_error *err) {
+    idem_engine_options *options = &engine->options;
+    const char *path = options->cache_dir;
+    options->cache_dir = NULL;
+    if (!path) return IDEM_OK;
+    if (options->no_cache) return FAIL(err, IDEM_ERR_ARGUMENT, "give cache_dir or no_cache, not both");
+    engine->folder = malloc(sizeof *engine->folder);
+    if (!engine->folder) return FAIL_NO_MEMORY(err, "the cache on disk");
+    uint64_t max_bytes = options->cache_dir_size ? options->cache_dir_size : DEFAULT_CACHE_DIR_SIZE;
+    return folder_open(engine->folder, path, max_bytes, err);
+}
+
 static idem_status start(idem_engine *engine, const idem_engine_options *options, idem_error *err) {
     if (options) engine->options = *options;
     TRY(keep_text(&engine->options.device, err));
+    TRY(open_folder(engine, err));
     TRY(devices_open(engine->model, &engine->options, &engine->pipeline, err));
     return plan_and_load(engine, err);
 }
@@ -98,9 +130,27 @@ idem_status idem_engine_open(const idem_model *model, const idem_engine_options 
     return status;
 }
 
+static int count_saves(const idem_engine *engine) {
+    return engine->cache.disk && engine->failure.status == IDEM_OK ? engine->cache.disk->writer.n_saves : 0;
+}
+
+static void advance_saves(idem_engine *engine) {
+    if (!count_saves(engine)) return;
+    struct writer *writer = &engine->cache.disk->writer;
+    writer_step(writer);
+    if (writer->failure.status != IDEM_OK && !engine->has_given_notice && engine->options.on_notice) {
+        engine->has_given_notice = true;
+        engine->options.on_notice(engine->options.user, writer->failure.message);
+    }
+    if (writer->n_saves && !idem_engine_busy(engine))
+        nanosleep(&(struct timespec){.tv_nsec = SAVE_PAUSE_NANOSECONDS}, NULL);
+}
+
 void idem_engine_close(idem_engine *engine) {
     if (!engine) return;
+    while (count_saves(engine)) advance_saves(engine);
     unload(engine);
+    free(engine->folder);
     free((char *)engine->options.device);
     free(engine);
 }
@@ -181,6 +231,7 @@ static void drain(idem_engine *engine) {
 idem_status idem_engine_step(idem_engine *engine, idem_error *err) {
     const fenv_t callers = float_environment_reset();
     drain(engine);
+    advance_saves(engine);
     if (idem_engine_busy(engine) && run_pass(engine, &engine->failure) != IDEM_OK) fail_jobs(engine);
     fesetenv(&callers);
     return error_pass_on(&engine->failure, err);
@@ -194,6 +245,9 @@ static void add_work(idem_statistics *sum, const idem_statistics *more) {
     sum->n_reused += more->n_reused;
     sum->n_evictions += more->n_evictions;
     sum->n_spills += more->n_spills;
+    sum->n_fetched += more->n_fetched;
+    sum->n_saved_bytes += more->n_saved_bytes;
+    sum->n_bad_entries += more->n_bad_entries;
     sum->n_expert_uses += more->n_expert_uses;
     sum->n_expert_hits += more->n_expert_hits;
     sum->n_streamed_bytes += more->n_streamed_bytes;
@@ -217,6 +271,13 @@ idem_statistics idem_engine_statistics(const idem_engine *engine) {
     for (int i = 0; i < engine->pipeline.n_ranks; i++) {
         struct backend *backend = engine->pipeline.ranks[i].backend;
         if (backend->ops->count_offload) backend->ops->count_offload(backend, &statistics);
+    }
+    const struct disk_cache *disk = engine->cache.disk;
+    if (disk) {
+        statistics.n_fetched = disk->n_fetched;
+        statistics.n_saved_bytes = disk->writer.n_written_bytes;
+        statistics.n_bad_entries = disk->reader.n_bad_entries;
+        statistics.n_unsaved = count_saves(engine);
     }
     add_work(&statistics, &engine->earlier);
     return statistics;

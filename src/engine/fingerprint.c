@@ -1,4 +1,6 @@
 /* A fingerprint reads WEIGHTS-TEXT/nNUMERICS/DEVICE/MATH/kv-KV. Logits depend on all but TEXT. */
+#include "engine/fingerprint.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -26,23 +28,28 @@ static uint64_t hash_kinds(const struct pipeline *pipeline) {
     return hash;
 }
 
-static idem_status describe(const idem_model *model, const idem_engine_options *options,
-                            struct pipeline *pipeline, char *fingerprint, idem_error *err) {
-    TRY(devices_open(model, options, pipeline, err));
+idem_status fingerprint_make(const idem_model *model, const struct pipeline *pipeline,
+                             char fingerprint[IDEM_FINGERPRINT_SIZE], idem_error *err) {
     const struct backend *backend = pipeline->ranks[0].backend;
     char kind[sizeof backend->kind];
     memcpy(kind, backend->kind, sizeof kind);
-    if (devices_are_mixed(pipeline)) {
-        size_t available[IDEM_MAX_DEVICES];
-        devices_available(pipeline, available);
-        TRY(devices_split(model, options, available, pipeline, err));
-        snprintf(kind, sizeof kind, "mixed-%016" PRIx64, hash_kinds(pipeline));
-    }
+    if (devices_are_mixed(pipeline)) snprintf(kind, sizeof kind, "mixed-%016" PRIx64, hash_kinds(pipeline));
     uint64_t hash;
     TRY(model_hash(model, backend->pool, &hash, err));
     snprintf(fingerprint, IDEM_FINGERPRINT_SIZE, "%016" PRIx64 "-%016" PRIx64 "/n%d/%s/%s/kv-%s", hash,
              hash_text(model), NUMERICS_VERSION, kind, math_name(backend->math), kv_name(backend));
     return IDEM_OK;
+}
+
+static idem_status describe(const idem_model *model, const idem_engine_options *options,
+                            struct pipeline *pipeline, char *fingerprint, idem_error *err) {
+    TRY(devices_open(model, options, pipeline, err));
+    if (devices_are_mixed(pipeline)) {
+        size_t available[IDEM_MAX_DEVICES];
+        devices_available(pipeline, available);
+        TRY(devices_split(model, options, available, pipeline, err));
+    }
+    return fingerprint_make(model, pipeline, fingerprint, err);
 }
 
 idem_status idem_fingerprint(const idem_model *model, const idem_engine_options *options,

@@ -15,11 +15,13 @@ struct place {
     struct node *awaited; /* the same, among the nodes that a running job is yet to read */
     struct node *cursor;  /* while it runs: what it has read is in the tree up to here */
     struct block *state;  /* the same: its recurrent state, if the model has one */
+    struct fetch *fetch;  /* while it runs, but waits for the disk (disk_cache.h) */
     /* Positions. */
     int fork;                   /* where it left the tree that it found */
     int second_turn, last_turn; /* where those start, or 0 */
     int last_snapshot;
-    int point; /* where its span in this pass stops for a snapshot, or 0 */
+    int point;                  /* where its span in this pass stops for a snapshot, or 0 */
+    int last_saved, save_point; /* the same two, among the snapshots for the disk */
 };
 
 struct idem_job {

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "engine/cache/disk_cache.h"
 #include "engine/cache/residency.h"
 
 enum {
@@ -148,14 +149,27 @@ static int spare_pages(const struct scheduler *scheduler) {
     return n_spare;
 }
 
-static void start(struct scheduler *scheduler, idem_job *job, struct offer offer) {
-    cache_start(scheduler->cache, job, offer);
-    change_queue(scheduler, job);
+static void count_reused(struct scheduler *scheduler, idem_job *job) {
     idem_result *result = &job->result;
     if ((size_t)job->position <= result->n_read) return;
     result->n_cached += (size_t)job->position - result->n_read;
     scheduler->statistics.n_reused += (size_t)job->position - result->n_read;
     result->n_read = (size_t)job->position;
+}
+
+static void start(struct scheduler *scheduler, idem_job *job, struct offer offer) {
+    cache_start(scheduler->cache, job, offer);
+    change_queue(scheduler, job);
+    count_reused(scheduler, job);
+}
+
+static void fetch_from_disk(struct scheduler *scheduler) {
+    for (idem_job *job = TAILQ_FIRST(&scheduler->running); job; job = TAILQ_NEXT(job, link)) {
+        if (!job->place.fetch) continue;
+        disk_cache_fetch(scheduler->cache, job);
+        count_reused(scheduler, job);
+    }
+    reader_refill(&scheduler->cache->disk->reader);
 }
 
 /* Others may overtake a job that does not fit, but only while an older one runs: otherwise small jobs could
@@ -191,7 +205,7 @@ static int compare_unread(const void *a, const void *b) {
 }
 
 static int rows_within(const struct scheduler *scheduler, idem_job *job, int max_rows) {
-    if (max_rows <= 0 || job->is_parked) return 0;
+    if (max_rows <= 0 || job->is_parked || job->place.fetch) return 0;
     return cache_cut(scheduler->cache, job, job->position + MIN(n_unread(job), max_rows)) - job->position;
 }
 
@@ -220,7 +234,7 @@ static void share_rows(struct scheduler *scheduler) {
     for (idem_job *job = TAILQ_FIRST(&scheduler->running); job; job = TAILQ_NEXT(job, link)) {
         jobs[n_jobs++] = job;
         n_replies += n_unread(job) <= 1 && job->max_length > job->result.n_prompt;
-        if (!oldest_prompt && n_unread(job) > 1) oldest_prompt = job;
+        if (!oldest_prompt && n_unread(job) > 1 && !job->place.fetch) oldest_prompt = job;
     }
     qsort(jobs, (size_t)n_jobs, sizeof(idem_job *), compare_unread);
     struct room left = {scheduler->max_rows, INFINITY}, kept = {0};
@@ -289,6 +303,7 @@ static const struct pass *end_pass(struct scheduler *scheduler) {
 /* If the only job that got rows found no page for them, the oldest runs instead. It can always have one. */
 const struct pass *scheduler_pack(struct scheduler *scheduler) {
     struct pass *pass = begin_pass(scheduler, scheduler->tokens);
+    if (scheduler->cache->disk) fetch_from_disk(scheduler);
     start_jobs(scheduler);
     scheduler->has_changed = false;
     share_rows(scheduler);
@@ -298,7 +313,7 @@ const struct pass *scheduler_pack(struct scheduler *scheduler) {
     }
     idem_job *oldest = TAILQ_FIRST(&scheduler->running);
     assert(oldest);
-    if (pass->batch.n_rows == 0 && !oldest->is_parked) {
+    if (pass->batch.n_rows == 0 && !oldest->is_parked && !oldest->place.fetch) {
         oldest->n_rows = rows_within(scheduler, oldest, scheduler->max_rows);
         find_pages(scheduler, oldest);
         add_span(scheduler, oldest);

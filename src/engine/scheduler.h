@@ -55,7 +55,8 @@ void scheduler_resume(struct scheduler *scheduler, idem_job *job);
 /* A job in the queues, or NULL if there is none. */
 idem_job *scheduler_any(const struct scheduler *scheduler);
 
-/* Packs the next pass, once the last is over. It has rows unless the jobs that could run are parked. */
+/* Packs the next pass, once the last is over. It has rows unless the jobs that could run are parked, or
+ * wait for the disk. */
 const struct pass *scheduler_pack(struct scheduler *scheduler);
 /* While the last pass is not over, if the device will draw a token for each of its rows: makes the pass that
  * follows it. NULL if the next pass must be packed, or the cache must act between the two. */

@@ -28,6 +28,7 @@ struct forward_memory {
     size_t page_bytes, slot_bytes;
     void *mapped_pages;
     struct backend *backend;
+    void *mapped_on_host; /* the host's address of the mapped pages */
 };
 
 struct forward;

@@ -215,5 +215,6 @@ struct forward_memory forward_memory(const struct forward *forward) {
                                    forward->layout.page_bytes,
                                    forward->layout.slot_bytes,
                                    forward->mapped_pages.device,
-                                   forward->backend};
+                                   forward->backend,
+                                   forward->mapped_pages.host};
 }

@@ -66,6 +66,11 @@ static void put_engine_metrics(struct buffer *out, const idem_statistics *engine
     put_metric(out, "snapshots_used", "gauge", (uint64_t)engine->n_snapshots_used,
                "Recurrent states cached.");
     put_metric(out, "cache_host_bytes", "gauge", engine->host_bytes, "Spilled pages and snapshots.");
+    put_metric(out, "disk_tokens_total", "counter", engine->n_fetched, "Tokens from the cache on disk.");
+    put_metric(out, "disk_written_bytes_total", "counter", engine->n_saved_bytes, "Bytes written to it.");
+    put_metric(out, "disk_bad_entries_total", "counter", engine->n_bad_entries,
+               "Its entries that were damaged or gone when read.");
+    put_metric(out, "disk_unsaved", "gauge", (uint64_t)engine->n_unsaved, "Prefixes on their way to it.");
     put_metric(out, "expert_uses_total", "counter", engine->n_expert_uses,
                "Offloaded experts that passes used.");
     put_metric(out, "expert_hits_total", "counter", engine->n_expert_hits,

@@ -3,13 +3,20 @@
  * span is checked for being given the state and the pages of its own prefix. */
 #include "unit.h"
 
+#include <ftw.h>
+#include <glob.h>
 #include <malloc.h>
+#include <semaphore.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
+#include "engine/cache/disk_cache.h"
 #include "engine/scheduler.h"
 
-enum { TURN_TAG = 257, BAD_TOKEN = 999, SATURATING_TOKEN = 3, N_CLIENTS = 64, LONG = 200000 };
+enum { TURN_TAG = 257, BAD_TOKEN = 999, COMMON_TOKEN = 3, RARE_TOKEN = 5, N_CLIENTS = 64, LONG = 200000 };
 
 struct rig {
     const idem_model *model;
@@ -22,6 +29,9 @@ struct rig {
     bool runs_ahead; /* as a GPU's engine does; and draws are then sometimes late, as masks can be */
     const struct pass *in_flight;
     uint64_t n_followed, n_lingered, n_parked;
+    int32_t saturating_token;
+    struct folder folder;
+    int n_disk_waits;       /* steps */
     struct backend_ops ops; /* the CPU's, as if some of the pages were mapped */
 };
 
@@ -43,6 +53,7 @@ static struct rig *rig_open(const idem_model *model, struct sizes sizes) {
     struct rig *rig = calloc(1, sizeof *rig);
     assert_non_null(rig);
     rig->model = model;
+    rig->saturating_token = COMMON_TOKEN;
     rig->checks_every_page = sizes.n_pages < 1000;
     rig->limits = (struct engine_limits){.forward = {.max_rows = sizes.chunk,
                                                      .max_context = sizes.n_pages * PAGE_TOKENS,
@@ -63,7 +74,8 @@ static struct rig *rig_open(const idem_model *model, struct sizes sizes) {
                                     sizeof *rig->pages,
                                     sizes.attention_only ? 0 : sizeof *rig->slots,
                                     rig->pages + sizes.n_pages - sizes.n_mapped,
-                                    rig->backend};
+                                    rig->backend,
+                                    rig->pages + sizes.n_pages - sizes.n_mapped};
     rig->ops = *rig->backend->ops;
     rig->ops.move_mapped = move_mapped;
     rig->backend->ops = &rig->ops;
@@ -124,7 +136,7 @@ static void run_span(const struct rig *rig, idem_job *job, const struct span *sp
     if (span->position <= (int)job->result.n_cached) assert_true(hash != 0);
     for (int row = 0, position = span->position; row < span->n_rows; row++, position++) {
         *kv_at(rig, job, position) = hash = hash_token(hash, tokens[row]);
-        if (tokens[row] == SATURATING_TOKEN)
+        if (tokens[row] == rig->saturating_token)
             job_note_saturated(job, position / PAGE_TOKENS, UINT64_C(1) << position % PAGE_TOKENS);
         bool waits = job->is_parked && row + 1 == span->n_rows;
         if (!job->result.finish && !job->lingers && !waits && job_reads(job, (size_t)position + 1))
@@ -148,10 +160,23 @@ static bool park_some(struct rig *rig, const struct pass *pass) {
     return n_draws == pass->batch.n_rows && !pass->n_parked;
 }
 
+static bool awaits_disk(const struct rig *rig) {
+    for (const idem_job *job = TAILQ_FIRST(&rig->scheduler.running); job; job = TAILQ_NEXT(job, link))
+        if (job->place.fetch) return true;
+    return false;
+}
+
 static void step(struct rig *rig) {
+    if (rig->cache.disk) writer_step(&rig->cache.disk->writer);
     const struct pass *pass = rig->in_flight ? rig->in_flight : scheduler_pack(&rig->scheduler);
     const struct batch *batch = &pass->batch;
-    assert_in_range(batch->n_rows, !pass->n_parked, rig->limits.forward.max_rows);
+    if (!batch->n_rows && !pass->n_parked) {
+        assert_true(awaits_disk(rig));
+        rig->n_disk_waits++;
+        usleep(20);
+        return;
+    }
+    assert_in_range(batch->n_rows, 0, rig->limits.forward.max_rows);
     rig->in_flight = rig->runs_ahead && park_some(rig, pass) ? scheduler_follow(&rig->scheduler) : NULL;
     rig->n_followed += pass->is_followed;
     for (int i = 0; i < pass->n_parked; i++) {
@@ -178,12 +203,12 @@ static idem_job *submit(struct rig *rig, idem_request request) {
     return job;
 }
 
-static void check_result(const idem_job *job) {
+static void check_result(const struct rig *rig, const idem_job *job) {
     const idem_result *result = &job->result;
     uint64_t hash = first_hash(job);
     size_t n_saturated = 0, n_top = (size_t)job->request.n_top;
     for (size_t i = 0; i < result->n_tokens; hash = hash_token(hash, result->ids[i++])) {
-        n_saturated += i < result->n_read && result->ids[i] == SATURATING_TOKEN;
+        n_saturated += i < result->n_read && result->ids[i] == rig->saturating_token;
         if (i == 0 || (i < result->n_prompt && !job->request.prompt_logprobs)) continue;
         assert_true(hash && result->logprobs[i] == logprob_of(hash, result->ids[i]));
         for (size_t k = 0; k < n_top; k++)
@@ -195,7 +220,8 @@ static void check_result(const idem_job *job) {
 }
 
 static void close_job(struct rig *rig, idem_job *job) {
-    if (job->result.finish == IDEM_FINISH_LENGTH || job->result.finish == IDEM_FINISH_STOP) check_result(job);
+    if (job->result.finish == IDEM_FINISH_LENGTH || job->result.finish == IDEM_FINISH_STOP)
+        check_result(rig, job);
     if (job->running && rig->in_flight) {
         job->is_closed = true;
         scheduler_linger(&rig->scheduler, job);
@@ -240,6 +266,7 @@ static idem_job *submit_random(struct rig *rig, uint64_t *key, int32_t stories[N
     for (int i = MAX(n_kept, 0); i < n_prompt; i++) story[i] = draw(key, 30) ? draw(key, 4) : TURN_TAG;
     memcpy(ids, story, sizeof ids);
     if (draw(key, 30) == 0) ids[draw(key, n_prompt)] = BAD_TOKEN;
+    if (rig->cache.disk && draw(key, 20) == 0) ids[draw(key, n_prompt)] = RARE_TOKEN;
     idem_request request = {ids, .n_prompt = (size_t)n_prompt};
     request.max_tokens = draw(key, 4) ? draw(key, 4) : draw(key, 100);
     request.prompt_logprobs = draw(key, 3) == 0;
@@ -255,7 +282,7 @@ static void play(struct rig *rig, uint64_t key, int n_requests) {
     idem_job *jobs[N_CLIENTS] = {0};
     int n_clients = 1 + draw(&key, N_CLIENTS);
     for (int n_steps = 0, n_left = n_requests; n_left || scheduler_any(&rig->scheduler); n_steps++) {
-        assert_in_range(n_steps, 0, n_requests * 2 * MAX_STORY);
+        assert_in_range(n_steps, 0, n_requests * 2 * MAX_STORY + rig->n_disk_waits);
         for (int i = 0; i < n_clients && n_left; i++)
             if (!jobs[i] && draw(&key, 4) == 0) jobs[i] = (n_left--, submit_random(rig, &key, stories));
         if (scheduler_any(&rig->scheduler)) step(rig);
@@ -540,6 +567,281 @@ static void pacing_lets_256_clients_fill_their_passes(void **state) {
     rig_close(rig);
 }
 
+/* ---- The disk ---- */
+
+#define NO_LIMIT UINT64_MAX
+enum { FILE_CHARGE = 4096 }; /* of each of the stand-in's entries */
+
+struct scratch {
+    char path[32];
+};
+
+static struct scratch make_scratch(void) {
+    struct scratch scratch = {"/tmp/idem-cache-XXXXXX"};
+    assert_non_null(mkdtemp(scratch.path));
+    return scratch;
+}
+
+static int remove_file(const char *path, const struct stat *info, int type, struct FTW *place) {
+    (void)info, (void)type, (void)place;
+    return remove(path);
+}
+
+static void remove_scratch(const struct scratch *scratch) {
+    assert_int_equal(nftw(scratch->path, remove_file, 4, FTW_DEPTH | FTW_PHYS), 0);
+}
+
+/* The caller frees the list. */
+static glob_t list_files(const struct scratch *scratch, const char *ending) {
+    char pattern[128];
+    snprintf(pattern, sizeof pattern, "%s/*/*%s", scratch->path, ending);
+    glob_t files = {0};
+    glob(pattern, 0, NULL, &files);
+    return files;
+}
+
+static size_t count_files(const struct scratch *scratch, const char *ending) {
+    glob_t files = list_files(scratch, ending);
+    size_t count = files.gl_pathc;
+    globfree(&files);
+    return count;
+}
+
+static void flip_byte(const char *path, long offset) {
+    FILE *file = fopen(path, "r+e");
+    assert_non_null(file);
+    fseek(file, offset, SEEK_SET);
+    int byte = fgetc(file);
+    fseek(file, offset, SEEK_SET);
+    fputc(byte ^ 1, file);
+    fclose(file);
+}
+
+static struct rig *open_on_disk(void **state, struct sizes sizes, const struct scratch *scratch,
+                                uint64_t max_bytes) {
+    struct rig *rig = rig_open(*state, sizes);
+    rig->saturating_token = RARE_TOKEN;
+    assert_int_equal(folder_open(&rig->folder, scratch->path, max_bytes, NULL), IDEM_OK);
+    assert_int_equal(disk_cache_open(&rig->cache, &rig->folder, "the stand-in", NULL), IDEM_OK);
+    return rig;
+}
+
+static void flush(struct rig *rig) {
+    struct writer *writer = &rig->cache.disk->writer;
+    for (; writer->n_saves; usleep(20)) writer_step(writer);
+    assert_int_equal(writer->failure.status, IDEM_OK);
+}
+
+/* Runs a prompt on a new engine, and lets that write what it will. Returns the cached tokens. */
+static size_t run_restarted(void **state, struct sizes sizes, const struct scratch *scratch,
+                            const int32_t *ids, int n_prompt) {
+    struct rig *rig = open_on_disk(state, sizes, scratch, NO_LIMIT);
+    size_t n_cached = run(rig, ids, n_prompt);
+    assert_int_equal(rig->cache.disk->n_fetched, n_cached);
+    flush(rig);
+    rig_close(rig);
+    return n_cached;
+}
+
+/* Each workload is played on several engines in turn. Some end with their saves unwritten, and some files are
+ * then damaged or lost. */
+static void any_budget_and_any_damage_give_every_job_its_own_prefix(void **state) {
+    uint64_t n_fetched = 0, n_bad_entries = 0, n_preemptions = 0;
+    struct scratch scratch = make_scratch();
+    for (uint64_t seed = 0; seed < 60; seed++) {
+        uint64_t key = seed + 1, workload = seed / 4, max_files = workload % 3 ? 1000 : 20;
+        struct sizes sizes = {.n_pages = 7 + draw(&key, seed % 3 ? 10 : 200),
+                              .chunk = 20 + draw(&key, 280),
+                              .attention_only = workload % 2};
+        sizes.n_sequences = 1 + draw(&key, MIN(sizes.n_pages, N_CLIENTS));
+        sizes.n_snapshots = draw(&key, 12);
+        sizes.n_host = draw(&key, 4);
+        if (seed % 5 == 1) sizes.n_mapped = draw(&key, sizes.n_pages);
+        struct rig *rig = open_on_disk(state, sizes, &scratch, max_files * FILE_CHARGE);
+        rig->runs_ahead = seed % 7 < 4;
+        rig->cache.disk->store.parcel_pages = 1 + draw(&key, 3);
+        rig->cache.disk->refresh_seconds = draw(&key, 2);
+        play(rig, workload, 60);
+        if (seed % 3) flush(rig);
+        n_fetched += rig->cache.disk->n_fetched;
+        n_bad_entries += rig->cache.disk->reader.n_bad_entries;
+        n_preemptions += rig->scheduler.statistics.n_preemptions;
+        bool has_written = rig->cache.disk->writer.n_written_bytes > 0;
+        rig_close(rig);
+        glob_t files = list_files(&scratch, "-*");
+        if (has_written) assert_in_range(files.gl_pathc, 1, max_files);
+        for (size_t i = 0; i < files.gl_pathc; i++) {
+            int fate = draw(&key, 12);
+            if (fate == 0) remove(files.gl_pathv[i]);
+            if (fate == 1) flip_byte(files.gl_pathv[i], draw(&key, (int)entry_file_bytes(sizeof(uint64_t))));
+        }
+        globfree(&files);
+    }
+    remove_scratch(&scratch);
+    print_message("%zu fetched, %zu bad, %zu preemptions\n", n_fetched, n_bad_entries, n_preemptions);
+    assert_in_range(n_fetched, 5000, UINT64_MAX);
+    assert_in_range(n_bad_entries, 5, UINT64_MAX);
+    assert_in_range(n_preemptions, 5, UINT64_MAX);
+}
+
+static void saved_states_lie_before_turns_forks_and_tails_and_at_strides(void **state) {
+    struct scratch scratch = make_scratch();
+    int32_t *ids = make_ids(0, 20300);
+    ids[0] = ids[1500] = TURN_TAG;
+    assert_int_equal(run_restarted(state, CARD, &scratch, ids, 20000), 0);
+    assert_int_equal(count_files(&scratch, ".page"), 19904 / PAGE_TOKENS);
+    assert_int_equal(count_files(&scratch, ".state"), 1 + (19904 - 1472) / 2048);
+    assert_int_equal(run_restarted(state, CARD, &scratch, ids, 20300), 19904);
+    assert_int_equal(count_files(&scratch, ".page"), 19904 / PAGE_TOKENS); /* too small a gain */
+    ids[1510] = 0;
+    assert_int_equal(run_restarted(state, CARD, &scratch, ids, 3000), 1472);
+    assert_int_equal(run_restarted(state, CARD, &scratch, ids, 3000), 2944);
+
+    ids[0] = ids[1500] = 1;
+    struct rig *rig = open_on_disk(state, CARD, &scratch, NO_LIMIT);
+    idem_job *jobs[2];
+    for (int i = 0; i < 2; i++) {
+        ids[1300] = i;
+        jobs[i] = submit(rig, (idem_request){ids, 1700, .max_tokens = 1});
+    }
+    for (int i = 0; i < 2; i++) finish(rig, jobs[i]);
+    flush(rig);
+    rig_close(rig);
+    ids[1300] = 2;
+    assert_int_equal(run_restarted(state, CARD, &scratch, ids, 1700), 1280);
+    free(ids);
+    remove_scratch(&scratch);
+}
+
+static void a_long_reply_is_saved_while_passes_run_ahead(void **state) {
+    for (int attention_only = 0; attention_only < 2; attention_only++) {
+        struct scratch scratch = make_scratch();
+        struct sizes sizes = CARD;
+        sizes.attention_only = attention_only;
+        struct rig *rig = open_on_disk(state, sizes, &scratch, NO_LIMIT);
+        rig->runs_ahead = true;
+        idem_job *job = submit(rig, (idem_request){&(int32_t){1}, 1, .max_tokens = 4200});
+        while (!job->result.finish) step(rig);
+        flush(rig);
+        assert_in_range(rig->n_followed, 3000, 4200);
+        assert_int_equal(run_restarted(state, sizes, &scratch, job->ids, 4200), 4096);
+        close_job(rig, job);
+        rig_close(rig);
+        remove_scratch(&scratch);
+    }
+}
+
+static void jobs_that_arrive_together_fetch_once(void **state) {
+    struct scratch scratch = make_scratch();
+    int32_t *ids = make_ids(0, 32768 + 40);
+    run_restarted(state, CARD, &scratch, ids, 32768 + 40);
+    struct rig *rig = open_on_disk(state, CARD, &scratch, NO_LIMIT);
+    idem_job *jobs[8];
+    for (size_t i = 0; i < COUNT_OF(jobs); i++)
+        jobs[i] = submit(rig, (idem_request){ids, 32768 + 40, .max_tokens = 1});
+    for (size_t i = 0; i < COUNT_OF(jobs); i++) assert_in_range(finish(rig, jobs[i]), 32768, 32768 + 39);
+    assert_int_equal(rig->cache.disk->n_fetched, 32768);
+    flush(rig);
+    assert_int_equal(rig->cache.disk->writer.n_written_bytes, 0);
+    rig_close(rig);
+    free(ids);
+    remove_scratch(&scratch);
+}
+
+static void a_bad_entry_costs_only_what_follows_it_and_is_written_again(void **state) {
+    const struct {
+        const char *ending;
+        bool attention_only;
+        size_t n_cached;
+    } cases[] = {{"-8000.state", false, 6144}, {"-5120.page", false, 4096}, {"-5120.page", true, 5056}};
+    int32_t *ids = make_ids(0, 8040);
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct scratch scratch = make_scratch();
+        struct sizes sizes = CARD;
+        sizes.attention_only = cases[i].attention_only;
+        run_restarted(state, sizes, &scratch, ids, 8040);
+        glob_t files = list_files(&scratch, cases[i].ending);
+        assert_int_equal(files.gl_pathc, 1);
+        flip_byte(files.gl_pathv[0], (long)sizeof(struct entry_header));
+        globfree(&files);
+        assert_int_equal(run_restarted(state, sizes, &scratch, ids, 8040), cases[i].n_cached);
+        assert_int_equal(run_restarted(state, sizes, &scratch, ids, 8040), 8000);
+        remove_scratch(&scratch);
+    }
+    free(ids);
+}
+
+/* The limit has room for three prompts, and part of a fourth. Memory keeps them all, so the disk hears of a
+ * use only because it is told. */
+static void the_least_recently_used_prefix_loses_its_end_first(void **state) {
+    enum { N_PAGES = 64, N_TOKENS = N_PAGES * PAGE_TOKENS + 1, MAX_FILES = 4 * N_PAGES - 8 };
+    struct scratch scratch = make_scratch();
+    struct sizes sizes = CARD;
+    sizes.attention_only = true;
+    struct rig *rig = open_on_disk(state, sizes, &scratch, MAX_FILES * FILE_CHARGE);
+    rig->cache.disk->refresh_seconds = 0;
+    int32_t *ids[4];
+    for (size_t i = 0; i < COUNT_OF(ids); i++) ids[i] = make_ids(i, 5 * N_TOKENS);
+    const int order[] = {0, 1, 2, 0, 3};
+    for (size_t i = 0; i < COUNT_OF(order); i++) {
+        run(rig, ids[order[i]], N_TOKENS);
+        flush(rig);
+    }
+    const size_t n_kept_pages[] = {N_PAGES, N_PAGES - MAX_FILES / 8, N_PAGES, N_PAGES};
+    for (size_t i = 0; i < COUNT_OF(ids); i++)
+        assert_int_equal(run_restarted(state, sizes, &scratch, ids[i], N_TOKENS),
+                         n_kept_pages[i] * PAGE_TOKENS);
+
+    run(rig, ids[0], 5 * N_TOKENS); /* larger than the limit */
+    flush(rig);
+    assert_in_range(count_files(&scratch, ".page"), 0, MAX_FILES);
+    assert_int_equal(run_restarted(state, sizes, &scratch, ids[0], 5 * N_TOKENS),
+                     (MAX_FILES - MAX_FILES / 8) * PAGE_TOKENS);
+    rig_close(rig);
+    for (size_t i = 0; i < COUNT_OF(ids); i++) free(ids[i]);
+    remove_scratch(&scratch);
+}
+
+struct hang {
+    struct io_task task;
+    sem_t ends;
+};
+
+static void run_hang(struct io_task *task) { sem_wait(&((struct hang *)task)->ends); }
+
+static void passes_go_on_while_the_disk_hangs(void **state) {
+    struct scratch scratch = make_scratch();
+    int32_t *ids = make_ids(0, 3000), *other = make_ids(1, 3000);
+    run_restarted(state, CARD, &scratch, ids, 3000);
+    struct rig *rig = open_on_disk(state, CARD, &scratch, NO_LIMIT);
+    struct disk_cache *disk = rig->cache.disk;
+    struct hang hangs[MAX_WORKERS + 1];
+    for (size_t i = 0; i < COUNT_OF(hangs); i++) {
+        sem_init(&hangs[i].ends, 0, 0);
+        workers_submit(i ? disk->reader.workers : disk->writer.workers, &hangs[i].task, run_hang);
+    }
+    disk->reader.patience_seconds = 1e9;
+    idem_job *fetcher = submit(rig, (idem_request){ids, 3000, .max_tokens = 1});
+    idem_job *talker = submit(rig, (idem_request){other, 10, .max_tokens = 50});
+    for (size_t n_steps = 1; n_steps <= 50; n_steps++) {
+        step(rig);
+        assert_int_equal(talker->result.n_tokens, 10 + n_steps);
+    }
+    close_job(rig, talker);
+    assert_int_equal(fetcher->position, 0);
+    disk->reader.patience_seconds = 0;
+    assert_int_equal(finish(rig, fetcher), 0);
+    run(rig, other, 3000);
+    assert_in_range(disk->writer.n_saves, 2, MAX_SAVES);
+    for (size_t i = 0; i < COUNT_OF(hangs); i++) sem_post(&hangs[i].ends);
+    flush(rig);
+    rig_close(rig);
+    assert_int_equal(run_restarted(state, CARD, &scratch, other, 3000), 2048);
+    free(ids);
+    free(other);
+    remove_scratch(&scratch);
+}
+
 static int open_model(void **state) {
     return idem_model_open_random("tiny", NULL, (idem_model **)state, NULL) != IDEM_OK;
 }
@@ -564,6 +866,13 @@ int main(void) {
         cmocka_unit_test(a_conversation_comes_back_from_host_memory),
         cmocka_unit_test(a_long_prompt_is_paced_only_beside_a_reply),
         cmocka_unit_test(pacing_lets_256_clients_fill_their_passes),
+        cmocka_unit_test(any_budget_and_any_damage_give_every_job_its_own_prefix),
+        cmocka_unit_test(saved_states_lie_before_turns_forks_and_tails_and_at_strides),
+        cmocka_unit_test(a_long_reply_is_saved_while_passes_run_ahead),
+        cmocka_unit_test(jobs_that_arrive_together_fetch_once),
+        cmocka_unit_test(a_bad_entry_costs_only_what_follows_it_and_is_written_again),
+        cmocka_unit_test(the_least_recently_used_prefix_loses_its_end_first),
+        cmocka_unit_test(passes_go_on_while_the_disk_hangs),
     };
     return cmocka_run_group_tests(tests, open_model, close_model);
 }

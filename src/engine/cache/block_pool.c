@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <stdlib.h>
+#include <string.h>
 
 static void make_free(struct block *block) {
     TAILQ_INSERT_HEAD(&block->tier->free, block, link);
@@ -127,6 +128,52 @@ void block_pool_move(struct block_pool *pool, struct block *block) {
     block->tier = to;
     block->index = index;
     make_free(place);
+}
+
+void block_pool_clear(const struct block_pool *pool, const struct block *block) {
+    if (block_pool_is_mapped(pool, block)) return;
+    for (const struct block_pool_part *part = pool->parts; part < pool->parts + pool->n_parts; part++)
+        part->backend->ops->fill(part->backend, address(pool, part, block), 0, part->block_bytes);
+}
+
+/* Waits until the device has left a mapped block to the host. */
+static uint8_t *reach_mapped(const struct block_pool *pool, const struct block_pool_part *part,
+                             const struct block *block) {
+    part->backend->ops->sync(part->backend, NULL);
+    return part->mapped_on_host + ((uint8_t *)address(pool, part, block) - part->mapped);
+}
+
+void block_pool_download(const struct block_pool *pool, const struct block *block, uint8_t *pinned) {
+    if (block->tier == &pool->host) {
+        memcpy(pinned, pool->host_memory + (size_t)block->index * pool->block_bytes, pool->block_bytes);
+        return;
+    }
+    for (const struct block_pool_part *part = pool->parts; part < pool->parts + pool->n_parts; part++) {
+        if (block_pool_is_mapped(pool, block))
+            memcpy(pinned, reach_mapped(pool, part, block), part->block_bytes);
+        else
+            part->backend->ops->queue_download(part->backend, pinned, address(pool, part, block),
+                                               part->block_bytes);
+        pinned += part->block_bytes;
+    }
+}
+
+void block_pool_upload(const struct block_pool *pool, const struct block *block, const uint8_t *pinned) {
+    for (const struct block_pool_part *part = pool->parts; part < pool->parts + pool->n_parts; part++) {
+        if (block_pool_is_mapped(pool, block))
+            memcpy(reach_mapped(pool, part, block), pinned, part->block_bytes);
+        else
+            part->backend->ops->queue_upload(part->backend, address(pool, part, block), pinned,
+                                             part->block_bytes);
+        pinned += part->block_bytes;
+    }
+}
+
+bool block_pool_wait(const struct block_pool *pool) {
+    bool is_sound = true;
+    for (const struct block_pool_part *part = pool->parts; part < pool->parts + pool->n_parts; part++)
+        is_sound &= part->backend->ops->sync(part->backend, NULL) == IDEM_OK;
+    return is_sound;
 }
 
 void block_pin(struct block *block) {

@@ -42,6 +42,7 @@ struct block_pool_part {
     struct backend *backend;
     uint8_t *memory, *mapped;
     size_t block_bytes;
+    uint8_t *mapped_on_host; /* the host's address of `mapped` */
 };
 
 struct block_pool {
@@ -73,6 +74,15 @@ void block_pool_copy(const struct block_pool *pool, const struct block *to, cons
 void block_pool_exchange(const struct block_pool *pool, struct block *a, struct block *b);
 /* Moves a block to the other tier, which must have a free one. No running job may be using it. */
 void block_pool_move(struct block_pool *pool, struct block *block);
+
+/* Queues the zeroing of a block of the device's tier. A mapped one is left alone: it is a GPU's page, every
+ * byte of which its tokens overwrite. */
+void block_pool_clear(const struct block_pool *pool, const struct block *block);
+/* These copy between a block and pinned memory, which they use until block_pool_wait. An upload goes to the
+ * device's tier. */
+void block_pool_download(const struct block_pool *pool, const struct block *block, uint8_t *pinned);
+void block_pool_upload(const struct block_pool *pool, const struct block *block, const uint8_t *pinned);
+bool block_pool_wait(const struct block_pool *pool); /* false if a device has failed */
 
 void block_pin(struct block *block);
 /* A block with neither pins nor nodes becomes free. */

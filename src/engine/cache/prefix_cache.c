@@ -1,5 +1,6 @@
 #include "engine/cache/prefix_cache.h"
 
+#include "engine/cache/disk_cache.h"
 #include "engine/cache/logprobs.h"
 
 idem_status cache_open(struct cache *cache, const idem_model *model, const struct forward_memory *memories,
@@ -11,7 +12,10 @@ idem_status cache_open(struct cache *cache, const idem_model *model, const struc
     return IDEM_OK;
 }
 
-void cache_close(struct cache *cache) { space_close(&cache->space); }
+void cache_close(struct cache *cache) {
+    disk_cache_close(cache->disk);
+    space_close(&cache->space);
+}
 
 /* ---- Entering and leaving the tree ---- */
 
@@ -166,6 +170,13 @@ static void release_claims(const idem_job *job) {
         if (node->reader == job) node->reader = NULL;
 }
 
+/* What a job does not overwrite must not take the bytes of an earlier one to the disk. */
+static struct block *take_block(struct cache *cache, enum block_kind kind) {
+    struct block *block = space_take(&cache->space, kind);
+    if (cache->disk) block_pool_clear(&cache->space.pools[kind], block);
+    return block;
+}
+
 void cache_start(struct cache *cache, idem_job *job, struct offer offer) {
     struct place *place = &job->place;
     struct node *last = offer.position ? node_at(cache, job, place->leaf, offer.position) : NULL;
@@ -175,15 +186,16 @@ void cache_start(struct cache *cache, idem_job *job, struct offer offer) {
     if (last)
         resume(cache, job, last);
     else if (cache->has_state)
-        place->state = space_take(&cache->space, STATE_BLOCK);
+        place->state = take_block(cache, STATE_BLOCK);
     job->slot = place->state ? place->state->index : 0;
     set_mark(&place->wanted, NULL);
     set_mark(&place->awaited, NULL);
     if (!job->uncacheable) claim(job);
+    disk_cache_start(cache, job);
 }
 
 void cache_grow(struct cache *cache, idem_job *job) {
-    set_page(job, job->n_pages, space_take(&cache->space, KV_BLOCK));
+    set_page(job, job->n_pages, take_block(cache, KV_BLOCK));
     job->n_pages++;
 }
 
@@ -194,8 +206,12 @@ static bool keeps(const idem_job *job) {
 }
 
 int cache_cut(const struct cache *cache, idem_job *job, int end) {
-    job->place.point = cache->has_state && keeps(job) ? snapshot_next(&cache->rules, job, end) : 0;
-    return job->place.point ? job->place.point : end;
+    struct place *place = &job->place;
+    bool takes_snapshots = cache->has_state && keeps(job);
+    place->save_point = takes_snapshots ? snapshot_next_saved(&cache->rules.saves, job, end) : 0;
+    if (place->save_point) end = place->save_point;
+    place->point = takes_snapshots ? snapshot_next(&cache->rules, job, end) : 0;
+    return place->point ? place->point : end;
 }
 
 static void keep_node(struct node *node, const idem_job *job) {
@@ -227,19 +243,21 @@ static struct node *commit(struct cache *cache, idem_job *job) {
     return last;
 }
 
-static bool takes_snapshot(const struct cache *cache, const struct place *place, int position) {
-    return position == place->point || position - place->last_snapshot >= cache->rules.stride;
+static bool takes_snapshot(const struct cache *cache, const idem_job *job, int position) {
+    const struct place *place = &job->place;
+    return position == place->point || position - place->last_snapshot >= cache->rules.stride ||
+           snapshot_is_saved(&cache->rules.saves, job, position);
 }
 
 bool cache_is_idle(const struct cache *cache, const idem_job *job, int end) {
     const struct place *place = &job->place;
-    return place->cursor == place->leaf && !(keeps(job) && takes_snapshot(cache, place, end));
+    return place->cursor == place->leaf && !(keeps(job) && takes_snapshot(cache, job, end));
 }
 
 /* Generated tokens enter the tree only at a snapshot's position, or the tree would get a node for each. */
 void cache_keep(struct cache *cache, idem_job *job) {
     struct place *place = &job->place;
-    bool is_point = takes_snapshot(cache, place, job->position);
+    bool is_point = takes_snapshot(cache, job, job->position);
     if (place->cursor == place->leaf && !is_point) return;
     struct node *node = keeps(job) ? commit(cache, job) : NULL;
     if (!node) {
@@ -252,17 +270,21 @@ void cache_keep(struct cache *cache, idem_job *job) {
                                 (struct usage){.is_likely = node->n_wanted || snapshot_is_likely(job),
                                                .author = job->serial});
     }
+    if (node) disk_cache_keep(cache, job);
 }
 
 /* The job's own state becomes the last snapshot, with no copy. Pages are released last to first, which is the
  * order in which they should be evicted. */
 void cache_stop(struct cache *cache, idem_job *job) {
     struct place *place = &job->place;
+    fetch_end(place->fetch);
+    place->fetch = NULL;
     struct node *node = keeps(job) && job->position ? commit(cache, job) : NULL;
     release_claims(job);
     if (node && place->state && !node->blocks[STATE_BLOCK])
         space_set_snapshot(&cache->space, node, place->state,
                            (struct usage){.is_likely = true, .author = job->serial});
+    if (node) disk_cache_keep(cache, job);
     if (node && !job->result.finish) set_mark(&place->wanted, node);
     if (place->state) block_unpin(place->state);
     place->state = NULL;

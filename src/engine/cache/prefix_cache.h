@@ -16,8 +16,9 @@
 struct cache {
     struct space space;
     struct snapshot_rules rules;
-    bool enabled;   /* otherwise jobs get memory, and never enter the tree */
-    bool has_state; /* the model is recurrent, and can resume only from a snapshot */
+    struct disk_cache *disk; /* NULL without one */
+    bool enabled;            /* otherwise jobs get memory, and never enter the tree */
+    bool has_state;          /* the model is recurrent, and can resume only from a snapshot */
 };
 
 /* Close it after a failure too, and after every job. It must not move once open. */
@@ -38,7 +39,7 @@ struct offer {
 struct offer cache_look(struct cache *cache, idem_job *job);
 /* Should this job wait, because a running job is still reading tokens that the last look found it shares? */
 bool cache_waits(const idem_job *job);
-/* Needs room for the offer's pages, and for one state. */
+/* Needs room for the offer's pages, and for one state. The job gets no rows while it has a place.fetch. */
 void cache_start(struct cache *cache, idem_job *job, struct offer offer);
 /* Where the job's next span should end, given that it could go on to `end`. */
 int cache_cut(const struct cache *cache, idem_job *job, int end);

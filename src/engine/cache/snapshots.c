@@ -69,3 +69,33 @@ bool snapshot_is_likely(const idem_job *job) {
     return job->position == job->place.second_turn || job->position == job->place.fork ||
            job->position >= tail_point(job);
 }
+
+/* ---- For the disk ---- */
+
+/* The disk has no logprobs, so a job that scores its prompt could not use what it saved. */
+bool snapshot_may_be_saved(const struct save_rules *rules, const idem_job *job, int position) {
+    return position <= rules->max_end && position - job->place.last_saved >= MAX(rules->min_gain, 1) &&
+           !job->request.prompt_logprobs;
+}
+
+/* They lie at the ends of the pages before the likeliest points. */
+int snapshot_next_saved(const struct save_rules *rules, const idem_job *job, int end) {
+    if (!rules->max_end) return 0;
+    const struct place *place = &job->place;
+    int stride_end = ROUND_UP(MAX(place->last_saved + rules->stride, job->position + 1), PAGE_TOKENS);
+    const int likely[] = {next_wanted(job, end + PAGE_TOKENS - 1), place->fork, place->second_turn,
+                          tail_point(job), stride_end};
+    int point = 0;
+    for (size_t i = 0; i < COUNT_OF(likely); i++) {
+        int position = likely[i] / PAGE_TOKENS * PAGE_TOKENS;
+        if (position > job->position && position <= end && snapshot_may_be_saved(rules, job, position))
+            point = earlier(point, position);
+    }
+    return point;
+}
+
+/* A pass that follows another is not cut, so a stride counts without being a point. */
+bool snapshot_is_saved(const struct save_rules *rules, const idem_job *job, int position) {
+    if (position % PAGE_TOKENS || !snapshot_may_be_saved(rules, job, position)) return false;
+    return position == job->place.save_point || position - job->place.last_saved >= rules->stride;
+}

@@ -7,11 +7,19 @@
 
 #include "engine/job.h"
 
+/* Which prefixes go to the disk; all 0 without one. They end with a page. */
+struct save_rules {
+    int min_gain; /* tokens that one must lie beyond the last, or beyond what memory has if it is fetched */
+    int stride;   /* the longest gap between two states */
+    int max_end;
+};
+
 struct snapshot_rules {
     int32_t turn_tag; /* the token that starts a turn in the chat template, or -1 */
     int min_gain;     /* tokens that a likely fork must lie beyond the last snapshot */
     int min_gap;      /* the same for any other turn, which must also lie as far from the prompt's end */
     int stride;       /* a span that ends this far beyond the last snapshot leaves one, at no extra pass */
+    struct save_rules saves;
 };
 
 struct snapshot_rules snapshot_rules_make(const idem_model *model, int pass_rows);
@@ -22,5 +30,12 @@ void snapshot_find_turns(const struct snapshot_rules *rules, idem_job *job);
 int snapshot_next(const struct snapshot_rules *rules, const idem_job *job, int end);
 /* Is the job at its second turn or its fork, or near or past the end of its prompt? */
 bool snapshot_is_likely(const idem_job *job);
+
+/* Would the job's prefix up to this end of a page be worth its room on disk? */
+bool snapshot_may_be_saved(const struct save_rules *rules, const idem_job *job, int position);
+/* For a hybrid: the next point for the disk, as snapshot_next gives the others. */
+int snapshot_next_saved(const struct save_rules *rules, const idem_job *job, int end);
+/* Does a job whose span ends at `position` stop there to save? */
+bool snapshot_is_saved(const struct save_rules *rules, const idem_job *job, int position);
 
 #endif

@@ -24,10 +24,11 @@ struct node {
     struct block *blocks[N_BLOCK_KINDS];
     LIST_ENTRY(node) links[N_BLOCK_KINDS];
     struct scores scores;
-    uint64_t saturated; /* a bit for each position of the page */
-    uint64_t author;    /* the job that first gave it a KV block */
+    uint64_t saturated;   /* a bit for each position of the page */
+    uint64_t author;      /* the job that first gave it a KV block */
+    double saved_seconds; /* when the prefix that ends here was last sent to the disk, or 0 */
 
-    int n_holds;      /* jobs whose path ends here */
+    int n_holds;      /* jobs whose path ends here, and saves */
     int n_wanted;     /* waiting jobs that would resume at `end` */
     idem_job *reader; /* a running job that is yet to read it */
 };

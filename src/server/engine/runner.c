@@ -5,11 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "server/engine/admission.h"
 #include "server/engine/waker.h"
-
-#define OFFLOAD_STATISTICS_SECONDS 1.0
 
 struct reload {
     const idem_model *model;
@@ -29,7 +26,6 @@ struct runner {
     struct waker *waker;
     struct admission admission;
     struct task_lists ended; /* since the last pass, and not yet released */
-    double statistics_seconds;
     struct reload *due_reload;
 
     pthread_mutex_t lock; /* held only to move or copy these */
@@ -84,7 +80,7 @@ static void run_pass(struct runner *runner) {
     idem_error failure;
     bool has_failed = idem_engine_step(runner->engine, &failure) != IDEM_OK;
     if (has_failed) note_failure(runner, failure);
-    runner->n_passes++;
+    runner->n_passes = idem_engine_statistics(runner->engine).n_passes; /* a step may only wait */
     for (struct task_list *list = TAILQ_FIRST(&runner->admission.lists), *next; list; list = next) {
         next = TAILQ_NEXT(list, link);
         if (has_failed) task_list_fail(list, &runner->failure);
@@ -92,20 +88,10 @@ static void run_pass(struct runner *runner) {
     }
 }
 
-/* The counts of offloaded experts are kept on the device, and reading them waits for it. */
-static idem_statistics read_statistics(struct runner *runner) {
-    if (runner->plan.streamed_expert_layers && runner->admission.n_lists) {
-        double now = clock_seconds();
-        if (now - runner->statistics_seconds < OFFLOAD_STATISTICS_SECONDS) return runner->statistics;
-        runner->statistics_seconds = now;
-    }
-    return idem_engine_statistics(runner->engine);
-}
-
 /* The statistics come first, so that a client that has its reply finds its work counted. The post of
  * `released` is the last use of a list. */
 static void report(struct runner *runner) {
-    const idem_statistics statistics = read_statistics(runner);
+    const idem_statistics statistics = idem_engine_statistics(runner->engine);
     pthread_mutex_lock(&runner->lock);
     runner->statistics = statistics;
     pthread_mutex_unlock(&runner->lock);
@@ -132,7 +118,7 @@ static void reload_engine(struct runner *runner) {
 /* Under the lock. */
 static bool is_idle(const struct runner *runner) {
     return TAILQ_EMPTY(&runner->submitted) && runner->admission.n_lists == 0 && !runner->asked_reload &&
-           !runner->closing;
+           runner->statistics.n_unsaved == 0 && !runner->closing;
 }
 
 /* Sleeps while there is nothing to do. Returns false if the runner is closing. */

@@ -23,8 +23,7 @@ void runner_close(struct runner *runner); /* accepts NULL; all lists must have b
 /* Waits until every list has ended, and then for idem_engine_reload. None may be submitted meanwhile. */
 idem_status runner_reload(struct runner *runner, const idem_model *model, idem_error *err);
 const idem_plan *runner_plan(const struct runner *runner); /* not during a reload */
-/* As of the last pass; with offloaded experts, up to a second older while there is work. */
-idem_statistics runner_statistics(struct runner *runner);
+idem_statistics runner_statistics(struct runner *runner);  /* as of the last step */
 /* Returns IDEM_ERR_DEVICE once the engine has failed, whatever the cause. So does every list from then on. */
 idem_status runner_check(struct runner *runner, idem_error *err);
 
