@@ -60,6 +60,7 @@ add_library(idem::idem ALIAS idem_shared)
 # The front ends are a library too, so that tests can call their parsers.
 list(FILTER front_sources EXCLUDE REGEX "/src/cli/main\\.c$")
 add_library(idem_front STATIC ${front_sources})
+include(cmake/Page.cmake)
 target_link_libraries(idem_front PUBLIC idem_static ${IDEM_CLI_LIBRARIES} ${IDEM_SERVER_LIBRARIES})
 add_executable(idem src/cli/main.c)
 target_link_libraries(idem PRIVATE idem_front)

@@ -39,7 +39,10 @@ find_missing() {
         need dpkg-dev has_program dpkg-shlibdeps
         need file has_program file
     fi
-    if [[ ${1:-} == --python ]]; then need pkg-config has_program pkg-config; fi
+    if [[ ${1:-} == --python ]]; then
+        need pkg-config has_program pkg-config
+        want chromium has_program chromium
+    fi
     if [[ ${CMAKE_FLAGS:-} != *IDEM_AMD=OFF* ]]; then
         want clang-19 has_program clang-19
         want lld-19 has_program ld.lld-19

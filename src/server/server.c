@@ -14,6 +14,7 @@
 #include "server/http/listener.h"
 #include "server/http/origins.h"
 #include "server/limits.h"
+#include "server/page/page.h"
 #include "server/reloader.h"
 
 enum { STATUS_NO_KEY = 401, STATUS_FORBIDDEN = 403 };
@@ -68,7 +69,7 @@ static bool has_path(const struct route *route, const char *path) {
 static const struct route *find_route(const char *path) {
     for (size_t i = 0; i < COUNT_OF(ROUTES); i++)
         if (has_path(&ROUTES[i], path)) return &ROUTES[i];
-    return NULL;
+    return page_find_route(path);
 }
 
 static const char *name_method(const struct evhttp_request *request) {
@@ -113,6 +114,7 @@ static int dispatch(struct server *server, struct connection *connection, struct
                       MAX_BODY_BYTES);
     if (runner_check(server->deployment.runner, err) != IDEM_OK) return HTTP_SERVUNAVAIL;
     if (server->draining) return REFUSE(err, HTTP_SERVUNAVAIL, "the server is shutting down");
+    page_add_headers(route, request);
     idem_status status = exchange_start(&server->deployment, route, tenant, server->base, connection, request,
                                         &server->n_exchanges, err);
     return status == IDEM_OK ? 0 : HTTP_SERVUNAVAIL;

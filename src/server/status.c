@@ -3,6 +3,19 @@
 
 #include "server/api/routes.h"
 
+/* What a chat gets for the fields that it leaves out. */
+static void put_default_sampling(const idem_model_info *info, struct buffer *out) {
+    json_begin(out, "default_sampling", '{');
+    json_put_float(out, "temperature", info->temperature);
+    json_put_float(out, "top_p", info->top_p);
+    json_put_int(out, "top_k", info->top_k);
+    json_put_float(out, "min_p", info->min_p);
+    json_put_float(out, "repetition_penalty", info->repetition_penalty);
+    json_put_float(out, "presence_penalty", info->presence_penalty);
+    json_put_float(out, "frequency_penalty", info->frequency_penalty);
+    json_end(out, '}');
+}
+
 static void put_model(const struct service *service, struct buffer *out) {
     json_begin(out, NULL, '{');
     json_put_text(out, "id", service->info->name);
@@ -11,6 +24,7 @@ static void put_model(const struct service *service, struct buffer *out) {
     json_put_text(out, "owned_by", "idem");
     json_put_int(out, "max_model_len", (int64_t)service->context);
     json_put_text(out, "system_fingerprint", service->fingerprint);
+    put_default_sampling(service->info, out);
     json_end(out, '}');
 }
 

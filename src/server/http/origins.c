@@ -86,6 +86,18 @@ static void add_header(struct evhttp_request *request, const char *name, const c
     evhttp_add_header(evhttp_request_get_output_headers(request), name, value);
 }
 
+/* A page that was loaded from the address to which its request goes is this server's own, as a phone sees it.
+ * A name would not show that, since a stranger's DNS can point one here after the page has loaded. */
+static bool is_own_page(const struct origins *origins, struct evhttp_request *request, const char *text) {
+    const char *target = find_header(request, "Host");
+    struct origin origin;
+    struct in_addr address;
+    if (!target || !parse_origin(text, &origin)) return false;
+    bool is_address = origin.host[0] == '[' || inet_pton(AF_INET, origin.host, &address) == 1;
+    bool is_target = strcasecmp(origin.scheme, "http") == 0 && strcasecmp(text + strlen("http://"), target) == 0;
+    return is_target && (is_address || strcasecmp(origin.host, origins->own_host) == 0);
+}
+
 static idem_status refuse_origin(const char *origin, idem_error *err) {
     return FAIL(
         err, IDEM_ERR_ARGUMENT,
@@ -99,7 +111,7 @@ idem_status origins_admit(const struct origins *origins, struct evhttp_request *
     if (origin && allows_origin(origins, origin)) {
         add_header(request, "Access-Control-Allow-Origin", origin);
         add_header(request, "Access-Control-Expose-Headers", "Retry-After");
-    } else if (origin && origins->checks_origin && !is_local_page(origin)) {
+    } else if (origin && origins->checks_origin && !is_local_page(origin) && !is_own_page(origins, request, origin)) {
         return refuse_origin(origin, err);
     }
     const char *host = evhttp_request_get_host(request);

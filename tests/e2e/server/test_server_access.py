@@ -66,6 +66,24 @@ def test_an_origin_that_names_no_site_is_refused(default, origin):
     assert "Access-Control-Allow-Origin" not in headers
 
 
+def test_a_page_from_the_servers_own_address_is_served():
+    """An unrelated origin for each host lets that host pass, as all do on a server that listens on a network."""
+    hosts = ["192.0.2.1", "[2001:db8::1]", "site.example", "192.0.2.1.example"]
+    with serve(*TINY, *(f"--allow-origin=other://{host}" for host in hosts)) as server:
+        for host in ("192.0.2.1:8080", "192.0.2.1", "[2001:db8::1]:8080"):
+            assert exchange(server, {"Host": host, "Origin": f"http://{host}"})[0] == 200
+        for host, origin in [
+            ("site.example:8080", "http://site.example:8080"),
+            ("192.0.2.1.example", "http://192.0.2.1.example"),
+            ("192.0.2.1:8080", "http://192.0.2.2:8080"),
+            ("192.0.2.1:8080", "http://192.0.2.1:8081"),
+            ("192.0.2.1:8080", "http://192.0.2.1"),
+            ("192.0.2.1", "https://192.0.2.1"),
+        ]:
+            status, _, body = exchange(server, {"Host": host, "Origin": origin})
+            assert status == 403 and f"pages from '{origin}'" in body.decode()
+
+
 def test_no_preflight_passes_by_default(default):
     for origin in (PAGE, "http://localhost:5173"):
         status, headers, body = exchange(default, {"Origin": origin} | PREFLIGHT, "OPTIONS")
