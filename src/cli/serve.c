@@ -20,6 +20,7 @@ static idem_status serve(struct server *server, bool has_key, idem_error *err) {
     TRY(flush_output(err));
     notice("serving; the base URL for OpenAI clients is %s/v1, and for Anthropic's %s", server_url(server),
            server_url(server));
+    notice("to chat in a browser, open %s", server_url(server));
     return server_run(server, err);
 }
 

@@ -28,7 +28,10 @@ async function request(path, body, signal) {
   });
   if (response.ok) return response;
   const answer = await response.json().catch(() => null);
-  throw new ServerError(answer?.error?.message ?? `the server answered with ${response.status}`, response.status);
+  throw new ServerError(
+    answer?.error?.message ?? `the server answered with ${response.status}`,
+    response.status,
+  );
 }
 
 export async function getModel() {

@@ -17,7 +17,13 @@ function titleOf({ content, attachments }) {
 // `parent` is an id, or null for a first message.
 export function add(conversation, parent, fields) {
   conversation.updated = Math.max(Date.now(), conversation.updated + 1);
-  const message = { ...fields, id: randomId(), conversation: conversation.id, parent, created: conversation.updated };
+  const message = {
+    ...fields,
+    id: randomId(),
+    conversation: conversation.id,
+    parent,
+    created: conversation.updated,
+  };
   if (conversation.messages.length === 0) conversation.title = titleOf(message);
   conversation.messages.push(message);
   conversation.leaf = message.id;
@@ -32,7 +38,8 @@ export function pathTo(conversation, id) {
   return path.reverse();
 }
 
-export const childrenOf = (conversation, id) => conversation.messages.filter((message) => message.parent === id);
+export const childrenOf = (conversation, id) =>
+  conversation.messages.filter((message) => message.parent === id);
 
 // Puts this message on show, and after it the newest branch at each fork.
 export function choose(conversation, message) {

@@ -13,17 +13,23 @@ function fill(node, attributes, children) {
 }
 
 function maker(namespace) {
-  return (tag, attributes = {}, ...children) => fill(document.createElementNS(namespace, tag), attributes, children);
+  return (tag, attributes = {}, ...children) =>
+    fill(document.createElementNS(namespace, tag), attributes, children);
 }
 
 export const html = maker("http://www.w3.org/1999/xhtml");
 export const svg = maker("http://www.w3.org/2000/svg");
 export const mathml = maker("http://www.w3.org/1998/Math/MathML");
 
-export const icon = (name) => svg("svg", { class: "icon", "aria-hidden": "true" }, svg("use", { href: `#icon-${name}` }));
+export const icon = (name) =>
+  svg("svg", { class: "icon", "aria-hidden": "true" }, svg("use", { href: `#icon-${name}` }));
 
 export function iconButton(name, label, click) {
-  return html("button", { type: "button", class: "quiet", title: label, "aria-label": label, click }, icon(name));
+  return html(
+    "button",
+    { type: "button", class: "quiet", title: label, "aria-label": label, click },
+    icon(name),
+  );
 }
 
 // Leaves an equal text alone, and with it the reader's selection.
@@ -57,7 +63,10 @@ async function copy(text) {
 
 export function copyButton(label, getText) {
   const button = iconButton("copy", label, async () => {
-    const outcome = await copy(getText()).then(() => "check", () => "close");
+    const outcome = await copy(getText()).then(
+      () => "check",
+      () => "close",
+    );
     button.replaceChildren(icon(outcome));
     setTimeout(() => button.replaceChildren(icon("copy")), 1500);
   });

@@ -16,10 +16,10 @@ import { openSettings } from "./views/settings.js";
 import { openSidebar } from "./views/sidebar.js";
 import { openThread } from "./views/thread.js";
 
-const SAVE_MILLISECONDS = 2000; // between saves of a growing reply
+const SAVE_MILLISECONDS = 5000; // between saves of a growing reply
 
-// By a conversation's id: {kind, conversation, message, controller, nDone, ended}. A run goes on while another
-// conversation is on show.
+// By a conversation's id: {kind, conversation, message, controller, nDone, ended}. A run goes on while
+// another conversation is on show.
 const runs = new Map();
 let current = conversations.create();
 let model = null;
@@ -132,7 +132,8 @@ async function connect() {
   showContext();
 }
 
-// `work` takes the run and the messages before the reply, and gives the status of the server's refusal, if any.
+// `work` takes the run and the messages before the reply, and gives the status of the server's refusal, if
+// any.
 function startRun(kind, reply, work) {
   const conversation = current;
   const run = { kind, conversation, message: reply, controller: new AbortController(), nDone: 0 };

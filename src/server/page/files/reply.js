@@ -39,7 +39,8 @@ function takeChunk(reply, chunk, seconds, decoder) {
   }
 }
 
-// Fills in a blank reply, calling onChange as it grows. A failure is kept in it as `error`, with `errorStatus`.
+// Fills in a blank reply, calling onChange as it grows. A failure is kept in it as `error`, with
+// `errorStatus`.
 export async function generate(reply, messages, signal, onChange) {
   const body = {
     messages,
@@ -73,23 +74,38 @@ function wordsOf(token) {
 // FNV-1a, for the eye alone: the verdict compares the words themselves.
 function checksum(tokens) {
   let hash = 0xcbf29ce484222325n;
-  for (const word of tokens.flatMap(wordsOf)) hash = BigInt.asUintN(64, (hash ^ BigInt(word)) * 0x100000001b3n);
+  for (const word of tokens.flatMap(wordsOf))
+    hash = BigInt.asUintN(64, (hash ^ BigInt(word)) * 0x100000001b3n);
   return hash.toString(16).padStart(16, "0");
 }
 
 function summarize({ tokens, nPrompt, nReused, firstTokenSeconds, fingerprint }) {
-  return { nTokens: tokens.length, nPrompt, nReused, firstTokenSeconds, fingerprint, checksum: checksum(tokens) };
+  return {
+    nTokens: tokens.length,
+    nPrompt,
+    nReused,
+    firstTokenSeconds,
+    fingerprint,
+    checksum: checksum(tokens),
+  };
 }
 
 // The position of the first token that differs or that only one has; or -1.
 function findDifference(first, second) {
-  const position = first.findIndex((token, i) => !second[i] || `${wordsOf(token)}` !== `${wordsOf(second[i])}`);
+  const position = first.findIndex(
+    (token, i) => !second[i] || `${wordsOf(token)}` !== `${wordsOf(second[i])}`,
+  );
   return position < 0 && second.length > first.length ? first.length : position;
 }
 
 // A new salt shares nothing with the cache. Gives {runs, difference}, {error}, or null if it was stopped.
 export async function repeatCold(reply, messages, signal, onProgress) {
-  const sampling = { ...reply.sampling, seed: reply.seed, max_tokens: reply.tokens.length, cache_salt: randomId() };
+  const sampling = {
+    ...reply.sampling,
+    seed: reply.seed,
+    max_tokens: reply.tokens.length,
+    cache_salt: randomId(),
+  };
   const cold = blankReply({ system: reply.system, sampling });
   await generate(cold, messages, signal, () => onProgress(cold.tokens.length));
   if (signal.aborted) return null;

@@ -1,5 +1,5 @@
-// Conversations in the browser's IndexedDB. Each message is a record of its own, so that two tabs that add to one
-// conversation make two branches, and neither overwrites the other.
+// Conversations in the browser's IndexedDB. Each message is a record of its own, so that two tabs that add to
+// one conversation make two branches, and neither overwrites the other.
 
 const VERSION = 1;
 

@@ -1,5 +1,5 @@
-// Splits Markdown into blocks, as plain data. HTML has no meaning here. A block that is still open, as while a reply
-// streams, runs to the end.
+// Splits Markdown into blocks, as plain data. HTML has no meaning here. A block that is still open, as while
+// a reply streams, runs to the end.
 
 const MAX_DEPTH = 12; // of lists and quotes; deeper ones stay text
 const MAX_COLUMNS = 64;
@@ -10,7 +10,7 @@ const RULE = /^ {0,3}(?:(?:- *){3,}|(?:\* *){3,}|(?:_ *){3,})$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
 const UNDERLINE = /^(?:={3,}|-{3,}) *$/;
-const MATH_CLOSERS = new Map([["$$", "$$"], ["\\[", "\\]"]]);
+const MATH_CLOSERS = new Map(Object.entries({ $$: "$$", "\\[": "\\]" }));
 
 const isBlank = (line) => line.trim() === "";
 const indentOf = (line) => line.search(/[^ ]|$/);
@@ -43,7 +43,8 @@ function endsParagraph(lines, at) {
   return opens || isBlank(line) || MATH_CLOSERS.has(line.trim()) || startsTable(lines, at);
 }
 
-// Each reader gives the block that starts at a line and the line after it, or null if there is none of its kind.
+// Each reader gives the block that starts at a line and the line after it, or null if there is none of its
+// kind.
 
 function readCode(lines, at) {
   const match = FENCE.exec(lines[at]);
@@ -51,7 +52,10 @@ function readCode(lines, at) {
   const fence = match[2] ?? match[4];
   const closer = new RegExp(`^ {0,${match[1].length + 3}}${fence[0]}{${fence.length},}\\s*$`);
   const end = findLine(lines, at + 1, (line) => closer.test(line));
-  const text = lines.slice(at + 1, end).map((line) => unindent(line, match[1].length)).join("\n");
+  const text = lines
+    .slice(at + 1, end)
+    .map((line) => unindent(line, match[1].length))
+    .join("\n");
   return [{ kind: "code", label: (match[3] ?? match[5]).trim(), text }, end + 1];
 }
 
@@ -59,13 +63,19 @@ function readMath(lines, at) {
   const closer = MATH_CLOSERS.get(lines[at].trim());
   if (!closer) return null;
   const end = findLine(lines, at + 1, (line) => isBlank(line) || line.includes(closer));
-  if (lines[end]?.trim() !== closer) return [{ kind: "paragraph", text: lines.slice(at, end + 1).join("\n") }, end + 1];
+  if (lines[end]?.trim() !== closer)
+    return [{ kind: "paragraph", text: lines.slice(at, end + 1).join("\n") }, end + 1];
   return [{ kind: "math", text: lines.slice(at + 1, end).join("\n") }, end + 1];
 }
 
 function readHeading(lines, at) {
   const match = HEADING.exec(lines[at]);
-  return match && [{ kind: "heading", level: match[1].length, text: match[2].trim().replace(/ #{1,6}$/, "") }, at + 1];
+  return (
+    match && [
+      { kind: "heading", level: match[1].length, text: match[2].trim().replace(/ #{1,6}$/, "") },
+      at + 1,
+    ]
+  );
 }
 
 const readRule = (lines, at) => (RULE.test(lines[at]) ? [{ kind: "rule" }, at + 1] : null);
@@ -81,9 +91,14 @@ function readQuote(lines, at, depth) {
 function readItem(lines, at, depth) {
   const [marker, indent, number] = ITEM.exec(lines[at]);
   const belongs = (line, i) =>
-    isBlank(line) || indentOf(line) >= indent.length + 2 || !(isBlank(lines[i - 1]) || endsParagraph(lines, i));
+    isBlank(line) ||
+    indentOf(line) >= indent.length + 2 ||
+    !(isBlank(lines[i - 1]) || endsParagraph(lines, i));
   const end = findLine(lines, at + 1, (line, i) => !belongs(line, i));
-  const first = lines[at].slice(marker.length).replace(/^\[ \] /, "☐ ").replace(/^\[x\] /i, "☑ ");
+  const first = lines[at]
+    .slice(marker.length)
+    .replace(/^\[ \] /, "☐ ")
+    .replace(/^\[x\] /i, "☑ ");
   const rest = lines.slice(at + 1, end).map((line) => unindent(line, marker.length));
   return [{ number: number ? Number(number) : null, blocks: readBlocks([first, ...rest], depth + 1) }, end];
 }
@@ -109,7 +124,9 @@ function readTable(lines, at) {
   if (!startsTable(lines, at)) return null;
   const end = findLine(lines, at + 2, (line) => !line.includes("|"));
   const [head, marks, ...rows] = lines.slice(at, end).map(splitRow);
-  const sides = marks.map((mark) => (mark.endsWith(":") ? (mark.startsWith(":") ? "center" : "right") : "left"));
+  const sides = marks.map((mark) =>
+    mark.endsWith(":") ? (mark.startsWith(":") ? "center" : "right") : "left",
+  );
   return [{ kind: "table", head, sides, rows }, end];
 }
 

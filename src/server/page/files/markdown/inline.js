@@ -31,12 +31,17 @@ const SPAN = new RegExp(
 function link(target, children, title = "") {
   if (!/^(?:https?:\/\/|mailto:)/i.test(target) || !URL.canParse(target)) return null;
   const href = new URL(target).href;
-  return html("a", { href, title: `${title} ${href}`.trim(), target: "_blank", rel: "noopener noreferrer" }, children);
+  return html(
+    "a",
+    { href, title: `${title} ${href}`.trim(), target: "_blank", rel: "noopener noreferrer" },
+    children,
+  );
 }
 
 // An image becomes a link: loading it would tell its host whatever the model put in the address.
 function renderSpan(source, groups, isInLink) {
-  const { code, display, bracketed, parenthesized, dollars, escaped, label, target, title, enclosed, bare } = groups;
+  const { code, display, bracketed, parenthesized, dollars, escaped, label, target, title, enclosed, bare } =
+    groups;
   if (code) return html("code", {}, code.replace(/^ (.+) $/s, "$1"));
   if (display ?? bracketed) return renderMath(display ?? bracketed, true);
   if (parenthesized ?? dollars) return renderMath(parenthesized ?? dollars, false);
@@ -56,7 +61,8 @@ function addMarks(nodes, open, marks, before, after) {
   const isInside = canOpen && canClose && /[\p{L}\p{N}]/u.test(after); // as the stars before b in *a**b**c*
   let rest = marks;
   while (canClose && rest) {
-    const fits = (index) => nodes[index][0] === rest[0] && !(isInside && nodes[index].length + rest.length === 3);
+    const fits = (index) =>
+      nodes[index][0] === rest[0] && !(isInside && nodes[index].length + rest.length === 3);
     const place = open.findLastIndex(fits);
     if (place < 0) break;
     const index = open[place];

@@ -23,11 +23,19 @@ const OPERATORS = table(`
   lceil:⌈ rceil:⌉ {:{ }:} |:‖ bmod:mod`);
 const ACCENTS = table("hat:^ bar:¯ overline:‾ vec:→ dot:˙ tilde:~");
 const SPACES = table(",:0.17em ;:0.28em !:0em quad:1em qquad:2em").set("\\ ", "0.3em").set("~", "0.3em");
-const SIGNS = new Map([["-", "−"], ["*", "∗"], ["'", "′"]]);
-const SETS = new Map([["C", "ℂ"], ["E", "𝔼"], ["N", "ℕ"], ["P", "ℙ"], ["Q", "ℚ"], ["R", "ℝ"], ["Z", "ℤ"]]);
+const SIGNS = new Map(Object.entries({ "-": "−", "*": "∗", "'": "′" }));
+const SETS = new Map(Object.entries({ C: "ℂ", E: "𝔼", N: "ℕ", P: "ℙ", Q: "ℚ", R: "ℝ", Z: "ℤ" }));
 const FUNCTION = /^\\(?:(?:arc)?(?:sin|cos|tan)h?|cot|sec|csc|log|ln|exp|lim|max|min|sup|inf|arg|det|gcd)$/;
 const FENCES = new Map(
-  Object.entries({ matrix: "..", aligned: "..", align: "..", pmatrix: "()", bmatrix: "[]", vmatrix: "||", cases: "{." }),
+  Object.entries({
+    matrix: "..",
+    aligned: "..",
+    align: "..",
+    pmatrix: "()",
+    bmatrix: "[]",
+    vmatrix: "||",
+    cases: "{.",
+  }),
 );
 
 class Unsupported extends Error {}
@@ -37,7 +45,8 @@ function need(value) {
   return value;
 }
 
-const fence = (sign) => sign !== "." && mathml("mo", {}, OPERATORS.get(sign) ?? need(sign.match(/^[()[\]{|]$/)?.[0]));
+const fence = (sign) =>
+  sign !== "." && mathml("mo", {}, OPERATORS.get(sign) ?? need(sign.match(/^[()[\]{|]$/)?.[0]));
 const named = (name) => mathml("mo", { lspace: "0.1em", rspace: "0.17em", movablelimits: "true" }, name);
 
 class Parser {
@@ -126,7 +135,13 @@ class Parser {
       case "\\tfrac":
         return mathml("mfrac", {}, this.atom(), this.atom());
       case "\\binom":
-        return mathml("mrow", {}, fence("("), mathml("mfrac", { linethickness: 0 }, this.atom(), this.atom()), fence(")"));
+        return mathml(
+          "mrow",
+          {},
+          fence("("),
+          mathml("mfrac", { linethickness: 0 }, this.atom(), this.atom()),
+          fence(")"),
+        );
       case "\\sqrt": {
         const degree = this.take("[") && this.group("]");
         return mathml(degree ? "mroot" : "msqrt", {}, this.atom(), degree);
@@ -148,14 +163,17 @@ class Parser {
       case "\\begin":
         return this.environment();
       default:
-        return ACCENTS.has(token) ? mathml("mover", { accent: "true" }, this.atom(), mathml("mo", {}, ACCENTS.get(token))) : null;
+        return ACCENTS.has(token)
+          ? mathml("mover", { accent: "true" }, this.atom(), mathml("mo", {}, ACCENTS.get(token)))
+          : null;
     }
   }
 
   symbol(token) {
     if (SPACES.has(token)) return mathml("mspace", { width: SPACES.get(token) });
     if (FUNCTION.test(token)) return named(token.slice(1));
-    if (/^[Α-Ω]$/.test(LETTERS.get(token))) return mathml("mi", { mathvariant: "normal" }, LETTERS.get(token));
+    if (/^[Α-Ω]$/.test(LETTERS.get(token)))
+      return mathml("mi", { mathvariant: "normal" }, LETTERS.get(token));
     if (LETTERS.has(token) || /^\p{L}$/u.test(token)) return mathml("mi", {}, LETTERS.get(token) ?? token);
     if (/^[\d.]$/.test(token)) return mathml("mn", {}, token);
     const sign = /^[\\}&^_]/.test(token) ? need(OPERATORS.get(token)) : (SIGNS.get(token) ?? token);
@@ -166,7 +184,9 @@ class Parser {
 export function renderMath(source, isDisplay) {
   const wrap = (node) => (isDisplay ? html("span", { class: "formula" }, node) : node);
   try {
-    return wrap(mathml("math", { display: isDisplay ? "block" : "inline" }, new Parser(source).row(undefined)));
+    return wrap(
+      mathml("math", { display: isDisplay ? "block" : "inline" }, new Parser(source).row(undefined)),
+    );
   } catch (error) {
     if (!(error instanceof Unsupported)) throw error;
     return wrap(html("code", {}, source.trim()));

@@ -7,15 +7,35 @@ import { renderInline } from "./inline.js";
 import { renderMath } from "./math.js";
 
 function renderCode({ label, text }) {
-  const caption = html("figcaption", {}, html("span", {}, label), copyButton("Copy the code", () => text));
-  return html("figure", { class: "code" }, caption, html("pre", {}, html("code", {}, highlight(text, label.split(" ")[0]))));
+  const caption = html(
+    "figcaption",
+    {},
+    html("span", {}, label),
+    copyButton("Copy the code", () => text),
+  );
+  return html(
+    "figure",
+    { class: "code" },
+    caption,
+    html("pre", {}, html("code", {}, highlight(text, label.split(" ")[0]))),
+  );
 }
 
 // A cell has no other way to break a line than <br>.
 function renderTable({ head, sides, rows }) {
-  const renderCell = (tag, text, side) => html(tag, { class: side }, renderInline(text.replace(/<br ?\/?>/g, "\n")));
-  const renderRow = (tag, cells) => html("tr", {}, cells.map((text, i) => renderCell(tag, text, sides[i] ?? "left")));
-  const body = html("tbody", {}, rows.map((cells) => renderRow("td", cells)));
+  const renderCell = (tag, text, side) =>
+    html(tag, { class: side }, renderInline(text.replace(/<br ?\/?>/g, "\n")));
+  const renderRow = (tag, cells) =>
+    html(
+      "tr",
+      {},
+      cells.map((text, i) => renderCell(tag, text, sides[i] ?? "left")),
+    );
+  const body = html(
+    "tbody",
+    {},
+    rows.map((cells) => renderRow("td", cells)),
+  );
   return html("div", { class: "table" }, html("table", {}, html("thead", {}, renderRow("th", head)), body));
 }
 
@@ -35,8 +55,8 @@ const RENDERERS = {
 
 const renderBlock = (block) => RENDERERS[block.kind](block);
 
-// Gives a function that shows a text in the container. As the text grows, blocks that have not changed keep their
-// elements.
+// Gives a function that shows a text in the container. As the text grows, blocks that have not changed keep
+// their elements.
 export function markdownView(container) {
   let shownText = "";
   let shown = [];
@@ -47,6 +67,9 @@ export function markdownView(container) {
       const key = JSON.stringify(block);
       return shown[i]?.key === key ? shown[i] : { key, element: renderBlock(block) };
     });
-    setChildren(container, shown.map(({ element }) => element));
+    setChildren(
+      container,
+      shown.map(({ element }) => element),
+    );
   };
 }

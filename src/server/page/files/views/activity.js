@@ -53,9 +53,14 @@ function seriesView(name, unit, order, show) {
       label.hidden = last?.[name] === null;
       setText(value, last ? show(last[name]) : "–");
       const x = (sample) => SPAN_SECONDS - (last.seconds - sample.seconds);
-      const points = label.hidden ? [] : samples.map((sample) => [x(sample), HEIGHT * (1 - sample[name] / top)]);
+      const points = label.hidden
+        ? []
+        : samples.map((sample) => [x(sample), HEIGHT * (1 - sample[name] / top)]);
       line.setAttribute("points", points.join(" "));
-      area.setAttribute("points", points.length ? [[points[0][0], HEIGHT], ...points, [SPAN_SECONDS, HEIGHT]].join(" ") : "");
+      area.setAttribute(
+        "points",
+        points.length ? [[points[0][0], HEIGHT], ...points, [SPAN_SECONDS, HEIGHT]].join(" ") : "",
+      );
     },
   };
 }
@@ -63,12 +68,32 @@ function seriesView(name, unit, order, show) {
 function plotView({ title, series, show, leastTop }) {
   const views = Object.entries(series).map(([name, unit], order) => seriesView(name, unit, order, show));
   const scale = html("small", { title: "The top of the scale" });
-  const attributes = { viewBox: `0 0 ${SPAN_SECONDS} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" };
-  const caption = html("figcaption", {}, html("span", {}, title, scale), views.map(({ label }) => label));
+  const attributes = {
+    viewBox: `0 0 ${SPAN_SECONDS} ${HEIGHT}`,
+    preserveAspectRatio: "none",
+    "aria-hidden": "true",
+  };
+  const caption = html(
+    "figcaption",
+    {},
+    html("span", {}, title, scale),
+    views.map(({ label }) => label),
+  );
   return {
-    element: html("figure", {}, caption, svg("svg", attributes, views.map(({ marks }) => marks))),
+    element: html(
+      "figure",
+      {},
+      caption,
+      svg(
+        "svg",
+        attributes,
+        views.map(({ marks }) => marks),
+      ),
+    ),
     update(samples) {
-      const top = roundUp(Math.max(leastTop, ...samples.flatMap((sample) => Object.keys(series).map((name) => sample[name]))));
+      const top = roundUp(
+        Math.max(leastTop, ...samples.flatMap((sample) => Object.keys(series).map((name) => sample[name]))),
+      );
       setText(scale, show(top).replace(".0", ""));
       for (const view of views) view.update(samples, top);
     },

@@ -6,8 +6,8 @@ import { clearNotices, notify } from "./notices.js";
 
 const hasKeyboard = matchMedia("(pointer: fine)");
 
-// On a touch screen Enter is the only way to a new line. An input method uses it to pick a word; Safari says so by
-// the key code alone.
+// On a touch screen Enter is the only way to a new line. An input method uses it to pick a word; Safari says
+// so by the key code alone.
 function submitOnEnter(event) {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
   if (!hasKeyboard.matches && !event.ctrlKey && !event.metaKey) return;
@@ -30,7 +30,13 @@ function showAttachments(list, attachments, onRemove) {
       showAttachments(list, attachments, onRemove);
       onRemove();
     };
-    return html("li", {}, icon("file"), html("span", {}, file.name), iconButton("close", `Remove ${file.name}`, remove));
+    return html(
+      "li",
+      {},
+      icon("file"),
+      html("span", {}, file.name),
+      iconButton("close", `Remove ${file.name}`, remove),
+    );
   };
   list.replaceChildren(...attachments.map(renderFile));
 }
@@ -38,7 +44,12 @@ function showAttachments(list, attachments, onRemove) {
 export function openEditor(message, onSend, onCancel) {
   const attachments = [...message.attachments];
   const list = html("ul", { class: "files" });
-  const textarea = html("textarea", { "aria-label": "Edited message", dir: "auto", rows: 1, keydown: submitOnEnter });
+  const textarea = html("textarea", {
+    "aria-label": "Edited message",
+    dir: "auto",
+    rows: 1,
+    keydown: submitOnEnter,
+  });
   const submit = (event) => {
     event.preventDefault();
     const edited = { content: textarea.value, attachments };

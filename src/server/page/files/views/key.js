@@ -21,8 +21,11 @@ export function openKeyDialog(onChange) {
     onChange();
   });
   byId("cancel-key").addEventListener("click", () => dialog.close());
-  byId("open-key").addEventListener("click", () => ask("It is needed only if the server was started with --api-key."));
+  byId("open-key").addEventListener("click", () =>
+    ask("It is needed only if the server was started with --api-key."),
+  );
   return {
-    askAfterRefusal: () => ask(getKey() ? "The server did not accept this key." : "This server needs one of its API keys."),
+    askAfterRefusal: () =>
+      ask(getKey() ? "The server did not accept this key." : "This server needs one of its API keys."),
   };
 }

@@ -1,5 +1,5 @@
-// One message. A view is {element, update}; update takes {siblings, run}, where `run` is what the conversation is
-// running, if anything.
+// One message. A view is {element, update}; update takes {siblings, run}, where `run` is what the
+// conversation is running, if anything.
 
 import { copyButton, html, icon, iconButton, setChildren, setText } from "../dom.js";
 import * as format from "../format.js";
@@ -30,7 +30,12 @@ function branchesView(message, actions) {
 }
 
 function renderAttachment({ name, text }) {
-  return html("details", { class: "file" }, html("summary", {}, icon("file"), html("span", {}, name)), text && html("pre", {}, text));
+  return html(
+    "details",
+    { class: "file" },
+    html("summary", {}, icon("file"), html("span", {}, name)),
+    text && html("pre", {}, text),
+  );
 }
 
 export function userView(message, actions) {
@@ -47,7 +52,13 @@ export function userView(message, actions) {
   const parts = [
     ...message.attachments.map(renderAttachment),
     html("div", { class: "bubble", dir: "auto" }, message.content),
-    html("div", { class: "actions" }, branches.element, copyButton("Copy", () => message.content), edit),
+    html(
+      "div",
+      { class: "actions" },
+      branches.element,
+      copyButton("Copy", () => message.content),
+      edit,
+    ),
   ];
   const element = html("article", { class: "user", "aria-label": "You" }, parts);
 
@@ -73,13 +84,22 @@ function figuresOf({ tokens, seed, nPrompt, nReused, firstTokenSeconds, lastToke
   const nRead = hasUsage ? nPrompt - nReused : 0;
   return [
     [format.tokens(tokens.length), "Generated, with the reasoning"],
-    decodeSeconds > 0 && [`${format.rate((tokens.length - 1) / decodeSeconds)} tok/s`, "The speed of generating"],
-    [`first in ${format.seconds(firstTokenSeconds)}`, "The time to the first token, with any wait in the queue"],
+    decodeSeconds > 0 && [
+      `${format.rate((tokens.length - 1) / decodeSeconds)} tok/s`,
+      "The speed of generating",
+    ],
+    [
+      `first in ${format.seconds(firstTokenSeconds)}`,
+      "The time to the first token, with any wait in the queue",
+    ],
     nRead >= LEAST_TIMED_TOKENS && [
       `prompt ${format.rate(nRead / firstTokenSeconds)} tok/s`,
       `${format.tokens(nRead)} read in the time to the first token`,
     ],
-    hasUsage && [`${format.count(nReused)} of ${format.count(nPrompt)} reused`, "The prompt's tokens that came from the cache"],
+    hasUsage && [
+      `${format.count(nReused)} of ${format.count(nPrompt)} reused`,
+      "The prompt's tokens that came from the cache",
+    ],
     [`seed ${seed}`, "This seed and these settings give this reply again"],
   ].filter(Boolean);
 }
@@ -87,7 +107,8 @@ function figuresOf({ tokens, seed, nPrompt, nReused, firstTokenSeconds, lastToke
 // Empty for a reply that ended by itself.
 export function describeEnding({ ending, error }) {
   if (ending === "failed") return `No full reply: ${error}`;
-  if (ending === "length") return "Cut off: the reply reached its limit of tokens, or the end of the context.";
+  if (ending === "length")
+    return "Cut off: the reply reached its limit of tokens, or the end of the context.";
   if (ending === "stopped") return "Stopped.";
   return ending ? "" : "Unfinished: the tab that asked for it was closed, or is still receiving it.";
 }
@@ -101,14 +122,21 @@ function reasoningView(reply) {
     element,
     update(isThinking) {
       element.classList.toggle("live", isThinking);
-      setText(summary, `${isThinking ? "Thinking" : "Thought"} for ${format.seconds(reply.reasoningSeconds)}`);
+      setText(
+        summary,
+        `${isThinking ? "Thinking" : "Thought"} for ${format.seconds(reply.reasoningSeconds)}`,
+      );
       if (element.open) show(reply.reasoning);
     },
   };
 }
 
 export function replyView(reply, actions) {
-  const [branches, reasoning, tokens] = [branchesView(reply, actions), reasoningView(reply), tokensView(reply)];
+  const [branches, reasoning, tokens] = [
+    branchesView(reply, actions),
+    reasoningView(reply),
+    tokensView(reply),
+  ];
   const answer = html("div", { class: "markdown answer" });
   const showAnswer = markdownView(answer);
   const waiting = html("p", { class: "waiting" }, "Reading the prompt");
@@ -116,8 +144,18 @@ export function replyView(reply, actions) {
   const figures = html("ul", { class: "figures" });
   const copy = copyButton("Copy", () => reply.content);
   const again = iconButton("again", "Another reply", () => actions.regenerate(reply));
-  const colour = html("button", { class: "quiet", "aria-label": "Probabilities", "aria-pressed": "false" }, icon("tokens"), html("span", { class: "wide" }, "Probabilities"));
-  const cold = html("button", { class: "quiet", click: () => actions.repeat(reply) }, icon("cold"), "Run again cold");
+  const colour = html(
+    "button",
+    { class: "quiet", "aria-label": "Probabilities", "aria-pressed": "false" },
+    icon("tokens"),
+    html("span", { class: "wide" }, "Probabilities"),
+  );
+  const cold = html(
+    "button",
+    { class: "quiet", click: () => actions.repeat(reply) },
+    icon("cold"),
+    "Run again cold",
+  );
   const buttons = html("div", { class: "actions" }, branches.element, copy, again, colour, cold);
   const element = html("article", { class: "reply", "aria-label": "The model" });
   let state;
@@ -141,8 +179,14 @@ export function replyView(reply, actions) {
     figures.replaceChildren(...figuresOf(reply).map(([text, title]) => html("li", { title }, text)));
     element.ariaBusy = isGrowing;
     const body = isColoured ? [tokens.element] : [reply.reasoning && reasoning.element, answer];
-    const proof = run?.kind === "cold" ? renderProgress(run.nDone, reply.tokens.length) : reply.proof && renderProof(reply.proof);
-    setChildren(element, [isGrowing && !hasTokens && waiting, ...body, ending, figures, buttons, proof].filter(Boolean));
+    const proof =
+      run?.kind === "cold"
+        ? renderProgress(run.nDone, reply.tokens.length)
+        : reply.proof && renderProof(reply.proof);
+    setChildren(
+      element,
+      [isGrowing && !hasTokens && waiting, ...body, ending, figures, buttons, proof].filter(Boolean),
+    );
   }
 
   colour.addEventListener("click", () => {

@@ -21,12 +21,27 @@ const NAMES = ["system", "thinking", "theme", ...SAMPLING.map(({ name }) => name
 
 // The slider is for pointers: a keyboard has the field.
 function renderField({ name, label, min, max, slider, blank }) {
-  const field = html("input", { name, type: "number", min, max, step: slider ? "any" : 1, placeholder: blank ?? "" });
+  const field = html("input", {
+    name,
+    type: "number",
+    min,
+    max,
+    step: slider ? "any" : 1,
+    placeholder: blank ?? "",
+  });
   if (!slider) return html("label", {}, label, field);
   const input = ({ target }) => {
     field.value = target.value;
   };
-  const attributes = { type: "range", min: slider[0], max: slider[1], step: 0.01, tabindex: -1, "aria-hidden": "true", input };
+  const attributes = {
+    type: "range",
+    min: slider[0],
+    max: slider[1],
+    step: 0.01,
+    tabindex: -1,
+    "aria-hidden": "true",
+    input,
+  };
   return html("label", {}, label, field, html("input", attributes));
 }
 
@@ -51,7 +66,10 @@ export function openSettings() {
   }
 
   function save() {
-    const valid = NAMES.filter((name) => fields[name].validity.valid).map((name) => [name, fields[name].value]);
+    const valid = NAMES.filter((name) => fields[name].validity.valid).map((name) => [
+      name,
+      fields[name].value,
+    ]);
     onDevice.set("settings", { ...onDevice.get("settings"), ...Object.fromEntries(valid) });
     update();
   }
@@ -74,13 +92,21 @@ export function openSettings() {
     read() {
       const given = SAMPLING.filter(({ name }) => fields[name].value !== "");
       const sampling = Object.fromEntries(given.map(({ name }) => [name, fields[name].valueAsNumber]));
-      if (fields.thinking.value) sampling.chat_template_kwargs = { enable_thinking: fields.thinking.value === "On" };
+      if (fields.thinking.value)
+        sampling.chat_template_kwargs = { enable_thinking: fields.thinking.value === "On" };
       return { system: fields.system.value, sampling };
     },
     showModel(model) {
-      for (const { name, blank } of SAMPLING) fields[name].placeholder = model.default_sampling[name] || (blank ?? 0);
-      const facts = { Model: model.id, Context: format.tokens(model.max_model_len), Fingerprint: model.system_fingerprint };
-      byId("server").replaceChildren(...Object.entries(facts).flatMap(([name, text]) => [html("dt", {}, name), html("dd", {}, text)]));
+      for (const { name, blank } of SAMPLING)
+        fields[name].placeholder = model.default_sampling[name] || (blank ?? 0);
+      const facts = {
+        Model: model.id,
+        Context: format.tokens(model.max_model_len),
+        Fingerprint: model.system_fingerprint,
+      };
+      byId("server").replaceChildren(
+        ...Object.entries(facts).flatMap(([name, text]) => [html("dt", {}, name), html("dd", {}, text)]),
+      );
       update();
     },
   };

@@ -43,7 +43,11 @@ export function openSidebar({ remove }) {
         html(
           "li",
           {},
-          html("a", { href: `#${id}`, title, dir: "auto", "aria-current": id === currentId && "page" }, title),
+          html(
+            "a",
+            { href: `#${id}`, title, dir: "auto", "aria-current": id === currentId && "page" },
+            title,
+          ),
           iconButton("delete", `Delete ${title}`, () => remove(id)),
         );
       list.replaceChildren(...conversations.map(renderItem));

@@ -26,7 +26,8 @@ export function openThread(actions) {
   }
 
   function updateView(conversation, message, run) {
-    if (!views.has(message)) views.set(message, (message.role === "user" ? userView : replyView)(message, actions));
+    if (!views.has(message))
+      views.set(message, (message.role === "user" ? userView : replyView)(message, actions));
     views.get(message).update({ siblings: childrenOf(conversation, message.parent), run });
     return views.get(message).element;
   }
@@ -38,7 +39,10 @@ export function openThread(actions) {
       noteScroll();
       const path = pathTo(conversation, conversation.leaf);
       byId("welcome").hidden = path.length > 0;
-      setChildren(byId("thread"), path.map((message) => updateView(conversation, message, run)));
+      setChildren(
+        byId("thread"),
+        path.map((message) => updateView(conversation, message, run)),
+      );
       keepUp();
     },
     showProgress(conversation, run) {

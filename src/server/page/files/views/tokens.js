@@ -1,4 +1,5 @@
-// A reply as its tokens, coloured by their probabilities, with the alternatives to the one that is pointed at.
+// A reply as its tokens, coloured by their probabilities, with the alternatives to the one that is pointed
+// at.
 
 import { html } from "../dom.js";
 import * as format from "../format.js";
@@ -28,7 +29,11 @@ function renderDetails(token, position) {
   const candidates = chosen === token ? [...token.best.slice(0, -1), token] : token.best;
   return [
     html("p", {}, `Token ${position + 1} · id ${token.id} · logprob ${token.logprob}`),
-    html("ol", {}, candidates.map((candidate) => renderCandidate(candidate, candidate === chosen))),
+    html(
+      "ol",
+      {},
+      candidates.map((candidate) => renderCandidate(candidate, candidate === chosen)),
+    ),
   ];
 }
 
@@ -54,7 +59,15 @@ export function tokensView(reply) {
 
   const point = (event) => select(spans.indexOf(event.target));
   const label = "Tokens; the arrow keys choose one";
-  const text = html("div", { class: "text", role: "group", "aria-label": label, tabindex: 0, keydown, pointermove: point, click: point });
+  const text = html("div", {
+    class: "text",
+    role: "group",
+    "aria-label": label,
+    tabindex: 0,
+    keydown,
+    pointermove: point,
+    click: point,
+  });
   return {
     element: html("div", { class: "tokens" }, renderLegend(), text, details),
     update() {
