@@ -127,7 +127,7 @@ static void call_select(struct trial *t) {
 }
 
 static void call_moe(struct trial *t) {
-    t->backend->ops->moe(t->backend, t->experts, t->routes, t->in, t->n_rows, t->out);
+    t->backend->ops->moe(t->backend, t->experts, t->routes, t->in, t->n_rows, t->out, NULL);
 }
 
 /* Free its data. */

@@ -1,12 +1,15 @@
 /* What the host and all kernels agree on. Each header here gives its kernels' one argument, threads and
  * shared memory. All pointers are device pointers. h16 is f16 or bf16: every kernel is compiled once for
- * each. */
+ * each.
+ * An argument spells out its padding, so that equal launches have equal bytes and can be replayed. */
 #ifndef IDEM_KERNELS_ARGS_BATCH_H
 #define IDEM_KERNELS_ARGS_BATCH_H
 
 #include <stdalign.h>
+#include <stdbool.h>
 #include <stdint.h>
 
+#include "args/anywhere.h"
 #include "args/constants.h"
 
 typedef uint16_t h16;
@@ -24,7 +27,7 @@ enum {
 struct span_info {
     int32_t first_row, n_rows, position, slot;
     int32_t first_page;  /* in batch_info.pages */
-    int32_t first_chunk; /* in batch_info.chunks */
+    int32_t first_chunk; /* in gdn_args.chunks */
 };
 
 struct chunk_info {
@@ -36,9 +39,10 @@ struct batch_info {
     const int32_t *tokens, *row_spans; /* [n_rows] */
     const struct span_info *spans;
     const int32_t *pages;
-    const struct chunk_info *chunks;
-    uint8_t *saturated; /* [n_rows]: set to 1 where a value did not fit f16 */
+    const struct chunk_info *chunks; /* of every span, if attention is sparse */
+    uint8_t *saturated;              /* [n_rows]: set to 1 where a value did not fit f16 */
     int32_t n_rows;
+    int32_t padding;
 };
 
 #endif

@@ -49,6 +49,7 @@ struct locate_args {
     int32_t n_experts, n_slots;
     int32_t buffer_is_full; /* so nothing is fetched */
     float fade, gain;       /* share = fade * share + gain * count */
+    int32_t padding;
 };
 
 struct locate_shared {
@@ -61,6 +62,7 @@ struct move_args {
     const struct record_moves *moves;
     uint64_t record_bytes; /* a multiple of 16 */
     int32_t n_blocks;
+    int32_t padding;
 };
 
 #endif

@@ -8,10 +8,26 @@ enum {
     GDN_CHUNK = 64,
     GDN_THREADS = 128,
     GDN_SCAN_COLS = 64, /* value columns of one block of the scan */
-    /* A sequence keeps the raw inputs of its open chunk and the 3 before it, position p in row p % GDN_RING.
-     */
-    GDN_RING = GDN_CHUNK + GDN_CONV_TAPS - 1,
+    GDN_STEP_ROWS = 8,  /* the most of a span that gdn_step takes */
+    GDN_STEP_THREADS = 256,
+    /* A sequence keeps its last raw inputs, position p in row p % GDN_HISTORY. A step never overwrites those
+     * that it reads, so its rows can be taken back unless they complete a chunk. */
+    GDN_HISTORY = GDN_STEP_ROWS + GDN_CONV_TAPS - 1,
     GDN_TRIANGLE = 10 /* tiles on and below the diagonal of a chunk-by-chunk matrix */
+};
+
+/* Does gdn_step take the span? Otherwise gdn_conv, gdn_solve and a scan do. */
+ANYWHERE bool is_gdn_step(struct span_info span) {
+    return span.n_rows <= GDN_STEP_ROWS && span.position % GDN_CHUNK + span.n_rows <= GDN_CHUNK;
+}
+
+/* Where the parts of a sequence's slot start, in bytes. It starts with S at the last boundary: f32 [value
+ * head] [GDN_HEAD_SIZE * GDN_HEAD_SIZE], in lane order. The others are h16. */
+struct gdn_slot {
+    int32_t kept;    /* the open chunk's k and v, convolved: [k and v heads][GDN_CHUNK][GDN_HEAD_SIZE] */
+    int32_t gates;   /* its b and a, as they were given: [value head][2][GDN_CHUNK] */
+    int32_t history; /* raw q, k and v: [GDN_HISTORY][q, k and v heads][GDN_HEAD_SIZE] */
+    int32_t end;
 };
 
 /* What one chunk of one value head needs besides q, k and v. G is the running sum of log decays. */
@@ -30,15 +46,18 @@ struct gdn_args {
     const h16 *in;
     h16 *out;
     const float *conv, *decay, *dt_bias, *norm;
-    uint8_t *states; /* per slot: S, f32 [value head][GDN_HEAD_SIZE * GDN_HEAD_SIZE] in lane order; then the
-                        ring */
+    uint8_t *states;
+    struct gdn_slot slot;
     uint64_t slot_bytes;
     h16 *heads;          /* scratch [chunk][q, k and v heads][GDN_CHUNK x GDN_HEAD_SIZE in panels] */
     struct gdn_mix *mix; /* scratch [chunk][value head] */
-    int32_t first_span, first_chunk; /* of this launch; the scratch starts with that chunk */
+    const struct span_info *spans;   /* of this launch */
+    const struct chunk_info *chunks; /* of all spans but the steps */
+    int32_t first_chunk;             /* of this launch, with which the scratch starts */
     int32_t n_key_heads, n_value_heads, tiled, sigmoid_gate;
-    int32_t in_stride, ring_stride;
-    int32_t heads_a_block; /* value heads of one key head that a block of gdn_solve takes */
+    int32_t in_stride;
+    int32_t heads_a_block;        /* value heads of one key head that a block of gdn_solve takes */
+    int32_t n_steps, spans_ahead; /* of gdn_step: its spans, and how far ahead among them it prefetches */
     float epsilon;
 };
 
@@ -48,17 +67,31 @@ struct gdn_gates {
     float sum[GDN_CHUNK], beta[GDN_CHUNK];
 };
 
+struct gdn_solve_work {
+    /* -A below the diagonal tiles and their inverses on it: rounded, and what the rounding left out. */
+    alignas(16) h16 parts[2][GDN_CHUNK][GDN_CHUNK + SHARED_PAD];
+    float diagonals[GDN_CHUNK / TILE][TILE][TILE + 4]; /* of -A, transposed */
+};
+
 struct gdn_solve_shared {
     union {
         alignas(16) h16 qk[2][GDN_CHUNK][GDN_HEAD_SIZE + SHARED_PAD];
-        struct {
-            /* -A below the diagonal tiles and their inverses on it: rounded, and what the rounding left out.
-             */
-            alignas(16) h16 parts[2][GDN_CHUNK][GDN_CHUNK + SHARED_PAD];
-            float diagonals[GDN_THREADS / WAVE][TILE][TILE + 4]; /* of -A, transposed */
-        } work;
+        struct gdn_solve_work work;
     };
     struct gdn_gates gates[GDN_SOLVE_HEADS];
+};
+
+/* q and the outputs have position p in row p % TILE. */
+struct gdn_step_shared {
+    alignas(16) h16 q[TILE][GDN_HEAD_SIZE + SHARED_PAD];
+    h16 k[GDN_CHUNK][GDN_HEAD_SIZE + SHARED_PAD];
+    union {
+        h16 v[GDN_CHUNK][GDN_HEAD_SIZE + SHARED_PAD];
+        struct gdn_solve_work work;
+        h16 outputs[TILE][GDN_HEAD_SIZE + SHARED_PAD];
+    };
+    struct gdn_mix mix;
+    struct gdn_gates gates;
 };
 
 struct gdn_scan_stage {

@@ -10,13 +10,15 @@ struct product_out {
     int32_t n_rows, n_outputs, stride;
     int32_t is_f32;
     int32_t swiglu; /* weight rows alternate: TILE of the gate, then the same TILE of up */
+    int32_t padding;
 };
 
 struct gemm_args {
-    const h16 *in;      /* [n_rows][n_cols] */
-    const h16 *weights; /* [n_weight_rows][n_cols] */
+    const h16 *in;      /* [n_rows][stride] */
+    const h16 *weights; /* [n_weight_rows][stride] */
     struct product_out out;
-    int32_t n_weight_rows, n_cols;
+    int32_t n_weight_rows, n_cols, stride;
+    int32_t padding;
 };
 
 /* A wave passes its results through this many bytes of shared memory, to store whole sectors. */

@@ -19,6 +19,7 @@ struct routing {
     struct group_tile *tiles; /* [max_tiles]; those past the last have no rows */
     int32_t n_rows, n_experts, n_chosen;
     int32_t tile_rows, max_tiles;
+    int32_t is_unlisted; /* tile p is pair p alone, so `route` makes the tiles, and nothing is counted */
 };
 
 struct route_args {
@@ -86,7 +87,7 @@ struct grouped_part {
 
 /* Shared memory starts with an int32_t for each of GROUPED_MAX_ROWS, and the input's stages. */
 struct grouped_args {
-    struct routing routing;        /* GROUPED_MIX has only n_rows and tile_rows */
+    struct routing routing;        /* GROUPED_MIX has only n_rows, tile_rows and max_tiles */
     const uint8_t *const *experts; /* where each one's weights lie */
     const uint8_t *gates;          /* GROUPED_MIX: the weights */
     const h16 *streams;            /* GROUPED_MIX: [n_rows][GROUPED_WAVES * n_outputs] */

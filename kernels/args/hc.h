@@ -16,6 +16,12 @@ struct hc_args {
     float epsilon;
 };
 
+struct shares_args {
+    const float *shares;
+    float *sums;
+    int32_t n_rows, stride;
+};
+
 enum { PLE_SUMS = 4 }; /* that a block of ple_gate reduces */
 
 struct ple_args {

@@ -15,6 +15,7 @@ struct page_memory {
     uint8_t *card, *mapped;
     uint64_t page_bytes;
     int32_t n_on_card;
+    int32_t padding;
 };
 
 /* A page that the pass uses. Its place in their list is its number in the scratch. */
@@ -38,6 +39,7 @@ struct mapped_args {
     void *to, *from;
     uint64_t n_bytes;
     int32_t exchanges;
+    int32_t padding;
 };
 
 #endif

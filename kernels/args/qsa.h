@@ -64,6 +64,7 @@ struct sparse_args {
     const int32_t *selected;
     int32_t n_kept, n_segments;
     int32_t split; /* a block takes one segment, and sparse_fold follows */
+    int32_t padding;
 };
 
 struct sparse_shared {

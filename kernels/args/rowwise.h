@@ -21,6 +21,7 @@ struct embed_args {
     const int32_t *tokens;
     float *x;
     int32_t width;
+    int32_t padding;
 };
 
 struct gather_rows_args {

@@ -78,6 +78,14 @@ DEVICE void load_bytes(uint32_t to, const void *from, int n_bytes, uint32_t barr
         : "memory");
 }
 
+/* The same for bytes that will not be read again soon. */
+DEVICE void load_bytes_once(uint32_t to, const void *from, int n_bytes, uint32_t barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(n_bytes), "r"(barrier), "l"(evict_first())
+                 : "memory");
+}
+
 /* As one instruction, which the compiler otherwise splits where the words come from different places. */
 DEVICE void store_shared(void *to, struct words4 run) {
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)), "r"(run.w[0]),

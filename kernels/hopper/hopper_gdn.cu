@@ -128,22 +128,13 @@ DEVICE void finish_chunk(const struct gdn_args *a, struct scan s, int chunk, int
     }
 }
 
-/* Saves the open chunk's raw inputs in the slot's ring, whose readers have ended. A span's blocks share the
- * work. */
-DEVICE void refill_ring(const struct gdn_args *a, struct scan s) {
-    int first = first_kept_position(s.span), row_runs = a->ring_stride / RUN;
-    for (int i = block_x() * GDN_THREADS + group_thread(); i < (s.end - first) * row_runs;
-         i += gridDim.x * GDN_THREADS)
-        keep_run(a, s.span, first + i / row_runs, i % row_runs * RUN);
-}
-
 DEVICE void run_epilogue(const struct gdn_args *a, struct scan s, int epilogue, int n_chunks) {
     for (int i = 0; epilogue == 0 && group_thread() == 0 && i < min_int(n_chunks, N_STAGES); i++)
         load_chunk(a, s, s.first_chunk + i, stage_at(i), full_barrier(i));
     struct run weights = load_run_f32(a->norm + s.first_col + own_col());
     struct words4 z[OWN_ROWS];
     load_gates(a, s, epilogue, z);
-    if (epilogue == N_EPILOGUES - 1) refill_ring(a, s);
+    if (epilogue == N_EPILOGUES - 1) keep_rows(a, s, group_thread());
     wave_sync();
     NO_UNROLL for (int i = epilogue; i < n_chunks; i += N_EPILOGUES) {
         finish_chunk(a, s, i, n_chunks, weights, z);
@@ -221,10 +212,10 @@ DEVICE void run_scan(struct scan s, int n_chunks) {
  * Grid:   x = 2 * value head + half of its 128 columns; y = span. A head's two blocks are a cluster.
  * Reads:  each chunk's q, k and v from gdn_conv, and its T, P and decays from gdn_solve; the gates z in the
  *         input; S from the slot, or zero in a sequence's first chunk.
- * Writes: the normed and gated outputs of the span's own rows; batch.saturated; the slot's ring; S, only if
- *         the span completes a chunk. The old S is then gone.
- * Order:  f32 sums, K ascending in steps of 16. S and u are rounded to h16 as operands. For the norm, a run's
- *         squares are added to those of the same run of the other half, and then lanes_sum adds the runs. */
+ * Writes: the normed and gated outputs of the span's own rows; batch.saturated; the slot's open chunk; S,
+ * only if the span completes a chunk. The old S is then gone. Order:  f32 sums, K ascending in steps of 16. S
+ * and u are rounded to h16 as operands. For the norm, a run's squares are added to those of the same run of
+ * the other half, and then lanes_sum adds the runs. */
 EARLY_KERNEL(hopper_gdn_scan, HOPPER_SCAN_THREADS, 1, gdn_args) {
     if (thread_index() < N_STAGES) {
         barrier_init(full_barrier(thread_index()), 1);

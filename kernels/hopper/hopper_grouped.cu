@@ -1,4 +1,4 @@
-/* The experts' products of portable/grouped.c on wgmma, in the same order and so with the same bits.
+/* The experts' products of portable/moe/grouped.c on wgmma, in the same order and so with the same bits.
  *
  * Blocks are persistent, and take (tile of rows, 8 strips) in turn. Eight waves produce: they gather the
  * tile's rows, and each decodes one strip into the stage, a lane taking a whole group of 32 values. Two
@@ -217,6 +217,11 @@ DEVICE void take_tiles(const struct grouped_args *a, struct pipeline p, bool pro
     }
 }
 
+/* hopper_grouped: as `grouped`, in the forms GROUPED_SWIGLU and GROUPED_DOWN.
+ * Grid:   x = block, which takes every gridDim.x-th (tile of rows, 8 strips) until a tile is empty.
+ * Reads:  the routing's tiles and lists; in: h16 [row or pair][n_cols]; the tiles' experts.
+ * Writes: out: h16 [pair][n_outputs]; the flags of saturated rows.
+ * Order:  that of portable/quant/gemv.c. */
 EARLY_KERNEL(hopper_grouped, HOPPER_GROUPED_THREADS, 1, grouped_args) {
     struct hopper_grouped_shared *shared = fixed_shared();
     struct pipeline p = {(shared_address(shared + 1) + 1023) / 1024 * 1024, shared_address(shared->full),

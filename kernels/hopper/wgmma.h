@@ -107,6 +107,14 @@ DEVICE void wgmma_held_step(struct acc *d, struct frag_a a, uint64_t b, bool add
         WGMMA(64, "{%32, %33, %34, %35}, %36, 0, 1, 1, 0", FRAGMENT(a), "l"(b));
 }
 
+/* The same for b[n_cols][16], where n_cols is 64 or 128. */
+DEVICE void wgmma_held_rows_step(struct acc *d, int n_cols, struct frag_a a, uint64_t b) {
+    if (n_cols == 64)
+        wgmma_held_step(d, a, b, true);
+    else
+        WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 0", FRAGMENT(a), "l"(b));
+}
+
 /* d[64][n_cols] += a[64][16] b[16][n_cols], with `a` in registers and b from a transposed_descriptor. n_cols
  * is 128 or 256. */
 DEVICE void wgmma_step_transposed(struct acc *d, int n_cols, struct frag_a a, uint64_t b) {

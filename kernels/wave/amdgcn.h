@@ -17,6 +17,15 @@
     }                                                                                                        \
     DEVICE void name(const struct args *a)
 
+/* Kernels do not overlap on these cards, which have no instruction to prefetch either. */
+#define EARLY_KERNEL KERNEL
+DEVICE void await_earlier_kernels(void) {}
+
+DEVICE void prefetch_bytes(const void *global, int n_bytes) {
+    (void)global;
+    (void)n_bytes;
+}
+
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
 #define fabsf __builtin_fabsf

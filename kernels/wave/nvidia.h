@@ -66,6 +66,15 @@ DEVICE struct frag_b load_b(const h16 *tile, int stride) {
     ptx_ldmatrix(b.r, tile, quarter_row(stride, false), false);
     return b;
 }
+/* Two steps of only 8 rows, and one of those steps, which leaves the accumulator's last 8 columns alone. */
+DEVICE struct frag_b load_b_narrow(const h16 *tile, int stride) {
+    struct frag_b b;
+    ptx_ldmatrix(b.r, tile, lane_index() % 8 * stride * 2 + lane_index() / 8 * 16, false);
+    return b;
+}
+DEVICE void acc_step_narrow(struct acc *acc, struct frag_a a, struct frag_b b, int step) {
+    ptx_mma_narrow(acc->v, a.r, b.r + 2 * step);
+}
 /* The tile at column k of 16 rows of 64, each of whose runs of 8 lies at its number XOR row % 8. */
 DEVICE struct frag_a load_a_swizzled(const h16 *rows, int k) {
     struct frag_a a;

@@ -67,14 +67,30 @@ DEVICE int afresh(int value) { return __shfl_sync(~0U, value, 0); }
 DEVICE uint32_t lane_read(uint32_t value, int lane) { return __shfl_sync(~0U, value, lane); }
 DEVICE bool wave_any(bool value) { return __any_sync(~0U, value); }
 DEVICE uint32_t wave_ballot(bool value) { return __ballot_sync(~0U, value); }
+DEVICE uint32_t wave_max(uint32_t value) { return __reduce_max_sync(~0U, value); }
 DEVICE int count_bits(uint32_t word) { return __popc(word); }
 DEVICE int count_up(int32_t *counter) { return atomicAdd(counter, 1); }
+
+DEVICE uint64_t evict_first(void) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
+}
 
 /* Writes zeros, and reads nothing, unless `valid`. */
 DEVICE void copy_async(void *shared, const void *global, bool valid) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
                  "r"(valid ? 16 : 0));
 }
+
+/* L2 gives these bytes up first, so that weights on their way through leave it the kernels' code and vectors.
+ */
+DEVICE void copy_async_once(void *shared, const void *global, bool valid) {
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(shared)),
+        "l"(global), "r"(valid ? 16 : 0), "l"(evict_first()));
+}
+
 DEVICE void copy_commit(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /* Waits until at most n_pending of this lane's groups are on their way. The count is part of the instruction.
@@ -86,8 +102,16 @@ DEVICE void copy_wait(int n_pending) {
     case 2: asm volatile("cp.async.wait_group 2;" ::: "memory"); break;
     case 3: asm volatile("cp.async.wait_group 3;" ::: "memory"); break;
     case 4: asm volatile("cp.async.wait_group 4;" ::: "memory"); break;
-    default: asm volatile("cp.async.wait_group 5;" ::: "memory"); break;
+    case 5: asm volatile("cp.async.wait_group 5;" ::: "memory"); break;
+    default: asm volatile("cp.async.wait_group 6;" ::: "memory"); break;
     }
+}
+
+/* The address and the count are multiples of 16. Before sm_90 no kernel starts early enough to gain by it. */
+DEVICE void prefetch_bytes(const void *global, int n_bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(n_bytes));
+#endif
 }
 
 DEVICE uint32_t float_to_bits(float value) { return __float_as_uint(value); }
@@ -121,6 +145,22 @@ DEVICE uint32_t pack_pair_saturated(float low, float high) {
     if (!WAVE_F16) return pack_pair(low, high);
     uint32_t word;
     asm("cvt.rn.satfinite.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
+    return word;
+}
+
+DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t result;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
+/* Spelled so, the choice of a half becomes part of the instruction that takes it. */
+DEVICE uint32_t both_low(uint32_t word) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(word));
+    return word;
+}
+DEVICE uint32_t both_high(uint32_t word) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(word));
     return word;
 }
 
@@ -161,14 +201,17 @@ DEVICE void ptx_ldmatrix(uint32_t r[4], const void *tile, int row_offset, bool t
                      : "r"(row));
 }
 
-/* Two m16n8k16 steps, side by side. */
+/* One m16n8k16 step. */
+DEVICE void ptx_mma_narrow(float c[4], const uint32_t a[4], const uint32_t b[2]) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." PTX_H16 "." PTX_H16 ".f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+/* Two of them, side by side. */
 DEVICE void ptx_mma(float c[8], const uint32_t a[4], const uint32_t b[4]) {
-    UNROLL for (int n = 0; n < 2; n++) {
-        asm("mma.sync.aligned.m16n8k16.row.col.f32." PTX_H16 "." PTX_H16 ".f32 "
-            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-            : "+f"(c[4 * n]), "+f"(c[4 * n + 1]), "+f"(c[4 * n + 2]), "+f"(c[4 * n + 3])
-            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * n]), "r"(b[2 * n + 1]));
-    }
+    UNROLL for (int n = 0; n < 2; n++) { ptx_mma_narrow(c + 4 * n, a, b + 2 * n); }
 }
 
 /* The same on signed bytes: both halves of k (m16n8k32) if `half` is negative, else that one (m16n8k16). */

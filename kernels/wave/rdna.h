@@ -10,7 +10,7 @@
  *
  * So on RDNA4 an accumulator is rounded into either operand where it lies. RDNA3 needs the two halves of a
  * wave to hold the same operands. RDNA2 has no matrix instruction: its step, for the kernels that are not
- * products (those use portable/dots.h), is 64 dot instructions that each read B from another lane. */
+ * products (those use portable/gemm/dots.h), is 64 dot instructions that each read B from another lane. */
 #ifndef IDEM_KERNELS_WAVE_RDNA_H
 #define IDEM_KERNELS_WAVE_RDNA_H
 

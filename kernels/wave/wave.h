@@ -3,6 +3,8 @@
  *
  *   KERNEL(name, threads, blocks, args)  a kernel of at most `threads`, `blocks` of which should fit a
  *                                        multiprocessor; its body reads `const struct args *a`
+ *   EARLY_KERNEL, await_earlier_kernels  the same, but it may start while earlier kernels run, and must await
+ *                                        them before it reads their results or writes anything
  *   DEVICE, UNROLL, DEVICE_TABLE         an inlined function; a fully unrolled loop; a constant array
  *   thread_index, block_x, block_y       where this lane is
  *   shared_memory                        the block's bytes, aligned to 16, contents undefined
@@ -14,6 +16,9 @@
  *   count_bits, count_up                 the ones in a word; an atomic increment that returns the old count
  *   run_at                               16 bytes in registers; AMD may keep a copied struct in memory
  *   copy_async, copy_commit, copy_wait   16-byte copies from global to shared memory, in groups
+ *   copy_async_once                      the same for bytes that will not be read again soon
+ *   prefetch_bytes                       a hint: bring this range into L2
+ *   fma_pairs, both_low, both_high       if HAS_PACKED_MATH: two bf16 fma; one half of a word in both
  *   pack_pair, pack_pair_saturated, unpack_low, unpack_high   two h16 in a word
  *   fast_exp2, fast_log2, fast_rcp, fast_rsqrt                the card's approximations: fixed for one kind
  *   select_bytes, dot_bytes              any 4 of 8 bytes (no signs on AMD); a sum of 4 products of bytes
@@ -40,6 +45,8 @@
 #ifndef WAVE_RDNA
 #define WAVE_RDNA 0
 #endif
+
+#define HAS_PACKED_MATH (!WAVE_RDNA && !WAVE_F16)
 
 #if WAVE_F16
 #define KERNEL_NAME(name) name##_f16
@@ -74,6 +81,16 @@ DEVICE int wave_index(void) { return thread_index() / WAVE; }
 #endif
 DEVICE int min_int(int a, int b) { return a < b ? a : b; }
 
+#ifndef __CUDACC__ /* which has an instruction for it */
+DEVICE uint32_t wave_max(uint32_t value) {
+    UNROLL for (int step = WAVE / 2; step > 0; step /= 2) {
+        uint32_t other = lane_read(value, lane_index() ^ step);
+        value = other > value ? other : value;
+    }
+    return value;
+}
+#endif
+
 DEVICE float lane_read_float(float value, int lane) {
     return bits_to_float(lane_read(float_to_bits(value), lane));
 }
@@ -102,6 +119,12 @@ enum { LANE_QUADS = 2 };
 #include "wave/rdna.h"
 #else
 #include "wave/nvidia.h"
+#endif
+
+#ifndef __CUDACC__
+DEVICE void copy_async_once(void *shared, const void *global, bool valid) {
+    copy_async(shared, global, valid);
+}
 #endif
 
 #endif

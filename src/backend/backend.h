@@ -86,6 +86,14 @@ struct experts_spec {
     const struct tensor *down;      /* [width][ffn_size] */
 };
 
+/* out[row] = matrix in[row], as `matmul` takes them. */
+struct product_call {
+    const struct matrix *matrix;
+    const void *in;
+    void *out;
+    bool f32_out;
+};
+
 struct experts; /* an experts_spec on a device */
 
 /* A layer with weights that stay in host memory, and are brought to the device for each use. */
@@ -178,6 +186,19 @@ struct mapping {
 
 struct backend;
 
+struct offload_counts {
+    uint64_t n_expert_uses, n_expert_hits, n_streamed_bytes;
+};
+
+/* What a back end is opened with. */
+struct backend_options {
+    idem_math math;
+    idem_kernels kernels;
+    int n_threads;
+    size_t memory_bytes;          /* that a GPU may use; 0 for what is free */
+    enum tensor_type weight_type; /* holds most of the model's bytes, and settles `auto` math */
+};
+
 struct backend_ops {
     void (*close)(struct backend *backend);
 
@@ -213,8 +234,7 @@ struct backend_ops {
     /* Every pass enters and leaves each of them in turn, and uses its weights only in between. */
     void (*enter_layer)(struct backend *backend);
     void (*leave_layer)(struct backend *backend);
-    /* Adds to the fields about experts and offloaded bytes, as of the last wait for the device. */
-    void (*count_offload)(struct backend *backend, idem_statistics *statistics);
+    struct offload_counts (*count_offload)(struct backend *backend); /* as of the last wait for the device */
 
     /* Transfers. Both are done with the host memory when they return. */
     void (*upload)(struct backend *backend, void *device, const void *host, size_t n_bytes);
@@ -255,6 +275,9 @@ struct backend_ops {
     /* out[row] = matrix in[row]. `in` is activations; so is `out`, or f32 at the same stride if f32_out. */
     void (*matmul)(struct backend *backend, const struct matrix *matrix, const void *in, int n_rows,
                    void *out, bool f32_out);
+    /* Two products of as many rows, neither of which reads the other's results. A GPU runs short ones at
+     * once. */
+    void (*matmul_pair)(struct backend *backend, const struct product_call calls[2], int n_rows);
     /* From projections (gdn_input_width) to the gated, normed heads (gdn_output_width): convolution, delta
      * rule and gate. Advances each span's state. */
     void (*gdn)(struct backend *backend, const struct gdn_layer *layer, const void *in, void *out);
@@ -274,11 +297,11 @@ struct backend_ops {
     void (*select_blocks)(struct backend *backend, const struct index_layer *layer, const void *queries,
                           int32_t *selected, float *scores, int score_stride);
     /* out = the sum over a row's chosen experts, best first, of weight * expert(in), plus sigmoid(g) * out,
-     * where `out` enters as the shared expert's result. routes is f32 [n_rows][row_stride(n_experts + 1)]:
-     * the router's logits, then g. Ties (and -0 with +0) go to the lower expert; a logit that is not finite
-     * makes the row NaN. */
+     * where `out` enters as the shared expert's result, or `shared`, unless NULL, is the product that makes
+     * it. routes is f32 [n_rows][row_stride(n_experts + 1)]: the router's logits, then g. Ties (and -0 with
+     * +0) go to the lower expert; a logit that is not finite makes the row NaN. */
     void (*moe)(struct backend *backend, const struct experts *experts, const float *routes, const void *in,
-                int n_rows, void *out);
+                int n_rows, void *out, const struct product_call *shared);
 
     /* Hyper-connections. `streams` is f32 [n_rows][n_streams * width], `normed` is activations of that width,
      * and `low` is f32 [n_rows][row_stride(hc_low_width)], the down-projection of `normed`. */
@@ -288,6 +311,9 @@ struct backend_ops {
      * is NULL, each stream is normed as add_norm does, by its own part of the weight. */
     void (*hc_add_norm)(struct backend *backend, float *streams, const void *delta, const float *low,
                         const float *weight, float epsilon, int n_rows, void *normed);
+    /* low = down normed, as matmul gives it in f32, but for the order of its sums. */
+    void (*hc_down)(struct backend *backend, const struct matrix *down, const void *normed, int n_rows,
+                    float *low);
     /* out = the mean over the streams of sigmoid(up silu(low[:rank] / n_streams)) * normed. */
     void (*hc_mix)(struct backend *backend, const struct matrix *up, const float *low, const void *normed,
                    int n_rows, void *out);
@@ -318,9 +344,12 @@ struct backend {
     const struct backend_ops *ops;
     struct pool *pool; /* host threads; callers may use them between operations */
     bool is_gpu, is_emulated;
-    bool shares_host_memory;           /* a GPU whose memory comes out of the host's */
-    bool has_inexact_sums;             /* its 16-bit products can be a few bits off even on small integers */
-    char device[128];                  /* for people */
+    bool shares_host_memory; /* a GPU whose memory comes out of the host's */
+    bool has_inexact_sums;   /* its 16-bit products can be a few bits off even on small integers */
+    bool has_packed_math;    /* in bf16, so narrow codes have the values that quant/types.h gives for that */
+    bool
+        refuses_clamping; /* it saturates, though nobody asked for f16: what would be clamped fails instead */
+    char device[128];     /* for people */
     char architecture[24], driver[48]; /* of a GPU: "gfx1100", "HIP 6.3.42134" */
     const char *notice;                /* static text that whoever uses this device should see, or NULL */
     char kernels[32];
@@ -340,8 +369,7 @@ struct backend {
     int n_stages;
 };
 
-/* Opens the device that the options name. `weight_type`, the type that holds most of the model's bytes,
- * settles `auto` math. */
+/* Checks the options, and opens the device that they name. */
 idem_status backend_open(const idem_engine_options *options, enum tensor_type weight_type,
                          struct backend **out, idem_error *err);
 void backend_close(struct backend *backend); /* accepts NULL */
@@ -360,6 +388,10 @@ static inline size_t activation_row_bytes(const struct backend *backend, int wid
 /* Are activations clamped to f16's range? On RDNA2 they are in int8 math too. */
 static inline bool backend_saturates(const struct backend *backend) {
     return backend->math == IDEM_MATH_F16 || backend->activation_type == TYPE_F16;
+}
+
+static inline void backend_multiply(struct backend *backend, const struct product_call *call, int n_rows) {
+    backend->ops->matmul(backend, call->matrix, call->in, n_rows, call->out, call->f32_out);
 }
 
 static inline void backend_mark(struct backend *backend, const char *stage) {

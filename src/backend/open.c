@@ -44,8 +44,9 @@ idem_status backend_open(const idem_engine_options *options, enum tensor_type we
         return FAIL(err, IDEM_ERR_ARGUMENT, "unknown device '%s': use auto, cpu, cuda[:N] or hip[:N]",
                     device);
     }
-    TRY(id.index < 0 ? cpu_open(options, weight_type, out, err)
-                     : gpu_open(id, options, weight_type, out, err));
+    struct backend_options own = {options->math, options->kernels, options->n_threads, options->gpu_memory,
+                                  weight_type};
+    TRY(id.index < 0 ? cpu_open(&own, out, err) : gpu_open(id, &own, out, err));
     (*out)->int8_kv = options->kv == IDEM_KV_INT8;
     return IDEM_OK;
 }

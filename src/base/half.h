@@ -28,6 +28,16 @@ static inline uint16_t bf16_from_f32(float x) {
     return (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
+/* a * b + c with one rounding. The product is exact in f32, and the sum is rounded to odd on its way. */
+static inline uint16_t bf16_fma(uint16_t a, uint16_t b, uint16_t c) {
+    float product = bf16_to_f32(a) * bf16_to_f32(b), addend = bf16_to_f32(c);
+    float sum = product + addend, taken = sum - product;
+    float lost = (product - (sum - taken)) + (addend - taken);
+    uint32_t bits = f32_to_bits(sum);
+    if ((lost < 0 || lost > 0) && bits % 2 == 0) bits += (lost > 0) == (sum > 0) ? 1 : UINT32_MAX;
+    return bf16_from_f32(f32_from_bits(bits));
+}
+
 static inline float f16_to_f32(uint16_t h) {
     uint32_t sign = (uint32_t)(h & 0x8000) << 16, rest = h & 0x7FFFU;
     if (rest >= 0x7C00) return f32_from_bits(sign | 0x7F800000 | (rest & 0x3FF) << 13);

@@ -268,9 +268,12 @@ idem_statistics idem_engine_statistics(const idem_engine *engine) {
     statistics.n_snapshots_used = states->device.capacity - states->device.n_free;
     statistics.host_bytes = (size_t)(pages->host.capacity - pages->host.n_free) * pages->block_bytes +
                             (size_t)(states->host.capacity - states->host.n_free) * states->block_bytes;
-    for (int i = 0; i < engine->pipeline.n_ranks; i++) {
-        struct backend *backend = engine->pipeline.ranks[i].backend;
-        if (backend->ops->count_offload) backend->ops->count_offload(backend, &statistics);
+    for (const struct rank *rank = engine->pipeline.ranks; rank <= pipeline_last(&engine->pipeline); rank++) {
+        if (!rank->backend->ops->count_offload) continue;
+        struct offload_counts counts = rank->backend->ops->count_offload(rank->backend);
+        statistics.n_expert_uses += counts.n_expert_uses;
+        statistics.n_expert_hits += counts.n_expert_hits;
+        statistics.n_streamed_bytes += counts.n_streamed_bytes;
     }
     const struct disk_cache *disk = engine->cache.disk;
     if (disk) {

@@ -52,7 +52,8 @@ static void read_residual(struct forward *forward, struct inlet inlet, bool has_
     }
     float *low = f32_rows(forward, LOW, hc_low_width(&config->hc), rows);
     backend->ops->hc_add_norm(backend, residual, delta, low, inlet.norm, config->epsilon, rows.count, wide);
-    multiply(forward, "streams down", inlet.down, wide, rows.count, low, true);
+    backend_mark(backend, "streams down");
+    backend->ops->hc_down(backend, inlet.down, wide, rows.count, low);
     backend_mark(backend, "streams mix");
     backend->ops->hc_mix(backend, inlet.up, low, wide, rows.count, out);
 }
@@ -155,12 +156,19 @@ static void mix_attention(struct forward *forward, int index, int n_rows) {
 static void feed_forward(struct forward *forward, const struct device_layer *layer, struct row_range rows) {
     struct backend *backend = forward->backend;
     void *in = hidden_rows(forward, NORMED, rows), *out = hidden_rows(forward, DELTA, rows);
-    multiply(forward, "ffn in", layer->matrices[FFN_IN], in, rows.count, array(forward, WIDE), false);
-    multiply(forward, "ffn out", layer->matrices[FFN_OUT], array(forward, WIDE), rows.count, out, false);
-    if (!layer->experts) return;
-    multiply(forward, "router", layer->matrices[ROUTER], in, rows.count, array(forward, ROUTES), true);
+    const struct product_call inner = {layer->matrices[FFN_IN], in, array(forward, WIDE), false};
+    const struct product_call outer = {layer->matrices[FFN_OUT], inner.out, out, false};
+    backend_mark(backend, "ffn in");
+    if (!layer->experts) {
+        backend_multiply(backend, &inner, rows.count);
+        backend_mark(backend, "ffn out");
+        backend_multiply(backend, &outer, rows.count);
+        return;
+    }
+    const struct product_call pair[] = {{layer->matrices[ROUTER], in, array(forward, ROUTES), true}, inner};
+    backend->ops->matmul_pair(backend, pair, rows.count);
     backend_mark(backend, "experts");
-    backend->ops->moe(backend, layer->experts, array(forward, ROUTES), in, rows.count, out);
+    backend->ops->moe(backend, layer->experts, array(forward, ROUTES), in, rows.count, out, &outer);
 }
 
 void forward_layer(struct forward *forward, int index, const struct batch *batch,

@@ -1,6 +1,7 @@
 """Includes run downward, as docs/internals/architecture.md draws them."""
 
 import re
+from pathlib import Path
 
 import pytest
 from conftest import ROOT
@@ -60,3 +61,15 @@ def test_includes_run_downward(layer):
     ]
     assert includes
     assert [pair for pair in includes if not pair[1].startswith(("idem.h", *LAYERS[layer]))] == []
+
+
+def test_the_hosts_list_of_kernels_has_each_with_its_own_arguments():
+    defined = {
+        (Path(source).stem, *kernel)
+        for source in SOURCES
+        for kernel in re.findall(
+            r"^(?:EARLY_)?KERNEL\((\w+),.*?(\w+)\) \{", (ROOT / source).read_text(), re.MULTILINE
+        )
+    }
+    listing = (ROOT / "src/backend/gpu/device/kernels.h").read_text()
+    assert defined and set(re.findall(r"\bX\((\w+), (\w+), (\w+)\)", listing)) == defined

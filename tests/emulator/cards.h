@@ -9,7 +9,8 @@
  * With IDEM_EMULATE_CACHED_MIB the cards are integrated, and report that much less as free, as CUDA does for
  * the page cache. With IDEM_EMULATE_PIN_MIB they pin no more than that together, as under WSL2.
  * IDEM_EMULATE_LOG names a file that gets a line "SYMBOL THREADS SHARED_BYTES" whenever a kernel is launched
- * with more of either than before. */
+ * with more of either than before. IDEM_EMULATE_GRAPHS names one that gets the number of kernels of each
+ * graph that is launched. */
 #ifndef IDEM_TESTS_EMULATOR_CARDS_H
 #define IDEM_TESTS_EMULATOR_CARDS_H
 
@@ -73,6 +74,11 @@ int cards_stream_create(void **stream, unsigned flags);
 int cards_stream_sync(void *stream);
 int cards_stream_wait(void *stream, void *event, unsigned flags);
 int cards_stream_destroy(void *stream);
+int cards_capture_begin(void *stream, int mode);
+int cards_capture_end(void *stream, void **graph);
+int cards_graph_instantiate(void **instance, void *graph, unsigned long long flags);
+int cards_graph_destroy(void *graph); /* or an instance */
+int cards_graph_launch(void *instance, void *stream);
 int cards_event_create(void **event, unsigned flags);
 int cards_event_record(void *event, void *stream);
 int cards_event_sync(void *event);

@@ -9,7 +9,7 @@
 #include <sanitizer/common_interface_defs.h>
 #endif
 
-enum { LANES = 32, MAX_THREADS = 1024, STACK_BYTES = 128 << 10, MAX_COPIES = 128 };
+enum { LANES = 32, MAX_THREADS = 1024, STACK_BYTES = 128 << 10, MAX_COPIES = 256 };
 
 struct fiber {
     void *stack_pointer;

@@ -1,6 +1,7 @@
 #include "emulator/queues.h"
 
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -38,6 +39,7 @@ struct stream {
     struct stream *next;
     const struct emulated_card *card;
     struct work *first, *last;
+    struct stream *captured; /* a graph is a stream that never runs */
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER; /* also lets one kernel run at a time */
@@ -86,6 +88,8 @@ static bool is_current(const struct stream *stream) { return stream && stream->c
 /* Takes a copy of the first kept_bytes at description.from. */
 static int add(struct stream *stream, struct work description, size_t kept_bytes) {
     if (!is_current(stream)) return INVALID_HANDLE;
+    if (stream->captured && description.kind != RUN) return NOT_SUPPORTED;
+    if (stream->captured) stream = stream->captured;
     struct work *work = malloc(sizeof *work + kept_bytes);
     if (!work) return DRIVER_OUT_OF_MEMORY;
     *work = description;
@@ -145,7 +149,7 @@ static int health(void) {
 
 int cards_stream_sync(void *stream) {
     struct stream *awaited = stream;
-    if (!is_current(awaited)) return INVALID_HANDLE;
+    if (!is_current(awaited) || awaited->captured) return INVALID_HANDLE;
     pthread_mutex_lock(&mutex);
     while (awaited->first) step(awaited);
     pthread_mutex_unlock(&mutex);
@@ -170,6 +174,63 @@ int cards_stream_wait(void *stream, void *event, unsigned flags) {
     if (!awaited || !is_current(stream)) return INVALID_HANDLE;
     if (flags) return INVALID_VALUE;
     return awaited->latest ? add(stream, (struct work){.kind = WAIT, .moment = awaited->latest}, 0) : 0;
+}
+
+/* ---- Graphs of kernels ---- */
+
+static int open_graph(struct stream **graph) {
+    *graph = calloc(1, sizeof **graph);
+    if (!*graph) return DRIVER_OUT_OF_MEMORY;
+    (*graph)->card = cards_current();
+    return 0;
+}
+
+static int queue_graph(struct stream *stream, const struct stream *graph) {
+    int code = is_current(graph) ? 0 : INVALID_HANDLE;
+    for (const struct work *work = graph->first; work && code == 0; work = work->next)
+        code = queue_kernel(stream, work->call, work->from);
+    return code;
+}
+
+int cards_capture_begin(void *stream, int mode) {
+    struct stream *capturing = stream;
+    if (!is_current(capturing) || capturing->captured) return INVALID_HANDLE;
+    return mode > CAPTURE_RELAXED ? INVALID_VALUE : open_graph(&capturing->captured);
+}
+
+int cards_capture_end(void *stream, void **graph) {
+    struct stream *capturing = stream;
+    if (!is_current(capturing) || !capturing->captured) return INVALID_HANDLE;
+    *graph = capturing->captured;
+    capturing->captured = NULL;
+    return 0;
+}
+
+int cards_graph_instantiate(void **instance, void *graph, unsigned long long flags) {
+    int code = flags ? INVALID_VALUE : open_graph((struct stream **)instance);
+    return code == 0 ? queue_graph(*instance, graph) : code;
+}
+
+int cards_graph_destroy(void *graph) {
+    for (struct work *work = ((struct stream *)graph)->first, *next; work; work = next) {
+        next = work->next;
+        free(work);
+    }
+    free(graph);
+    return 0;
+}
+
+int cards_graph_launch(void *instance, void *stream) {
+    const char *path = getenv("IDEM_EMULATE_GRAPHS");
+    FILE *log = path ? fopen(path, "a") : NULL;
+    if (log) {
+        int n_kernels = 0;
+        for (const struct work *work = ((struct stream *)instance)->first; work; work = work->next)
+            n_kernels++;
+        fprintf(log, "%d\n", n_kernels);
+        fclose(log);
+    }
+    return queue_graph(stream, instance);
 }
 
 /* ---- Events ---- */

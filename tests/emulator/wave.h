@@ -17,6 +17,14 @@
                                                                       sizeof(struct args)};                  \
     static void name(const struct args *a)
 
+#define EARLY_KERNEL KERNEL
+DEVICE void await_earlier_kernels(void) {}
+
+DEVICE void prefetch_bytes(const void *global, int n_bytes) {
+    (void)global;
+    (void)n_bytes;
+}
+
 DEVICE int thread_index(void) { return emulated.thread; }
 DEVICE int block_x(void) { return emulated.block_x; }
 DEVICE int block_y(void) { return emulated.block_y; }

@@ -140,7 +140,7 @@ static idem_status faulty_prepare(struct backend *backend, const struct workload
 }
 
 static void faulty_moe(struct backend *backend, const struct experts *experts, const float *routes,
-                       const void *in, int n_rows, void *out) {
+                       const void *in, int n_rows, void *out, const struct product_call *shared) {
     const struct faulty *f = faulty_of(backend);
     float *logits = (float *)routes;
     int stride = row_stride(f->workload.moe.n_experts + 1);
@@ -148,7 +148,7 @@ static void faulty_moe(struct backend *backend, const struct experts *experts, c
         if (f->fault == TIES_TO_HIGHER_ID && f32_to_bits(logits[i]) == 0) logits[i] = 1e-30f; /* above -0 */
         if (f->fault == HIDES_NAN && logits[i] == -INFINITY) logits[i] = -1000;
     }
-    f->real->moe(backend, experts, routes, in, n_rows - (f->fault == SKIPS_LAST_ROW), out);
+    f->real->moe(backend, experts, routes, in, n_rows - (f->fault == SKIPS_LAST_ROW), out, shared);
     spoil_output(f, n_rows, out);
 }
 

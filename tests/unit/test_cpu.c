@@ -15,7 +15,7 @@ enum { MAX_ROWS = 9, N_OUTPUTS = 19, OUT_STRIDE = 24, MAX_COLS = 1280, MAX_OUT =
 
 static struct backend *open_cpu(idem_math math) {
     struct backend *backend;
-    assert_int_equal(cpu_open(&(idem_engine_options){.math = math, .n_threads = 1}, TYPE_F32, &backend, NULL),
+    assert_int_equal(cpu_open(&(struct backend_options){.math = math, .n_threads = 1}, &backend, NULL),
                      IDEM_OK);
     return backend;
 }

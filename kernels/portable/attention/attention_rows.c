@@ -5,13 +5,19 @@
 /* attention_prepare: normalizes and rotates q and k, and appends k and v to the pages.
  * Grid:   x = row; y = part of the row. A thread takes one run of columns in PREPARE_HEADS heads, which share
  *         its lookups of the span, the page and the angles.
- * Reads:  `in`: h16 query heads (each followed by its gate, if gated), key heads, value heads.
+ * Reads:  the pass's lists and the angles, while the kernel before may still run. Then
+ *         `in`: h16 query heads (each followed by its gate, if gated), key heads, value heads.
  * Writes: q to `out`; k and v to the row's position in its page; batch.saturated.
  * Order:  a lane sums the squares of its run ascending, and lanes_sum adds a head's lanes. */
-KERNEL(attention_prepare, PREPARE_THREADS, 8, attention_args) {
+EARLY_KERNEL(attention_prepare, PREPARE_THREADS, 8, attention_args) {
     int row = block_x(), size = a->head_size, n_heads = a->n_heads + 2 * a->n_kv_heads;
     int i = (block_y() * PREPARE_THREADS + thread_index()) * RUN, col = i & (size - 1);
     int first_head = i / size * PREPARE_HEADS;
+    struct span_info span = a->batch.spans[a->batch.row_spans[row]];
+    int position = span.position + row - span.first_row;
+    struct rotation rotation = find_rotation(a->rope, a->rope_size, col, position);
+    h16 *page = kv_page(a, span, 0, position) + panel_place(position % PAGE_TOKENS, col);
+    await_earlier_kernels();
     struct words4 raw[PREPARE_HEADS];
     UNROLL for (int h = 0; h < PREPARE_HEADS; h++) {
         /* Lanes past the end repeat the last head, since they must take part in the exchanges. */
@@ -20,10 +26,6 @@ KERNEL(attention_prepare, PREPARE_THREADS, 8, attention_args) {
         raw[h] =
             *(const struct words4 *)(a->in + (size_t)row * a->in_stride + (head + gates_before) * size + col);
     }
-    struct span_info span = a->batch.spans[a->batch.row_spans[row]];
-    int position = span.position + row - span.first_row;
-    struct rotation rotation = find_rotation(a->rope, a->rope_size, col, position);
-    h16 *page = kv_page(a, span, 0, position) + panel_place(position % PAGE_TOKENS, col);
     UNROLL for (int h = 0; h < PREPARE_HEADS; h++) {
         struct query query = {row, first_head + h, position};
         bool is_query = query.head < a->n_heads, is_value = query.head >= a->n_heads + a->n_kv_heads;

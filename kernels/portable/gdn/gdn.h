@@ -7,11 +7,11 @@
  *   u = T (v - e^G k S)        o = e^G q S + P u        S' = e^G[63] S + k' (e^(G[63] - G) u)
  *
  * gdn_conv makes q, k and v, and gdn_solve T and P, for all chunks at once; gdn_scan walks each sequence's
- * chunks in order; gdn_gate finishes each row.
+ * chunks in order; gdn_gate finishes each row. For a span of a few rows, gdn_step does all that in one block.
  *
- * A sequence keeps S at its last boundary and the raw inputs since. A pass that starts inside a chunk
- * computes the whole chunk again, and one that ends inside a chunk takes the rest as zeros. Later rows reach
- * row i only through products with exact zeros, so every cut gives the same bits. */
+ * A sequence keeps S at its last boundary, and the k, v and gates of its rows since (struct gdn_slot). A pass
+ * that starts inside a chunk solves the whole chunk again, and one that ends inside a chunk takes the rest as
+ * zeros. Later rows reach row i only through products with exact zeros, so every cut gives the same bits. */
 #ifndef IDEM_KERNELS_PORTABLE_GDN_GDN_H
 #define IDEM_KERNELS_PORTABLE_GDN_GDN_H
 
@@ -35,26 +35,62 @@ DEVICE float *gdn_state(const struct gdn_args *a, int slot, int value_head) {
     return (float *)(a->states + slot * a->slot_bytes) + value_head * (GDN_HEAD_SIZE * GDN_HEAD_SIZE);
 }
 
-/* A row of the ring is an input row without z: q, k, v, b, a. */
-DEVICE h16 *gdn_ring_row(const struct gdn_args *a, int slot, int position) {
-    return (h16 *)gdn_state(a, slot, a->n_value_heads) + (unsigned)position % GDN_RING * a->ring_stride;
+/* Does this value head see to what it shares with the others of its key head? */
+DEVICE bool leads_key_head(const struct gdn_args *a, int value_head) {
+    return a->tiled ? value_head < a->n_key_heads : value_head % (a->n_value_heads / a->n_key_heads) == 0;
+}
+
+DEVICE h16 *slot_part(const struct gdn_args *a, int slot, int offset) {
+    return (h16 *)(a->states + slot * a->slot_bytes + offset);
+}
+
+/* A row of the open chunk of a k or v head, numbered as in gdn_head. */
+DEVICE h16 *kept_row(const struct gdn_args *a, int slot, int head, int row) {
+    return slot_part(a, slot, a->slot.kept) + ((head - a->n_key_heads) * GDN_CHUNK + row) * GDN_HEAD_SIZE;
+}
+
+/* The open chunk's b, followed by its a. */
+DEVICE h16 *kept_gates(const struct gdn_args *a, int slot, int value_head) {
+    return slot_part(a, slot, a->slot.gates) + value_head * 2 * GDN_CHUNK;
+}
+
+DEVICE h16 *history_row(const struct gdn_args *a, int slot, int position) {
+    return slot_part(a, slot, a->slot.history) +
+           (unsigned)position % GDN_HISTORY * gdn_n_heads(a) * GDN_HEAD_SIZE;
 }
 
 DEVICE const h16 *gdn_input_row(const struct gdn_args *a, struct span_info span, int position) {
     return a->in + (size_t)(span.first_row + position - span.position) * a->in_stride;
 }
 
-/* The span's first row that the next pass will need. */
-DEVICE int first_kept_position(struct span_info span) {
-    int first = (span.position + span.n_rows) / GDN_CHUNK * GDN_CHUNK - (GDN_CONV_TAPS - 1);
-    return first < span.position ? span.position : first;
+/* A row's b; its a lies n_value_heads further. */
+DEVICE const h16 *given_gates(const struct gdn_args *a, struct span_info span, int position, int value_head) {
+    return gdn_input_row(a, span, position) + (gdn_n_heads(a) + a->n_value_heads) * GDN_HEAD_SIZE +
+           value_head;
 }
 
-/* Copies the run of raw inputs that belongs at this column of the ring. */
-DEVICE void keep_run(const struct gdn_args *a, struct span_info span, int position, int col) {
-    int z_width = col < gdn_n_heads(a) * GDN_HEAD_SIZE ? 0 : a->n_value_heads * GDN_HEAD_SIZE;
-    *(struct words4 *)(gdn_ring_row(a, span.slot, position) + col) =
-        *(const struct words4 *)(gdn_input_row(a, span, position) + z_width + col);
+/* The raw q, k and v at a position up to the span's last, and at most GDN_CONV_TAPS - 1 before its first. */
+DEVICE const h16 *raw_row(const struct gdn_args *a, struct span_info span, int position) {
+    return position < span.position ? history_row(a, span.slot, position) : gdn_input_row(a, span, position);
+}
+
+/* One tap of the causal convolution. They are added from zero, oldest first. */
+DEVICE struct run add_tap(struct run sum, struct run tap, struct words4 raw) {
+    struct run input = unpack_run(raw);
+    UNROLL for (int e = 0; e < RUN; e++) { sum.v[e] = fmaf(tap.v[e], input.v[e], sum.v[e]); }
+    return sum;
+}
+
+DEVICE struct run activate_conv(struct run sum) {
+    UNROLL for (int e = 0; e < RUN; e++) { sum.v[e] = silu(sum.v[e]); }
+    return sum;
+}
+
+/* Scales a head of q or k, which DIM_LANES lanes hold, to length 1. scale_output has q's further factor. */
+DEVICE struct run unit_length(struct run c) {
+    float r = fast_rsqrt(lanes_sum(add_squares(0, c), DIM_LANES) + 1e-6f);
+    UNROLL for (int e = 0; e < RUN; e++) { c.v[e] *= r; }
+    return c;
 }
 
 /* A head's result is normalize(o / sqrt(128)) * silu(z), or sigmoid(z). */
@@ -101,7 +137,7 @@ struct scan {
 DEVICE struct scan find_scan(const struct gdn_args *a) {
     enum { PARTS = GDN_HEAD_SIZE / GDN_SCAN_COLS };
     struct scan s;
-    s.span = a->batch.spans[a->first_span + block_y()];
+    s.span = a->spans[block_y()];
     s.head = block_x() / PARTS;
     s.key_head = gdn_key_head(a, s.head);
     s.first_col = block_x() % PARTS * GDN_SCAN_COLS;
@@ -112,17 +148,35 @@ DEVICE struct scan find_scan(const struct gdn_args *a) {
     return s;
 }
 
+/* Leaves in the slot what the next pass needs of this block's columns, with GDN_THREADS threads. The kernels
+ * that read those parts of the slot have ended. */
+DEVICE void keep_rows(const struct gdn_args *a, struct scan s, int thread) {
+    enum { ROW_LANES = GDN_SCAN_COLS / RUN, ROW_STEP = GDN_THREADS / ROW_LANES };
+    int open = s.end / GDN_CHUNK * GDN_CHUNK, open_chunk = s.first_chunk + (open - s.start) / GDN_CHUNK;
+    int first_row = open < s.span.position ? s.span.position - open : 0;
+    int own_row = thread / ROW_LANES, col = s.first_col + thread % ROW_LANES * RUN;
+    NO_UNROLL for (int kind = leads_key_head(a, s.head) ? 0 : 2; kind < 3; kind++) {
+        int head = kind * a->n_key_heads + (kind < 2 ? s.key_head : s.head), last = s.end - 1 - own_row;
+        if (own_row < GDN_CONV_TAPS - 1 && last >= s.span.position)
+            *(struct words4 *)(history_row(a, s.span.slot, last) + head * GDN_HEAD_SIZE + col) =
+                run_at(gdn_input_row(a, s.span, last) + head * GDN_HEAD_SIZE + col);
+        for (int row = first_row + own_row; kind > 0 && open + row < s.end; row += ROW_STEP)
+            *(struct words4 *)(kept_row(a, s.span.slot, head, row) + col) =
+                run_at(gdn_head(a, open_chunk, head) + panel_place(row, col));
+    }
+    int row = thread % GDN_CHUNK;
+    if (s.first_col == 0 && row >= first_row && open + row < s.end)
+        kept_gates(a, s.span.slot, s.head)[thread] =
+            given_gates(a, s.span, open + row, s.head)[thread / GDN_CHUNK * a->n_value_heads];
+}
+
 /* Moves a wave's state between its registers and the slot. */
 DEVICE void move_state(struct acc state[DIM_TILES], float *stored, bool save) {
-    UNROLL for (int i = 0; i < DIM_TILES * ACC_SIZE; i += 4) {
-        struct floats4 *place = (struct floats4 *)stored + i / 4 * WAVE + lane_index(), four;
-        if (save) {
-            UNROLL for (int e = 0; e < 4; e++) four.v[e] = state[i / ACC_SIZE].v[i % ACC_SIZE + e];
-            *place = four;
-        } else {
-            four = *place;
-            UNROLL for (int e = 0; e < 4; e++) state[i / ACC_SIZE].v[i % ACC_SIZE + e] = four.v[e];
-        }
+    UNROLL for (int d = 0; d < DIM_TILES; d++) {
+        if (save)
+            store_lanes(stored + d * TILE * TILE, state[d]);
+        else
+            state[d] = load_lanes(stored + d * TILE * TILE);
     }
 }
 

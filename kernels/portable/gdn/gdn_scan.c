@@ -1,4 +1,4 @@
-/* The serial part of Gated DeltaNet (see gdn.h). Block (value head and half of its columns, span). */
+/* The serial part of Gated DeltaNet (see gdn.h). */
 #include "portable/gdn/gdn.h"
 
 #if WAVE_RDNA
@@ -77,11 +77,19 @@ DEVICE void advance_state(const struct gdn_scan_stage *stage, const struct acc u
     }
 }
 
+/* gdn_scan: walks a span's chunks in order, computing u, o and the next S.
+ * Grid:   x = 2 * value head + half of its columns; y = span.
+ * Reads:  q, k and v from gdn_conv; T, P and the decays from gdn_solve; S from the slot, or zero in a
+ *         sequence's first chunk.
+ * Writes: o, not yet normed, for the span's own rows. The slot: S if the span completes a chunk, and the rest
+ *         as keep_rows does.
+ * Order:  f32 sums, K ascending in steps of 16. S and u are rounded to h16 as operands. */
 KERNEL(gdn_scan, GDN_THREADS, 2, gdn_args) {
     scan_shared *shared = (scan_shared *)shared_memory();
     struct scan s = find_scan(a);
     struct acc state[DIM_TILES];
     load_chunk(a, s, shared, s.first_chunk);
+    keep_rows(a, s, thread_index());
     load_state(state, s);
     for (int position = s.start, chunk = s.first_chunk; position < s.end; position += GDN_CHUNK, chunk++) {
         const struct gdn_scan_stage *stage = &shared->stages[chunk & (N_STAGES - 1)];

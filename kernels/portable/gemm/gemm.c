@@ -1,6 +1,6 @@
 /* gemm_narrow, gemm_medium, gemm_wide: out[i][j] = sum over k of in[i][k] * weights[j][k].
  * Grid:   x = tile of outputs, numbered by place_tile. args/gemm.h has the three tile sizes.
- * Reads:  in: h16 [n_rows][n_cols]; weights: h16 [n_weight_rows][n_cols].
+ * Reads:  n_cols of in: h16 [n_rows][stride], and of weights: h16 [n_weight_rows][stride].
  * Writes: out.values, in h16 or f32, after SwiGLU if asked, and perhaps the rows' padding; out.saturated.
  * Order:  one f32 accumulator for each output takes the matrix steps k = 0..15, 16..31, ... ascending, a last
  *         short step filled with zeros. K is never split, so the three tile sizes give the same bits. */
@@ -34,10 +34,10 @@ DEVICE void turn_stage(const struct gemm_args *a, struct words4 *held, int step,
     }
     int next = (step + 1) * depth;
     if (next >= a->n_cols) return;
-    hold_rows(held, a->in + (size_t)first_row * a->n_cols, rows, a->out.n_rows - first_row, a->n_cols, next,
-              depth, threads);
-    hold_rows(weights, a->weights + (size_t)first_col * a->n_cols, cols, a->n_weight_rows - first_col,
-              a->n_cols, next, depth, threads);
+    hold_rows(held, a->in + (size_t)first_row * a->stride, rows, a->out.n_rows - first_row, a->n_cols,
+              a->stride, next, depth, threads);
+    hold_rows(weights, a->weights + (size_t)first_col * a->stride, cols, a->n_weight_rows - first_col,
+              a->n_cols, a->stride, next, depth, threads);
 }
 
 #else
@@ -46,10 +46,10 @@ DEVICE void turn_stage(const struct gemm_args *a, struct words4 *held, int step,
  * rows past the end if zero_rows; otherwise those rows keep whatever they held, which reaches only sums that
  * are never stored. */
 DEVICE void load_rows(h16 *to, const h16 *from, int n_rows, int n_valid_rows, bool zero_rows, int n_cols,
-                      int first_col, int depth, int threads) {
+                      int stride, int first_col, int depth, int threads) {
     int lanes = depth / RUN, row = thread_index() / lanes, col = thread_index() % lanes * RUN;
-    const h16 *source = from + first_col + col + (size_t)row * n_cols;
-    size_t source_step = (size_t)(threads / lanes) * n_cols;
+    const h16 *source = from + first_col + col + (size_t)row * stride;
+    size_t source_step = (size_t)(threads / lanes) * stride;
     to += (col / PANEL * n_rows + row) * PANEL + (col % PANEL ^ panel_swizzle(row));
     if (n_valid_rows >= n_rows && first_col + depth <= n_cols) {
         UNROLL for (int r = 0; r < n_rows; r += threads / lanes, source += source_step) {
@@ -102,8 +102,8 @@ DEVICE void gemm_block(const struct gemm_args *a, int tiles_down, int tiles_acro
     int wave_col = wave_index() % waves_across * tiles_across * TILE;
     bool computes = wave_row < rows && first_row + wave_row < a->out.n_rows;
 #if !WAVE_RDNA
-    const h16 *in = a->in + (size_t)first_row * a->n_cols;
-    const h16 *weights = a->weights + (size_t)first_col * a->n_cols;
+    const h16 *in = a->in + (size_t)first_row * a->stride;
+    const h16 *weights = a->weights + (size_t)first_col * a->stride;
 #endif
     h16 *shared = (h16 *)shared_memory();
 
@@ -129,10 +129,10 @@ DEVICE void gemm_block(const struct gemm_args *a, int tiles_down, int tiles_acro
         int ahead = step + n_stages - 1;
         if (ahead < n_steps) {
             h16 *to = shared + filled * stage_size;
-            load_rows(to, in, rows, a->out.n_rows - first_row, false, a->n_cols, ahead * depth, depth,
-                      threads);
+            load_rows(to, in, rows, a->out.n_rows - first_row, false, a->n_cols, a->stride, ahead * depth,
+                      depth, threads);
             load_rows(to + rows * depth, weights, cols, a->n_weight_rows - first_col, true, a->n_cols,
-                      ahead * depth, depth, threads);
+                      a->stride, ahead * depth, depth, threads);
         }
         copy_commit();
         filled = filled + 1 == n_stages ? 0 : filled + 1;
@@ -181,8 +181,9 @@ DEVICE void dot_block(const struct gemm_args *a, int rows, int cols, int depth, 
     int n_outputs = min_int(a->out.n_outputs - first_output, a->out.swiglu ? TILE : WAVE);
     UNROLL for (int i = 0; i < OWN; i++) {
         float up = lane_read_float(sums[i], lane_index() | TILE);
+        int row = first_row + wave_index() + i * WAVES;
         if (i * WAVES < n_rows && lane_index() < n_outputs)
-            store_output(&a->out, first_row + wave_index() + i * WAVES, first_output, lane_index(),
+            store_output(&a->out, row, row, first_output + lane_index(),
                          a->out.swiglu ? swiglu(sums[i], up) : sums[i]);
     }
 }

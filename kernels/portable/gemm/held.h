@@ -9,20 +9,20 @@
 
 /* Starts loading `depth` columns of n_rows. What lies past the end of either becomes zeros. */
 DEVICE void hold_rows(struct words4 *held, const h16 *from, int n_rows, int n_valid_rows, int n_cols,
-                      int first_col, int depth, int threads) {
+                      int stride, int first_col, int depth, int threads) {
     int lanes = depth / RUN, step = threads / lanes, row = thread_index() / lanes,
         col = thread_index() % lanes * RUN;
     /* A load takes a base that the lanes share and a 32-bit offset, with no further arithmetic. */
-    uint32_t offset = (uint32_t)(row * n_cols + col) * sizeof(h16);
+    uint32_t offset = (uint32_t)(row * stride + col) * sizeof(h16);
     const h16 *base = from + first_col;
     if (n_valid_rows >= n_rows && first_col + depth <= n_cols) {
-        UNROLL for (int i = 0; i < n_rows / step; i++, base += step * n_cols) {
+        UNROLL for (int i = 0; i < n_rows / step; i++, base += step * stride) {
             held[i] = run_at((const uint8_t *)base + offset);
         }
         return;
     }
     int n_left = first_col + col < n_cols ? n_valid_rows - row : 0;
-    UNROLL for (int i = 0; i < n_rows / step; i++, base += step * n_cols) {
+    UNROLL for (int i = 0; i < n_rows / step; i++, base += step * stride) {
         held[i] = load_or_zeros((const uint8_t *)base + offset, i * step < n_left);
     }
 }

@@ -1,4 +1,5 @@
-/* The products of quant/quant_gemm.h on AMD cards. The next K tile waits in registers, as in held.h. */
+/* A K tile of packed weights on AMD cards, for quant/gemv.c and quant/quant_gemm_int8.c. In the latter the
+ * next K tile waits in registers, as in held.h. */
 #ifndef IDEM_KERNELS_PORTABLE_GEMM_K_TILES_RDNA_H
 #define IDEM_KERNELS_PORTABLE_GEMM_K_TILES_RDNA_H
 
@@ -11,9 +12,8 @@
 #endif
 
 enum {
-    HELD_H16 = TILE * K_TILE * 2 / (WAVE * PIECE), /* pieces of a lane in a K tile of the widest type */
-    HELD_INT8 = 9,                                 /* the same among quantized types: Q8_0 */
-    GROUPS_AT_ONCE = 2                             /* decoded together, so that their reads overlap */
+    HELD_INT8 = 9,     /* pieces of a lane in a K tile of the widest type, Q8_0 */
+    GROUPS_AT_ONCE = 2 /* decoded together, so that their reads overlap */
 };
 
 DEVICE void hold_strip(struct words4 *held, int n_held, struct strip s, int k_tile) {
@@ -26,14 +26,20 @@ DEVICE void land_strip(uint8_t *stage, const struct words4 *held, int n_held, st
     land_bytes(stage + s.slot, held, n_held, s.exists ? s.k_tile_bytes : 0, lane_index(), WAVE);
 }
 
-/* A K tile of a strip with the first n_rows, at most DECODE_MAX_TILES tiles, of h16_k_tiles. */
+/* A K tile of a strip with the first n_rows, of n_tiles (a constant). */
 DEVICE void multiply_k_tile(int type, const uint8_t *slot, const void *grid, const struct h16_k_tile *in,
-                            int n_rows, struct acc *sums) {
+                            int n_rows, int n_tiles, struct acc *sums) {
     enum { STEPS = 2 * GROUPS_AT_ONCE, STRIDE = K_TILE + SHARED_PAD };
     NO_UNROLL for (int group = 0; group < K_TILE / BLOCK_GROUP; group += GROUPS_AT_ONCE) {
         struct frag_a weights[STEPS];
-        decode_steps(type, slot, grid, group, GROUPS_AT_ONCE, weights);
-        UNROLL for (int t = 0; t < DECODE_MAX_TILES; t++) {
+        if (type == BLOCK_DENSE) {
+            UNROLL for (int h = 0; h < STEPS; h++) {
+                weights[h] = load_a((const h16 *)slot + group * BLOCK_GROUP + h * TILE, STRIDE);
+            }
+        } else {
+            decode_steps(type, slot, grid, group, GROUPS_AT_ONCE, weights);
+        }
+        UNROLL for (int t = 0; t < n_tiles; t++) {
             if (t > 0 && t * TILE >= n_rows) continue;
             const h16 *values = &in[t].values[0][group * BLOCK_GROUP];
 #if WAVE_RDNA == 2

@@ -25,13 +25,14 @@ DEVICE struct acc swiglu_tile(struct acc gate, struct acc up) {
     return gate;
 }
 
-DEVICE void store_output(const struct product_out *out, int row, int first_col, int col, float value) {
-    size_t place = (size_t)row * out->stride + first_col + col;
+/* `row` is that of the output, and batch_row the one that a saturation is charged to. */
+DEVICE void store_output(const struct product_out *out, int row, int batch_row, int col, float value) {
+    size_t place = (size_t)row * out->stride + col;
     if (out->is_f32) {
         ((float *)out->values)[place] = value;
     } else {
         ((h16 *)out->values)[place] = narrow(value);
-        note_saturation(out->saturated + row, fabsf(value));
+        note_saturation(out->saturated + batch_row, fabsf(value));
     }
 }
 

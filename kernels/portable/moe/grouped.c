@@ -1,7 +1,6 @@
 /* Products of gathered rows with packed weights, which are decoded into the registers of the matrix step.
- * Values and order are those of quant_gemm_h16.c, whatever the tile that a row falls in.
  *
- * Block (strips, tile of rows). A wave takes two strips and all the tile's rows, so each decoded weight meets
+ * A wave takes two strips and all the tile's rows, so each decoded weight meets
  * up to 128 rows and each loaded input two strips. A tile of sums is [output][row]; the sums go through
  * shared memory to become rows again. */
 #include "args/grouped.h"
@@ -298,6 +297,11 @@ DEVICE void start_tile(const struct grouped_args *a, struct group_tile tile) {
     block_sync();
 }
 
+/* grouped: each tile of rows times its expert's weights, or in GROUPED_MIX the gates that mix the streams.
+ * Grid:   x = block of strips; y = tile of rows.
+ * Reads:  the routing's tiles and lists; in: h16 [row or pair][n_cols]; the weights; the streams, to mix.
+ * Writes: out: h16 [pair or row][n_outputs]; the flags of saturated rows.
+ * Order:  that of quant/gemv.c, whatever the tile that a row falls in. */
 KERNEL(grouped, GROUPED_THREADS, 2, grouped_args) {
     int first_row = block_y() * a->routing.tile_rows;
     struct group_tile tile = {0, first_row, min_int(a->routing.tile_rows, a->routing.n_rows - first_row)};

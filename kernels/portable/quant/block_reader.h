@@ -1,4 +1,4 @@
-/* The bytes of one row's block, in the tiles of blocks.h. */
+/* The bytes of one row's block, in the tiles of args/quant.h. */
 #ifndef IDEM_KERNELS_PORTABLE_QUANT_BLOCK_READER_H
 #define IDEM_KERNELS_PORTABLE_QUANT_BLOCK_READER_H
 
@@ -20,6 +20,11 @@ DEVICE uint32_t u16_at(struct block_reader b, int offset) { return *(const uint1
 DEVICE uint32_t u32_at(struct block_reader b, int offset) { return *(const uint32_t *)byte_at(b, offset); }
 DEVICE float f16_at(struct block_reader b, int offset) {
     return f16_bits_to_float((uint16_t)u16_at(b, offset));
+}
+
+/* The quad's bytes of the piece at `offset`, which is stored quad by quad. */
+DEVICE uint32_t quad_at(struct block_reader b, int offset) {
+    return ((const uint32_t *)(b.tile + offset * TILE + b.row * PIECE))[b.quad];
 }
 
 /* Bits `first` to first + count - 1. */

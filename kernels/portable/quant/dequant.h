@@ -1,4 +1,4 @@
-/* Reading the quantized types (blocks.h), for every kernel. The values are those of
+/* Reading the quantized types (args/quant.h), for every kernel. The values are those of
  * src/formats/quant/types.h.
  *
  * The unit is one quad (wave/wave.h) of each of the two steps in a group of 32 values. Most types keep
@@ -46,9 +46,10 @@ DEVICE const void *global_grid(int type) {
 
 /* Copies n_bytes of a codebook to this offset in shared memory, ready by the next barrier. */
 DEVICE void copy_grid(int type, int n_bytes, int offset, int n_threads) {
+    if (n_bytes == 0) return;
     uint32_t *to = (uint32_t *)((uint8_t *)shared_memory() + offset);
-    for (int i = thread_index(); i < n_bytes / 4; i += n_threads)
-        to[i] = ((const uint32_t *)global_grid(type))[i];
+    const uint32_t *from = (const uint32_t *)global_grid(type);
+    for (int i = thread_index(); i < n_bytes / 4; i += n_threads) to[i] = from[i];
 }
 
 /* The two-bit field that K-quants keep for group j in 64 bytes at `offset`. */
@@ -56,10 +57,15 @@ DEVICE uint32_t two_bits_at(struct block_reader b, int offset, int j, int step) 
     return bits_of_bytes(quad_at(b, offset + j / 4 * 32 + 16 * step), j % 4 * 2, 2);
 }
 
-/* Magnitudes, none of them zero, become codes biased by 128. The signs are half h of a word. */
+/* Magnitudes from 1 to 63 become codes biased by 64. The signs are half h of a word. */
 DEVICE uint32_t apply_signs(struct block_reader b, uint32_t magnitudes, uint32_t signs, int h) {
     uint32_t negative = quad_bits(b, signs, h);
-    return (magnitudes ^ negative ^ 0x80808080) + (negative & 0x01010101);
+    return (magnitudes ^ (negative & 0x7F7F7F7F) ^ 0x40404040) + (negative & 0x01010101);
+}
+
+/* The same for odd magnitudes, whose negation carries nothing. */
+DEVICE uint32_t apply_signs_odd(struct block_reader b, uint32_t magnitudes, uint32_t signs, int h) {
+    return magnitudes ^ (quad_bits(b, signs, h) & 0x7E7E7E7E) ^ 0x40404040;
 }
 
 /* Completes a group's four runs of 7 signs, a byte each, so that each has an even count of ones. */
@@ -182,7 +188,7 @@ DEVICE void decode_step(int type, struct block_reader b, int j, int h, struct qu
         break;
     case TYPE_IQ3_S:
         codes = narrow_grid_quad(b, 2 + 8 * j, u32_at(b, 66 + j / 4 * 4) >> j % 4 * 8, h);
-        codes = apply_signs(b, codes, u32_at(b, 74 + 4 * j), h);
+        codes = apply_signs_odd(b, codes, u32_at(b, 74 + 4 * j), h);
         scale = nibble_scale(f16_at(b, 0), u32_at(b, 106), j);
         break;
     case TYPE_IQ3_XXS:
@@ -272,6 +278,51 @@ DEVICE struct pair_place place_pair(int quad, int step, int pair) {
     return place;
 }
 
+/* A weight's 16-bit value is its f32 value rounded, but for narrow codes on a card with packed bf16
+ * arithmetic. There it is fma(code - centre, scale, value of the centre) in bf16, which takes half the
+ * instructions. Centring keeps the last term small, so that rounding it costs little. */
+DEVICE bool is_packed(int type) { return HAS_PACKED_MATH && has_narrow_codes(type); }
+
+/* A group's scales and offsets, ready for use. The first factor_words hold the scale of each step that has
+ * its own, each followed by any offset: in f32, or two to a word if is_packed. */
+struct factors {
+    uint32_t w[4];
+};
+
+DEVICE struct factors factors_of(int type, struct quads q) {
+    struct block_type t = block_type(type);
+    struct factors f = {{0}};
+    UNROLL for (int h = 0; h < 2; h++) {
+        if (is_packed(type) && t.has_offsets) {
+            f.w[h] = pack_pair(q.scale[h], fmaf((float)t.centre, q.scale[h], q.offset[h]));
+        } else if (is_packed(type)) {
+            f.w[0] = pack_pair(q.scale[0], q.scale[1]);
+        } else {
+            f.w[h * (1 + t.has_offsets)] = float_to_bits(q.scale[h]);
+            if (t.has_offsets) f.w[2 * h + 1] = float_to_bits(q.offset[h]);
+        }
+    }
+    return f;
+}
+
+/* One pair of a step's quad. */
+DEVICE uint32_t dequantize_pair(int type, struct quads q, struct factors f, int step, int pair) {
+    struct block_type t = block_type(type);
+    int own = t.scale_values == TILE ? step : 0; /* the step whose factors it takes */
+#if HAS_PACKED_MATH
+    if (is_packed(type)) {
+        /* From 128 on bf16 counts in ones, so a byte of 0x43 above a code makes 128 + code. */
+        uint32_t shifted = select_bytes(q.codes[step], 0x43434343, pair ? 0x4342 : 0x4140);
+        uint32_t centred = fma_pairs(shifted, 0x3F803F80, (0xC300U + (uint32_t)t.centre) * 0x10001);
+        if (t.has_offsets) return fma_pairs(centred, both_low(f.w[own]), both_high(f.w[own]));
+        return fma_pairs(centred, own ? both_high(f.w[0]) : both_low(f.w[0]), 0x80008000);
+    }
+#endif
+    q.scale[step] = bits_to_float(f.w[own * (1 + t.has_offsets)]);
+    q.offset[step] = bits_to_float(f.w[2 * own + 1]);
+    return pack_pair_saturated(quad_value(type, q, step, 2 * pair), quad_value(type, q, step, 2 * pair + 1));
+}
+
 /* The 16-bit values of the same quads, also for BLOCK_H16: pairs[step][first or second pair]. */
 DEVICE void decode_pairs(int type, const uint8_t *strip, const void *grid, int row, int group, int quad,
                          uint32_t pairs[2][2]) {
@@ -284,10 +335,8 @@ DEVICE void decode_pairs(int type, const uint8_t *strip, const void *grid, int r
         return;
     }
     struct quads q = decode_group(type, strip, grid, row, group, quad);
-    UNROLL for (int i = 0; i < 4; i++) {
-        pairs[i / 2][i % 2] = pack_pair_saturated(quad_value(type, q, i / 2, i % 2 * 2),
-                                                  quad_value(type, q, i / 2, i % 2 * 2 + 1));
-    }
+    struct factors f = factors_of(type, q);
+    UNROLL for (int i = 0; i < 4; i++) { pairs[i / 2][i % 2] = dequantize_pair(type, q, f, i / 2, i % 2); }
 }
 
 /* A group of the strip's 16 rows as the A operands of two steps, but for lean_to_a. */

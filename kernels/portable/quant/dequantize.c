@@ -13,9 +13,10 @@ DEVICE void dequantize_group(int type, const uint8_t *strip, int row, int group,
     }
 }
 
-/* Block (K tile, strip). Values are read down the strip's rows and written along them, by way of shared
- * memory.
- */
+/* dequantize: a packed matrix becomes a dense one, with the values that gemv.c multiplies.
+ * Grid:   x = K tile; y = strip. Values are read down the strip's rows, and written along them by way of
+ *         shared memory.
+ * Writes: dense: h16 [row][n_cols], with strip_step rows from one strip to the next. */
 KERNEL(dequantize, DEQUANTIZE_THREADS, 8, dequantize_args) {
     struct h16_k_tile *k_tile = (struct h16_k_tile *)shared_memory();
     const uint8_t *strip = a->strips + block_y() * a->strip_bytes;
@@ -37,7 +38,9 @@ KERNEL(dequantize, DEQUANTIZE_THREADS, 8, dequantize_args) {
     }
 }
 
-/* A block for each token. */
+/* embed_blocks: x = the token's row of a packed table.
+ * Grid:   x = row.
+ * Writes: x: f32 [row][width]. */
 KERNEL(embed_blocks, ROW_THREADS, 1, embed_blocks_args) {
     int token = a->tokens[block_x()];
     for (int group = thread_index(); group < a->width / BLOCK_GROUP; group += ROW_THREADS) {

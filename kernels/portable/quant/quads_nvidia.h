@@ -1,14 +1,8 @@
-/* Picking a quad's codes out of a block (see decode.h), where a quad is two pairs that lie 8 apart. */
+/* Picking a quad's codes out of a block (see dequant.h), where a quad is two pairs that lie 8 apart. */
 #ifndef IDEM_KERNELS_PORTABLE_QUANT_QUADS_NVIDIA_H
 #define IDEM_KERNELS_PORTABLE_QUANT_QUADS_NVIDIA_H
 
 #include "portable/quant/block_reader.h"
-
-/* The quad's bytes of the whole piece at `offset`. */
-DEVICE uint32_t quad_at(struct block_reader b, int offset) {
-    const uint32_t *words = (const uint32_t *)(b.tile + offset * TILE + b.row * PIECE) + b.quad / 2;
-    return select_bytes(words[0], words[2], b.quad % 2 ? 0x7632 : 0x5410);
-}
 
 /* The quad's bits of half h of a word, each as a byte of all ones or all zeros. */
 DEVICE uint32_t quad_bits(struct block_reader b, uint32_t word, int h) {

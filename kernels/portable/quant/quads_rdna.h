@@ -4,10 +4,6 @@
 
 #include "portable/quant/block_reader.h"
 
-DEVICE uint32_t quad_at(struct block_reader b, int offset) {
-    return ((const uint32_t *)(b.tile + offset * TILE + b.row * PIECE))[b.quad];
-}
-
 DEVICE uint32_t quad_bits(struct block_reader b, uint32_t word, int h) {
     return permute_bytes(0xFF00, 0, bits_of(word, 16 * h + 4 * b.quad, 4) * 0x204081 & 0x01010101);
 }

@@ -1,5 +1,5 @@
-/* What the two products that read blocks directly share: which strip a wave takes, the pipeline of its bytes,
- * and its stores. The weights are the A operand, so a tile of sums is [output][input row].
+/* The parts of the product in int8 math: which strip a wave takes, the pipeline of its bytes, and its stores.
+ * The weights are the A operand, so a tile of sums is [output][input row].
  *
  * Block (strips, tiles of rows). A stage holds one K tile: the block's tiles of input, then a slot for each
  * wave's weights. Codebooks follow the stages. */
@@ -134,7 +134,7 @@ DEVICE void store_strip(const struct strip_args *a, struct strip s, struct acc s
     UNROLL for (int e = 0; e < ACC_SIZE; e++) {
         int row = first_row + acc_col(e);
         if (!s.exists || row >= out->n_rows || acc_row(e) >= s.n_outputs) continue;
-        store_output(out, row, s.first_output, acc_row(e), sums.v[e]);
+        store_output(out, row, row, s.first_output + acc_row(e), sums.v[e]);
     }
 }
 

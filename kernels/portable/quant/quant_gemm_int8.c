@@ -11,7 +11,10 @@
 
 #if WAVE_F16 == (WAVE_RDNA == 2) /* around int8 products, activations are bf16 if the card has it */
 
-/* Block (K tile, tile of rows); a thread takes one step of one row. */
+/* quantize_rows: the input of int8 math.
+ * Grid:   x = K tile; y = tile of rows. A thread takes 16 values of one row.
+ * Writes: struct int8_k_tile [K tile][tile of rows]: each group's codes, its scale, and its scaled sums.
+ * Order:  the sums are of integers, and exact. */
 KERNEL(quantize_rows, K_TILE, 1, quantize_args) {
     int row = thread_index() / (K_TILE / TILE), step = thread_index() % (K_TILE / TILE);
     int col = block_x() * K_TILE + step * TILE, n_tiles = (a->n_rows + TILE - 1) / TILE;
@@ -45,6 +48,12 @@ KERNEL(quantize_rows, K_TILE, 1, quantize_args) {
     k_tile->sums[step / 2][1][column_place(row)] = scale * sum;
 }
 
+/* quant_gemm_int8: out = weights in, on integer matrix steps. There is a form for each vendor.
+ * Grid:   x = block of strips, a wave for each; y = n_tiles tiles of rows.
+ * Reads:  what quantize_rows wrote; the packed weights.
+ * Writes: out: h16 or f32 [row][stride], after SwiGLU if asked; the flags of saturated rows.
+ * Order:  groups of 32 ascending. Each adds its exact integer sums, scaled, and then its offsets' terms, by
+ *         fmaf (multiply_tile). */
 #if WAVE_RDNA
 
 KERNEL(quant_gemm_int8, STRIP_MAX_THREADS, 1, strip_args) {

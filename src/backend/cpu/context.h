@@ -91,13 +91,15 @@ idem_status cpu_experts_open(struct backend *backend, const struct experts_spec 
 void cpu_experts_close(struct backend *backend, struct experts *experts);
 struct scratch_size cpu_moe_scratch(const struct backend *backend, const struct workload *workload);
 void cpu_moe(struct backend *backend, const struct experts *experts, const float *routes, const void *in,
-             int n_rows, void *out);
+             int n_rows, void *out, const struct product_call *shared);
 
 /* hc.c */
 struct scratch_size cpu_hc_scratch(const struct backend *backend, const struct workload *workload);
 void cpu_hc_spread(struct backend *backend, const float *x, int n_rows, float *streams);
 void cpu_hc_add_norm(struct backend *backend, float *streams, const void *delta, const float *low,
                      const float *weight, float epsilon, int n_rows, void *normed);
+void cpu_hc_down(struct backend *backend, const struct matrix *down, const void *normed, int n_rows,
+                 float *low);
 void cpu_hc_mix(struct backend *backend, const struct matrix *up, const float *low, const void *normed,
                 int n_rows, void *out);
 

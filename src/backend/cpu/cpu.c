@@ -102,6 +102,10 @@ idem_status cpu_alloc(struct backend *backend, size_t n_bytes, void **device, id
                 (double)n_bytes / (1 << 20));
 }
 
+static void multiply_pair(struct backend *backend, const struct product_call calls[2], int n_rows) {
+    for (int i = 0; i < 2; i++) backend_multiply(backend, &calls[i], n_rows);
+}
+
 static const struct backend_ops OPS = {
     .close = close_cpu,
     .available_bytes = cpu_available_bytes,
@@ -132,6 +136,7 @@ static const struct backend_ops OPS = {
     .embed = cpu_embed,
     .add_norm = cpu_add_norm,
     .matmul = cpu_matmul,
+    .matmul_pair = multiply_pair,
     .gdn = cpu_gdn,
     .attention = cpu_attention,
     .index = cpu_index,
@@ -139,6 +144,7 @@ static const struct backend_ops OPS = {
     .moe = cpu_moe,
     .hc_spread = cpu_hc_spread,
     .hc_add_norm = cpu_hc_add_norm,
+    .hc_down = cpu_hc_down,
     .hc_mix = cpu_hc_mix,
     .ple = cpu_ple,
     .gather_rows = cpu_gather_rows,
@@ -175,10 +181,9 @@ void cpu_use_kernel_set(struct backend *backend, int index) {
     snprintf(backend->kernels, sizeof backend->kernels, "%s", cpu_kernel_set_name(index));
 }
 
-idem_status cpu_open(const idem_engine_options *options, enum tensor_type weight_type, struct backend **out,
-                     idem_error *err) {
+idem_status cpu_open(const struct backend_options *options, struct backend **out, idem_error *err) {
     *out = NULL;
-    idem_math automatic = type_is_float(weight_type) ? IDEM_MATH_F32 : IDEM_MATH_INT8;
+    idem_math automatic = type_is_float(options->weight_type) ? IDEM_MATH_F32 : IDEM_MATH_INT8;
     struct cpu *cpu = calloc(1, sizeof *cpu);
     if (!cpu) return FAIL_NO_MEMORY(err, "the CPU back end");
     struct backend *backend = &cpu->base;

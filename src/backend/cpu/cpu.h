@@ -5,8 +5,7 @@
 #include "backend/backend.h"
 
 /* IDEM_KERNELS_PORTABLE takes the plain C kernels. Every kernel set gives the same bits. */
-idem_status cpu_open(const idem_engine_options *options, enum tensor_type weight_type, struct backend **out,
-                     idem_error *err);
+idem_status cpu_open(const struct backend_options *options, struct backend **out, idem_error *err);
 void cpu_describe(idem_device *device);
 
 /* For checks: the kernel sets that this processor can run. Set 0 is plain C and the last is the default. An

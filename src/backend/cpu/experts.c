@@ -168,7 +168,8 @@ static void combine_row(void *context, int row, int thread) {
 }
 
 void cpu_moe(struct backend *backend, const struct experts *experts, const float *routes, const void *in,
-             int n_rows, void *out) {
+             int n_rows, void *out, const struct product_call *shared) {
+    if (shared) backend_multiply(backend, shared, n_rows);
     struct cpu *cpu = cpu_of(backend);
     struct arrays arrays =
         carve_arrays(backend, &experts->shape, n_rows, &(struct carver){.base = cpu->scratch});

@@ -106,6 +106,11 @@ static void mix_row(void *context, int row, int thread) {
     note_saturation(job->cpu, row, out, width);
 }
 
+void cpu_hc_down(struct backend *backend, const struct matrix *down, const void *normed, int n_rows,
+                 float *low) {
+    cpu_matmul(backend, down, normed, n_rows, low, true);
+}
+
 void cpu_hc_mix(struct backend *backend, const struct matrix *up, const float *low, const void *normed,
                 int n_rows, void *out) {
     struct cpu *cpu = cpu_of(backend);

@@ -13,10 +13,6 @@ static const size_t DRIVER_RESERVE_BYTES = (size_t)384 << 20;
  * is a stack of 1 KiB for each thread that can be resident. */
 static const size_t CONTEXT_BYTES = (size_t)192 << 20, CONTEXT_BYTES_A_PROCESSOR = (size_t)3 << 20;
 
-static const char AMD_NOTICE[] =
-    "the AMD kernels have been verified in emulation only and have not run on a card; "
-    "`idem check` tests them on yours";
-
 static void gpu_close(struct backend *backend) {
     struct gpu *gpu = gpu_of(backend);
     gpu_release_workload(gpu);
@@ -107,6 +103,7 @@ static const struct backend_ops GPU_OPS = {
     .embed = gpu_embed,
     .add_norm = gpu_add_norm,
     .matmul = gpu_matmul,
+    .matmul_pair = gpu_matmul_pair,
     .gdn = gpu_gdn,
     .attention = gpu_attention,
     .index = gpu_index,
@@ -114,6 +111,7 @@ static const struct backend_ops GPU_OPS = {
     .moe = gpu_moe,
     .hc_spread = gpu_hc_spread,
     .hc_add_norm = gpu_hc_add_norm,
+    .hc_down = gpu_hc_down,
     .hc_mix = gpu_hc_mix,
     .ple = gpu_ple,
     .gather_rows = gpu_gather_rows,
@@ -122,48 +120,52 @@ static const struct backend_ops GPU_OPS = {
     .mark = gpu_mark,
 };
 
-/* bf16 weights are exact in bf16 math. All others lose three bits less in f16. RDNA2 has no bf16, and
- * its dot instructions do twice the work in int8. */
-static idem_math resolve_math(const struct card *card, idem_math math, enum tensor_type weight_type) {
+/* Only bf16 has the range for every model's activations. */
+static idem_math resolve_math(const struct kernel_set *set, idem_math math, enum tensor_type weight_type) {
     if (math != IDEM_MATH_AUTO) return math;
-    if (card->rdna == 2) return type_is_float(weight_type) ? IDEM_MATH_F16 : IDEM_MATH_INT8;
-    return weight_type == TYPE_BF16 ? IDEM_MATH_BF16 : IDEM_MATH_F16;
+    if (set->prefers_int8 && !type_is_float(weight_type)) return IDEM_MATH_INT8;
+    return set->has_bf16 ? IDEM_MATH_BF16 : IDEM_MATH_F16;
 }
 
-static void describe(struct gpu *gpu, const idem_engine_options *options, enum tensor_type weight_type) {
+static void describe(struct gpu *gpu, const struct backend_options *options) {
     struct backend *b = &gpu->base;
     struct card *card = &gpu->card;
+    const struct kernel_set *set = &gpu->set;
     b->ops = &GPU_OPS;
     b->is_gpu = true;
     b->is_emulated = card->driver.is_emulator;
-    b->math = resolve_math(card, options->math, weight_type);
-    b->activation_type = b->math == IDEM_MATH_F16 || card->rdna == 2 ? TYPE_F16 : TYPE_BF16;
+    b->math = resolve_math(set, options->math, options->weight_type);
+    b->activation_type = b->math == IDEM_MATH_F16 || !set->has_bf16 ? TYPE_F16 : TYPE_BF16;
+    b->refuses_clamping = backend_saturates(b) && options->math != IDEM_MATH_F16;
+    b->has_packed_math = set->has_packed_bf16 && b->activation_type == TYPE_BF16;
     b->default_chunk = 4096;
     b->default_logit_rows = 256;
-    gpu->hopper = card->major == 9 && card->minor == 0 && options->kernels == IDEM_KERNELS_AUTO;
-    card->uses_pdl = gpu->hopper;
-    /* Short segments let the emulator's small tests cross several. */
-    gpu->segment_keys = b->is_emulated ? 128 : gpu->hopper ? 2048 : 1024;
-    gpu->budget = options->gpu_memory;
+    card->uses_pdl = set->uses_pdl;
+    const char *tune = getenv("TUNE");
+    for (int i = 0; tune && *tune && i < 16; i++)
+        gpu->tune[i] = (int)strtol(tune + (i > 0), (char **)&tune, 10);
+    if (gpu->tune[1]) gpu->set.segment_keys = gpu->tune[1];
+    gpu->budget = options->memory_bytes;
     b->driver_bytes = DRIVER_RESERVE_BYTES;
     if (gpu->budget)
         b->driver_bytes += CONTEXT_BYTES + (size_t)card->n_processors * CONTEXT_BYTES_A_PROCESSOR;
     snprintf(b->device, sizeof b->device, "%s (%s)", card->id, card->name);
     snprintf(b->architecture, sizeof b->architecture, "%s", card->architecture);
     driver_describe(&card->driver, b->driver, sizeof b->driver);
-    b->has_inexact_sums = (card->rdna == 2 || card->rdna == 3) && !b->is_emulated;
-    if (card->rdna) b->notice = AMD_NOTICE;
-    snprintf(b->kernels, sizeof b->kernels, "%s", gpu->hopper ? "hopper" : "portable");
+    b->has_inexact_sums = set->has_inexact_sums;
+    b->notice = set->notice;
+    snprintf(b->kernels, sizeof b->kernels, "%s", set->name);
     snprintf(b->kind, sizeof b->kind, "%s-%s-%s",
              b->is_emulated ? "emulated" : VENDOR_NAMES[card->driver.vendor].device, card->architecture,
-             gpu->hopper ? "hopper" : "portable");
+             set->name);
 }
 
-static idem_status start(struct gpu *gpu, struct gpu_id id, const idem_engine_options *options,
-                         enum tensor_type weight_type, idem_error *err) {
+static idem_status start(struct gpu *gpu, struct gpu_id id, const struct backend_options *options,
+                         idem_error *err) {
     TRY(card_open(&gpu->card, id.vendor, id.index, err));
     TRY(card_check_usable(&gpu->card, err));
-    bool has_bf16 = gpu->card.rdna != 2;
+    gpu->set = kernel_set_for(&gpu->card, options->kernels);
+    bool has_bf16 = gpu->set.has_bf16;
     if (options->math == IDEM_MATH_F32)
         return FAIL(err, IDEM_ERR_UNSUPPORTED, "f32 math runs only on the CPU; on %s use f16%s or int8",
                     gpu->card.id, has_bf16 ? ", bf16" : "");
@@ -171,18 +173,18 @@ static idem_status start(struct gpu *gpu, struct gpu_id id, const idem_engine_op
         return FAIL(err, IDEM_ERR_UNSUPPORTED,
                     "%s is %s, which has no bf16 instructions; use f16 or int8 math", gpu->card.id,
                     gpu->card.architecture);
-    describe(gpu, options, weight_type);
+    describe(gpu, options);
     TRY(pool_open(options->n_threads, &gpu->base.pool, err));
     TRY(card_start(&gpu->card, gpu->base.activation_type, err));
     gpu->base.shares_host_memory = gpu->card.shares_host_memory;
     return IDEM_OK;
 }
 
-idem_status gpu_open(struct gpu_id id, const idem_engine_options *options, enum tensor_type weight_type,
-                     struct backend **out, idem_error *err) {
+idem_status gpu_open(struct gpu_id id, const struct backend_options *options, struct backend **out,
+                     idem_error *err) {
     struct gpu *gpu = calloc(1, sizeof *gpu);
     if (!gpu) return FAIL_NO_MEMORY(err, "the GPU back end");
-    idem_status status = start(gpu, id, options, weight_type, err);
+    idem_status status = start(gpu, id, options, err);
     if (status != IDEM_OK) {
         gpu_close(&gpu->base);
         return status;

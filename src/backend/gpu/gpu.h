@@ -11,8 +11,8 @@ struct gpu_id {
 };
 
 /* Fails with IDEM_ERR_DEVICE if there is no driver, no such card, or no kernels for it in this build. */
-idem_status gpu_open(struct gpu_id id, const idem_engine_options *options, enum tensor_type weight_type,
-                     struct backend **out, idem_error *err);
+idem_status gpu_open(struct gpu_id id, const struct backend_options *options, struct backend **out,
+                     idem_error *err);
 /* The first card that this build can run on, NVIDIA's before AMD's, or an index of -1. Free memory plays no
  * part: `auto` never follows load. */
 struct gpu_id gpu_first_usable(void);

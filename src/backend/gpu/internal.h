@@ -7,7 +7,7 @@
 #include "args/kv_gather.h"
 #include "args/rowwise.h"
 #include "backend/backend.h"
-#include "backend/gpu/device/card.h"
+#include "backend/gpu/kernel_set.h"
 
 /* Sizes that follow from a workload. */
 struct capacity {
@@ -31,13 +31,21 @@ struct kv_gather {
     const int32_t *pages, *rows;
 };
 
+/* On the host, each with its copy on the card. */
+struct gdn_lists {
+    const struct span_info *steps, *long_spans; /* those that is_gdn_step, and the others */
+    const struct chunk_info *chunks;            /* of long_spans */
+    int n_steps, n_long_spans, n_chunks;
+};
+
 /* The current batch as work lists: built on the host in one block, and copied whole to the card. */
 struct pass {
     uint8_t *host_lists, *device_lists;
     struct batch_info batch;
     const struct span_info *host_spans;
-    const struct chunk_info *host_chunks;
+    const struct chunk_info *host_chunks; /* of sparse attention */
     int n_spans, n_chunks;
+    struct gdn_lists gdn;
     const struct attention_item *items; /* on the card; the fold items follow the others */
     int n_items, n_fold_items, max_fold_queries;
     struct kv_gather gather;
@@ -80,9 +88,9 @@ struct marks {
 struct gpu {
     struct backend base;
     struct card card;
-    bool hopper;      /* the kernel set */
-    int segment_keys; /* of attention */
-    size_t budget;    /* bytes; 0 for all that is free */
+    struct kernel_set set;
+    int tune[16];
+    size_t budget; /* bytes; 0 for all that is free */
     struct gdn_shape gdn;
     struct attention_shape attention;
     struct index_shape index;
@@ -128,6 +136,8 @@ void gpu_release_fences(struct gpu *gpu);
 size_t gpu_scratch_bytes(const struct backend *backend, const struct workload *workload);
 idem_status gpu_prepare(struct backend *backend, const struct workload *workload, idem_error *err);
 void gpu_release_workload(struct gpu *gpu);
+/* Writes the chunks that a span reaches into, and returns how many. */
+int gpu_list_chunks(struct span_info span, struct chunk_info *chunks);
 void gpu_begin_pass(struct backend *backend, const struct batch *batch);
 
 /* ops/rowwise.c */
@@ -143,6 +153,8 @@ void gpu_sample(struct backend *backend, const struct sample_batch *batch, bool 
 /* ops/gdn.c */
 size_t gpu_gdn_state_bytes(const struct backend *backend, const struct gdn_shape *shape);
 void gpu_plan_gdn(const struct workload *workload, struct capacity *capacity);
+/* Follows the listing of the spans. Returns where its lists end. */
+void *gpu_list_gdn(struct gpu *gpu, void *lists);
 void gpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void *in, void *out);
 
 /* ops/kv_gather.c */
@@ -168,9 +180,6 @@ void gpu_move_mapped(struct backend *backend, void *to, void *from, size_t n_byt
 /* ops/attention.c */
 /* Returns the bytes of scratch that it needs. */
 size_t gpu_plan_attention(const struct gpu *gpu, const struct workload *workload, struct capacity *capacity);
-static inline bool gpu_attends_on_hopper(const struct gpu *gpu) {
-    return gpu->hopper && gpu->attention.head_size == 256;
-}
 /* Lists the pass's items, and after them those that attention_fold finishes. Sets the pass's counts. */
 void gpu_list_attention(struct gpu *gpu, const struct batch *batch, struct attention_item *items);
 void gpu_attention(struct backend *backend, const struct attention_layer *layer, const void *in, void *out);
@@ -190,6 +199,8 @@ size_t gpu_plan_hc(const struct workload *workload);
 void gpu_hc_spread(struct backend *backend, const float *x, int n_rows, float *streams);
 void gpu_hc_add_norm(struct backend *backend, float *streams, const void *delta, const float *low,
                      const float *weight, float epsilon, int n_rows, void *normed);
+void gpu_hc_down(struct backend *backend, const struct matrix *down, const void *normed, int n_rows,
+                 float *low);
 void gpu_hc_mix(struct backend *backend, const struct matrix *up, const float *low, const void *normed,
                 int n_rows, void *out);
 void gpu_ple(struct backend *backend, const struct ple_layer *layer, void *in, float *streams);

@@ -4,7 +4,12 @@
 
 #include "backend/gpu/weights/offload.h"
 
-enum { COUNT_BYTES = MAX_EXPERTS * sizeof(int32_t) };
+enum {
+    COUNT_BYTES = MAX_EXPERTS * sizeof(int32_t),
+    /* With more rows than this, the kernels take longer than the host does to launch them. */
+    MAX_REPLAYED_ROWS = 64,
+    PDL_GRAPHS_VERSION = 12030 /* the first CUDA driver that can capture programmatic launches */
+};
 
 static struct capacity plan(const struct gpu *gpu, const struct workload *workload) {
     struct capacity c = {
@@ -21,9 +26,10 @@ static struct capacity plan(const struct gpu *gpu, const struct workload *worklo
     c.scratch_bytes = MAX(c.scratch_bytes, MAX(sparse_bytes, gpu_plan_hc(workload)));
     c.scratch_bytes = MAX(c.scratch_bytes, gpu_plan_moe(workload));
     size_t n_pages = (size_t)c.n_spans * (size_t)CEIL_DIV(workload->max_context, PAGE_TOKENS);
-    c.list_bytes =
-        (2 * (size_t)c.n_rows + n_pages) * sizeof(int32_t) + (size_t)c.n_spans * sizeof(struct span_info) +
-        (size_t)c.n_chunks * sizeof(struct chunk_info) + (size_t)c.n_items * sizeof(struct attention_item);
+    c.list_bytes = (2 * (size_t)c.n_rows + n_pages) * sizeof(int32_t) +
+                   2 * (size_t)c.n_spans * sizeof(struct span_info) +
+                   2 * (size_t)c.n_chunks * sizeof(struct chunk_info) +
+                   (size_t)c.n_items * sizeof(struct attention_item);
     c.list_bytes += gather_list_bytes;
     return c;
 }
@@ -72,6 +78,22 @@ idem_status gpu_prepare(struct backend *backend, const struct workload *workload
     return IDEM_OK;
 }
 
+int gpu_list_chunks(struct span_info span, struct chunk_info *chunks) {
+    int first = span.position / GDN_CHUNK,
+        n_chunks = CEIL_DIV(span.position + span.n_rows, GDN_CHUNK) - first;
+    for (int i = 0; i < n_chunks; i++) chunks[i] = (struct chunk_info){span, (first + i) * GDN_CHUNK};
+    return n_chunks;
+}
+
+static bool is_replayed(const struct gpu *gpu, const struct batch *batch) {
+    int version = 0;
+    if (gpu->set.uses_pdl && (gpu->card.driver.version(&version) != 0 || version < PDL_GRAPHS_VERSION))
+        return false;
+    return batch->n_rows <= MIN(MAX_REPLAYED_ROWS, batch->n_spans * GDN_STEP_ROWS) && !gpu->tune[3];
+}
+
+/* The page tables, which grow with the context, follow the other lists. So the addresses in the kernels'
+ * arguments stay the same from one decode step to the next, and the step can be replayed. */
 void gpu_begin_pass(struct backend *backend, const struct batch *batch) {
     struct gpu *gpu = gpu_of(backend);
     struct pass *pass = &gpu->pass;
@@ -83,24 +105,21 @@ void gpu_begin_pass(struct backend *backend, const struct batch *batch) {
     int n_chunks = 0, n_pages = 0;
     for (int i = 0; i < batch->n_spans; i++) {
         const struct span *span = &batch->spans[i];
-        int end = span->position + span->n_rows;
-        spans[i] =
-            (struct span_info){span->first_row, span->n_rows, span->position, span->slot, n_pages, n_chunks};
+        spans[i] = (struct span_info){span->first_row, span->n_rows, span->position, span->slot, n_pages, 0};
         for (int row = 0; row < span->n_rows; row++) row_spans[span->first_row + row] = i;
-        for (int position = span->position / GDN_CHUNK * GDN_CHUNK; position < end; position += GDN_CHUNK)
-            chunks[n_chunks++] = (struct chunk_info){spans[i], position};
-        if (gpu->attention.n_heads) n_pages += CEIL_DIV(end, PAGE_TOKENS);
+        if (gpu->attention.n_kept_blocks) n_chunks += gpu_list_chunks(spans[i], chunks + n_chunks);
+        if (gpu->attention.n_heads) n_pages += CEIL_DIV(span->position + span->n_rows, PAGE_TOKENS);
     }
-    int32_t *pages = (int32_t *)(chunks + n_chunks);
+    pass->host_spans = spans;
+    pass->n_spans = batch->n_spans;
+    struct attention_item *items = gpu_list_gdn(gpu, chunks + n_chunks);
+    gpu_list_attention(gpu, batch, items);
+    int32_t *pages = (int32_t *)(items + pass->n_items + pass->n_fold_items);
     for (int i = 0; n_pages && i < batch->n_spans; i++)
         memcpy(pages + spans[i].first_page, batch->spans[i].pages,
                (size_t)CEIL_DIV(spans[i].position + spans[i].n_rows, PAGE_TOKENS) * sizeof *pages);
-    struct attention_item *items = (struct attention_item *)(pages + n_pages);
-    gpu_list_attention(gpu, batch, items);
 
-    pass->host_spans = spans;
     pass->host_chunks = chunks;
-    pass->n_spans = batch->n_spans;
     pass->n_chunks = n_chunks;
     pass->items = pass_on_card(pass, items);
     pass->batch = (struct batch_info){
@@ -112,7 +131,10 @@ void gpu_begin_pass(struct backend *backend, const struct batch *batch) {
         .saturated = gpu->saturated,
         .n_rows = batch->n_rows,
     };
-    const uint8_t *end = gpu_list_gather(gpu, batch, items + pass->n_items + pass->n_fold_items);
+    const uint8_t *end = gpu_list_gather(gpu, batch, pages + n_pages);
     gpu_upload_buffered(gpu, pass->device_lists, pass->host_lists, (size_t)(end - pass->host_lists));
+    gpu->card.recorder.is_on = is_replayed(gpu, batch);
+    gpu->card.recorder.flush_at = 0;
+    if (batch->tokens) replay_hurry(&gpu->card);
     if (gpu->offload) gpu_begin_offload(gpu, batch->n_rows);
 }

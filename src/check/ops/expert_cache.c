@@ -58,8 +58,8 @@ static struct subject open_layers(struct trial *trial, const struct cache_case *
 
 /* Every layer gets the same routes, so all use and keep the same experts. Each adds to the last one's output.
  * Returns the counts of one layer, but the bytes of all. */
-static idem_statistics run_pass(struct trial *trial, const struct subject *s, int n_rows,
-                                row_shaper *router) {
+static struct offload_counts run_pass(struct trial *trial, const struct subject *s, int n_rows,
+                                      row_shaper *router) {
     struct backend *backend = trial->backend;
     const struct backend_ops *ops = backend->ops;
     const struct moe_shape *shape = &s->c->shape;
@@ -70,28 +70,28 @@ static idem_statistics run_pass(struct trial *trial, const struct subject *s, in
     const int32_t *zeros = trial_host(trial, (size_t)n_rows, sizeof *zeros);
     const struct span span = {.n_rows = n_rows, .pages = zeros};
     const struct batch batch = {n_rows, 1, zeros, &span};
-    idem_statistics before = {0}, after = {0};
-    ops->count_offload(backend, &before);
+    struct offload_counts before = ops->count_offload(backend);
     ops->begin_pass(backend, &batch);
     for (int i = 0; i < s->c->n_layers; i++) {
         ops->enter_layer(backend);
-        ops->moe(backend, s->layers[i].offloaded, device_floats(&routes), in.device, n_rows, got.device);
+        ops->moe(backend, s->layers[i].offloaded, device_floats(&routes), in.device, n_rows, got.device,
+                 NULL);
         ops->leave_layer(backend);
     }
     for (int i = 0; i < s->c->n_layers; i++)
-        ops->moe(backend, s->layers[i].kept, device_floats(&routes), in.device, n_rows, want.device);
+        ops->moe(backend, s->layers[i].kept, device_floats(&routes), in.device, n_rows, want.device, NULL);
     rows_fetch(trial, &want);
     expect_same(trial, "streamed against kept on the device", &got, &want, 0);
-    ops->count_offload(backend, &after);
+    struct offload_counts after = ops->count_offload(backend);
     trial_release(trial, mark);
     uint64_t n_layers = (uint64_t)s->c->n_layers;
-    return (idem_statistics){.n_expert_uses = (after.n_expert_uses - before.n_expert_uses) / n_layers,
-                             .n_expert_hits = (after.n_expert_hits - before.n_expert_hits) / n_layers,
-                             .n_streamed_bytes = after.n_streamed_bytes - before.n_streamed_bytes};
+    return (struct offload_counts){.n_expert_uses = (after.n_expert_uses - before.n_expert_uses) / n_layers,
+                                   .n_expert_hits = (after.n_expert_hits - before.n_expert_hits) / n_layers,
+                                   .n_streamed_bytes = after.n_streamed_bytes - before.n_streamed_bytes};
 }
 
 static void expect_brought(struct trial *trial, const struct subject *s, const char *what,
-                           idem_statistics seen, uint64_t n_experts) {
+                           struct offload_counts seen, uint64_t n_experts) {
     if (seen.n_streamed_bytes != n_experts * s->record_bytes)
         trial_fail(trial, "%s brought %" PRIu64 " bytes, not the %" PRIu64 " of %" PRIu64 " experts a layer",
                    what, seen.n_streamed_bytes, n_experts * s->record_bytes, n_experts);
@@ -104,7 +104,7 @@ static void run_case(struct trial *trial, const void *parameters) {
     trial_prepare(trial, (struct workload){.max_rows = many_rows, .max_context = many_rows, .moe = c->shape});
     struct subject s = open_layers(trial, c);
     for (int round = 0; round < (trial->full ? 20 : 1); round++) {
-        idem_statistics seen = run_pass(trial, &s, FEW_ROWS, NULL);
+        struct offload_counts seen = run_pass(trial, &s, FEW_ROWS, NULL);
         expect_brought(trial, &s, "a short pass", seen, seen.n_expert_uses - seen.n_expert_hits);
         expect_brought(trial, &s, "a long pass", run_pass(trial, &s, many_rows, favour_some), n_uncached);
         expect_brought(trial, &s, "a pass to the most used experts",

@@ -1,4 +1,4 @@
-/* Checks of the hyper-connections: spreading, writing back with the norm, and mixing. */
+/* Checks of the hyper-connections: spreading, writing back with the norm, projecting down, and mixing. */
 #include <math.h>
 
 #include "check/harness/bounds.h"
@@ -129,13 +129,32 @@ static void write_back(struct trial *trial, const void *parameters) {
     expect_same(trial, "streams without the norm", &w.streams, &fused.streams, 0);
 }
 
-/* ---- hc_mix ---- */
+/* ---- hc_down ---- */
 
 struct mix_case {
     struct hc_shape shape;
     enum tensor_type type;
     int n_rows;
 };
+
+static const int FEWER[] = {1, 17, 64, 129, 300, 1000}; /* rows */
+
+static void down(struct trial *trial, const void *parameters) {
+    const struct mix_case *c = parameters;
+    struct product product = {.spec = {.n_parts = 2}, .f32_out = true, .hc = c->shape};
+    product.spec.parts[0] = random_tensor(trial, c->type, c->shape.rank, HC_WIDTH * c->shape.width);
+    product.spec.parts[1] = random_tensor(trial, TYPE_F32, HC_WIDTH, HC_WIDTH * c->shape.width);
+    product_run(trial, &product, c->n_rows, NULL);
+    for (size_t i = 0; i < COUNT_OF(FEWER) && FEWER[i] + 2 <= c->n_rows; i++)
+        product_rerun(trial, &product, 2, FEWER[i]);
+}
+
+static void check_down(struct harness *harness, enum tensor_type type, int width, int rank, int n_rows) {
+    struct mix_case c = {{.width = width, .rank = rank, .n_streams = HC_WIDTH}, type, n_rows};
+    trial_run(harness, down, &c, "streams/down/%s/width-%d/rank-%d", type_info(type)->name, width, rank);
+}
+
+/* ---- hc_mix ---- */
 
 struct mixing {
     const struct backend *backend;
@@ -179,7 +198,6 @@ static struct rows run_mix(struct trial *trial, const struct mixing *m, int firs
 }
 
 static void mix(struct trial *trial, const void *parameters) {
-    static const int FEWER[] = {1, 17, 64, 129, 300, 1000};
     const struct mix_case *c = parameters;
     int wide = HC_WIDTH * c->shape.width;
     struct mixing m = {
@@ -213,6 +231,10 @@ void check_hc(struct harness *harness) {
         trial_run(harness, write_back, shape, "streams/write/width-%d", shape->width);
     }
     int many = harness->full ? 1063 : 170;
+    check_down(harness, TYPE_BF16, 32, 8, many);
+    check_down(harness, TYPE_BF16, 352, 24, many);
+    check_down(harness, TYPE_Q8_0, 96, 32, many);
+    if (harness->full) check_down(harness, TYPE_BF16, 2560, 320, 2100);
     check_mix(harness, TYPE_BF16, 32, 8, many);
     check_mix(harness, TYPE_F32, 160, 8, many);
     check_mix(harness, TYPE_Q8_0, 96, 32, many);

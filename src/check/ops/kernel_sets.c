@@ -44,7 +44,8 @@ static void compare_sets(struct harness *harness) {
 /* In every math mode, whichever was asked for: only int8 reaches the integer kernels. */
 idem_status check_kernel_sets(struct harness *harness, idem_engine_options options, idem_error *err) {
     for (options.math = IDEM_MATH_F32; options.math <= IDEM_MATH_INT8; options.math++) {
-        TRY(cpu_open(&options, TYPE_F32, &harness->backend, err));
+        TRY(cpu_open(&(struct backend_options){.math = options.math, .n_threads = options.n_threads},
+                     &harness->backend, err));
         compare_sets(harness);
         backend_close(harness->backend);
         harness->backend = NULL;

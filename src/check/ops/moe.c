@@ -126,7 +126,7 @@ static struct rows run_rows(struct trial *trial, const struct mixture *m, int fi
     struct rows out = rows_open(trial, in.type, n_rows, in.width, GUARD_BYTE);
     rows_copy(trial, &out, &shared);
     trial->backend->ops->moe(trial->backend, m->experts, device_floats(&routes), in.device, n_rows,
-                             out.device);
+                             out.device, NULL);
     return out;
 }
 

@@ -84,7 +84,10 @@ static struct rows multiply(struct trial *trial, const struct product *product, 
     struct backend *backend = trial->backend;
     struct rows out = rows_open(trial, product->f32_out ? TYPE_F32 : backend->activation_type, in->n_rows,
                                 matrix_spec_outputs(&product->spec), GUARD_BYTE);
-    backend->ops->matmul(backend, product->matrix, in->device, in->n_rows, out.device, product->f32_out);
+    if (product->hc.width)
+        backend->ops->hc_down(backend, product->matrix, in->device, in->n_rows, device_floats(&out));
+    else
+        backend->ops->matmul(backend, product->matrix, in->device, in->n_rows, out.device, product->f32_out);
     return out;
 }
 
@@ -95,7 +98,9 @@ static void describe(const struct product *product, int first_row, int n_rows, c
 
 void product_run(struct trial *trial, struct product *product, int n_rows, row_shaper *shaper) {
     int n_cols = product->spec.parts[0].n_cols;
-    trial_prepare(trial, (struct workload){.max_rows = n_rows, .matrices = &product->spec, .n_matrices = 1});
+    trial_prepare(trial,
+                  (struct workload){
+                      .max_rows = n_rows, .matrices = &product->spec, .n_matrices = 1, .hc = product->hc});
     product->backend = trial->backend;
     product->matrix = trial_matrix(trial, &product->spec);
     product->in = rows_input(trial, trial->backend->activation_type, n_rows, n_cols, shaper, NULL);

@@ -14,7 +14,8 @@ enum tensor_type next_type(enum tensor_type type);
 struct product {
     struct matrix_spec spec;
     bool f32_out;
-    bool exact; /* no sum needs rounding, so only the output's own rounding is allowed */
+    struct hc_shape hc; /* if it has a width, the matrix goes through hc_down */
+    bool exact;         /* no sum needs rounding, so only the output's own rounding is allowed */
     /* Set by product_run. */
     struct backend *backend;
     struct matrix *matrix;

@@ -186,14 +186,26 @@ static void deliver_look(struct readout *readout, const struct read *look, const
 
 /* ---- The whole ---- */
 
+/* The failure replaces any end that this pass has given the job, and keeps its rows out of the cache. */
+static void note_saturated(const struct readout *readout, idem_job *job, int position) {
+    job_note_saturated(job, position / PAGE_TOKENS, UINT64_C(1) << position % PAGE_TOKENS);
+    if (!readout->backend->refuses_clamping) return;
+    job->uncacheable = true;
+    if (job->lingers || job->result.finish == IDEM_FINISH_ERROR) return;
+    idem_error cause;
+    error_set(&cause, IDEM_ERR_NOT_FINITE,
+              "an activation at position %d is beyond 65504, the range of f16, and this card has no bf16; "
+              "use the CPU",
+              position);
+    job_fail(job, &cause);
+}
+
 static void count_saturated(const struct readout *readout) {
     const struct pass *pass = readout->pass;
     for (int i = 0; i < pass->batch.n_spans; i++) {
         const struct span *span = &pass->batch.spans[i];
         for (int row = 0, position = span->position; row < span->n_rows; row++, position++)
-            if (readout->saturated[span->first_row + row])
-                job_note_saturated(pass->jobs[i], position / PAGE_TOKENS,
-                                   UINT64_C(1) << position % PAGE_TOKENS);
+            if (readout->saturated[span->first_row + row]) note_saturated(readout, pass->jobs[i], position);
     }
 }
 

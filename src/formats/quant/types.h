@@ -5,7 +5,11 @@
  * integers, and those products and scale * q are all exact in f32 (at most 23 significant bits). So the
  * factors may be taken in any order, the addition is the only rounding, and a fused multiply-add gives the
  * same bits as an unfused one. A weight's 16-bit value is its f32 value rounded to nearest, ties to even; f16
- * saturates. */
+ * saturates.
+ *
+ * A back end with packed bf16 arithmetic makes an exception of the types whose integers span less than 128.
+ * Their value is bf16_fma(q - c, scale, scale * c + offset), with the last two rounded to bf16 first. c is
+ * (max_q + 1) / 2 for a type with offsets, and otherwise 0. */
 #ifndef IDEM_FORMATS_QUANT_TYPES_H
 #define IDEM_FORMATS_QUANT_TYPES_H
 

@@ -38,7 +38,7 @@ def test_info_lists_both_vendors_and_says_what_cannot_be_used(on):
         ("gfx1036", "tiny", "cpu", "/f32/"),
         ("gfx1036,gfx1201", "tiny", "hip:1", "emulated-gfx1201-portable/bf16/kv-bf16"),
         ("gfx1100,sm_86", "tiny", "cuda:0", "emulated-sm86-portable/bf16/kv-bf16"),
-        ("gfx1100", "tiny:q4_k_m", "hip:0", "emulated-gfx1100-portable/f16/kv-f16"),
+        ("gfx1100", "tiny:q4_k_m", "hip:0", "emulated-gfx1100-portable/bf16/kv-bf16"),
         ("gfx1031", "tiny", "hip:0", "emulated-gfx1031-portable/f16/kv-f16"),
         ("gfx1031", "tiny:q4_k_m", "hip:0", "emulated-gfx1031-portable/int8/kv-f16"),
     ],

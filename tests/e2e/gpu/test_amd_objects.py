@@ -28,7 +28,8 @@ FILES = [path.stem for path in (ROOT / "kernels/portable").rglob("*.c")]
 # Kernels that must multiply on the matrix or dot instructions, by the start of their names.
 IN_16_BITS = [
     "gemm_",
-    "quant_gemm_h16",
+    "gemv_",
+    "gdn_step",
     "grouped",
     "gdn_solve",
     "gdn_scan",

@@ -45,6 +45,20 @@ def test_files_against_transformers(gpu, models, tmp_path, family):
         assert_logprobs_match(json.loads(done.stdout), expected, tolerance=0.05)
 
 
+@pytest.mark.parametrize("shape", ["tiny:q4_k_m", "tiny-moe:q8_0"])
+def test_decode_steps_are_replayed_as_graphs_with_the_bits_of_a_prompt(idem, tmp_path, shape):
+    log = tmp_path / "graphs"
+    env = {"LD_LIBRARY_PATH": str(EMULATOR), "IDEM_EMULATE_GRAPHS": str(log)}
+    options = ["--shape", shape, "--device", "cuda"]
+    command = ["run", *options, "--raw", "--json", "--seed", 1, "--max-tokens", 16, "--ignore-eos", "abc"]
+    reply = json.loads(idem(*command, env=env).stdout)
+    assert len(log.read_text().split()) >= 10
+    log.unlink()
+    ids = json.loads(idem("tokenize", "--shape", shape, stdin="abc").stdout) + reply["ids"]
+    scored = json.loads(idem("score", *options, stdin=json.dumps(ids), env=env).stdout)
+    assert scored["logprobs"][-16:] == reply["logprobs"] and not log.exists()
+
+
 def test_auto_takes_the_card_and_the_fingerprint_names_it(gpu):
     def fingerprint(*options):
         return json.loads(gpu("info", "--shape", "tiny", "--json", *options).stdout)["fingerprint"]

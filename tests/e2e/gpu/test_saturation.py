@@ -1,7 +1,8 @@
-"""Activations beyond the range of f16 are counted and told of, the same on a cache hit as on a miss."""
+"""Activations beyond the range of f16: right by default or refused, and counted in `f16` math."""
 
 import json
 
+import numpy as np
 import protocols
 import pytest
 from conftest import BUILD
@@ -9,6 +10,9 @@ from serving import serve
 
 EMULATOR = BUILD / "emulator"
 LOUD = 7  # the only token that saturates
+needs_rdna2 = pytest.mark.skipif(
+    not (EMULATOR / "rdna2.so").exists(), reason="RDNA2 is not emulated in this build"
+)
 
 
 @pytest.fixture(scope="module")
@@ -95,18 +99,61 @@ def test_the_server_tells_of_saturation(loud_model, device):
         assert server.log_path.read_text().count("use --math bf16") == 1
 
 
-@pytest.mark.skipif(not (EMULATOR / "rdna2.so").exists(), reason="RDNA2 is not emulated in this build")
-def test_a_card_without_bf16_clamps_huge_weights_and_says_so(idem, models, tmp_path):
-    def score(weight, card, status=0):
+def emulating(card):
+    return {"LD_LIBRARY_PATH": str(EMULATOR), "IDEM_EMULATE": card}
+
+
+@needs_rdna2
+def test_a_card_without_bf16_refuses_huge_weights_unless_told_to_clamp(idem, models, tmp_path):
+    def score(weight, card, math, status=0):
         contents = models("llama").to_gguf()
         gate = contents.tensors["blk.0.ffn_gate.weight"] = contents.tensors["blk.0.ffn_gate.weight"].copy()
         gate[0, :2] = [weight, -weight]
-        options = ["-m", contents.write(tmp_path / "huge.gguf"), "--device", "hip", "--math", "f16"]
-        env = {"LD_LIBRARY_PATH": str(EMULATOR), "IDEM_EMULATE": card}
-        return idem("score", *options, stdin="[1, 2, 3]", env=env, status=status)
+        options = ["-m", contents.write(tmp_path / "huge.gguf"), "--device", "hip", "--math", math]
+        return idem("score", *options, stdin="[1, 2, 3]", env=emulating(card), status=status)
 
-    clamped, largest = score(1e6, "gfx1030"), score(65504, "gfx1030")
+    assert "beyond 65504" in score(1e6, "gfx1030", "auto", status=1).stderr
+    clamped, largest = score(1e6, "gfx1030", "f16"), score(65504, "gfx1030", "f16")
     logprobs = json.loads(clamped.stdout)["logprobs"]
     assert logprobs == json.loads(largest.stdout)["logprobs"] and len(logprobs) == 3
     assert "2 weights are beyond the range of f16" in clamped.stderr and "weights are" not in largest.stderr
-    assert "use bf16 math" in score(1e6, "gfx1100", status=1).stderr
+    assert "use bf16 math" in score(1e6, "gfx1100", "f16", status=1).stderr
+
+
+@needs_rdna2
+@pytest.mark.parametrize("math", ["auto", "int8"])
+def test_a_card_without_bf16_fails_only_the_requests_that_overflow(idem, loud_model, math):
+    """The second prompt would find the first one's rows in the cache."""
+    prompts = [[1, 2, LOUD, 3], [1, 2, LOUD, 3, 4], [1, 2, 3]]
+    stdin = "\n".join(json.dumps(ids) for ids in prompts)
+    options = ["-m", loud_model, "--device", "hip", "--math", math]
+    done = idem("score", *options, stdin=stdin, env=emulating("gfx1030"), status=1)
+    *loud, quiet = map(json.loads, done.stdout.splitlines())
+    for reply in loud:
+        assert "position 2 is beyond 65504" in json.dumps(reply["error"]) and "logprobs" not in reply
+    assert len(loud) == 2 and len(quiet["logprobs"]) == 3
+
+
+@pytest.mark.parametrize(
+    ("device", "card"),
+    [("cpu", ""), ("cuda", "sm_86"), pytest.param("hip", "gfx1100", marks=needs_rdna2)],
+)
+@pytest.mark.parametrize("kind", ["F32", "Q8_0"])
+def test_defaults_follow_a_model_whose_activations_pass_65504(idem, models, tmp_path, device, card, kind):
+    """Powers of two that cancel leave every significand as it was, and so the results' bits too."""
+    if card and not (EMULATOR / "libcuda.so.1").exists():
+        pytest.skip("the emulator is not built: it needs x86-64")
+
+    def score(factor, *options):
+        contents = models("llama").to_gguf()
+        for name, scale in [("ffn_up", factor), ("ffn_down", 1 / factor)]:
+            contents.tensors[f"blk.0.{name}.weight"] = contents.tensors[f"blk.0.{name}.weight"] * np.float32(
+                scale
+            )
+        path = contents.write(tmp_path / "scaled.gguf", kind)
+        arguments = ["-m", path, "--device", device, *options]
+        return json.loads(idem("score", *arguments, stdin="[1, 2, 3, 4, 5]", env=emulating(card)).stdout)
+
+    assert score(2**17, "--math", "f16")["saturated_tokens"] > 0
+    loud = score(2**17)
+    assert "saturated_tokens" not in loud and loud["logprobs"] == score(1)["logprobs"]

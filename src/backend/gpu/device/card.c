@@ -27,8 +27,13 @@ static int use(struct card *card) {
     return d->vendor == VENDOR_AMD ? d->device_use(card->device) : d->context_use(card->context);
 }
 
-bool card_ready(struct card *card) {
+bool card_current(struct card *card) {
     return card->failure.status == IDEM_OK && card_ok(card, use(card), "entering its context");
+}
+
+bool card_ready(struct card *card) {
+    if (card_current(card)) replay_flush(card);
+    return card->failure.status == IDEM_OK;
 }
 
 static const char ASKING[] = "asking what it is";
@@ -139,6 +144,7 @@ void card_close(struct card *card) {
     use(card);
     if (card->stream) {
         d->stream_sync(card->stream);
+        replay_close(card);
         d->stream_destroy(card->stream);
     }
     for (int i = 0; i < card->n_modules; i++) {
@@ -192,6 +198,7 @@ idem_status card_alloc(struct card *card, size_t n_bytes, void **device, idem_er
 
 void card_settle(struct card *card) {
     use(card);
+    replay_flush(card);
     card->driver.stream_sync(card->stream);
 }
 
@@ -240,7 +247,7 @@ static void *make_object(struct card *card, const struct image *image) {
 static void *find_module(struct card *card, const char *name) {
     for (int i = 0; i < card->n_modules; i++)
         if (strcmp(card->modules[i].name, name) == 0) return card->modules[i].handle;
-    assert(card->n_modules < MAX_KERNELS);
+    assert(card->n_modules < N_KERNELS);
     void **handle = &card->modules[card->n_modules].handle;
     const struct image *image = image_find(card->rdna, name); /* the emulator needs none */
     const void *code = image ? image->start : NULL;
@@ -258,41 +265,36 @@ static void *find_module(struct card *card, const char *name) {
     return *handle;
 }
 
-static void *find_kernel(struct card *card, const char *name) {
-    for (int i = 0; i < card->n_kernels; i++)
-        if (card->kernels[i].name == name) return card->kernels[i].handle;
-    assert(card->n_kernels < MAX_KERNELS);
-    const char *type = card->activation_type == TYPE_F16 ? "f16" : "bf16";
-    int file_length = (int)strcspn(name, ":");
+static void *find_kernel(struct card *card, enum kernel kernel) {
+    if (card->functions[kernel]) return card->functions[kernel];
+    const char *type = card->activation_type == TYPE_F16 ? "f16" : "bf16", *name = KERNEL_INFO[kernel].name;
     char file[MAX_NAME] = "", symbol[MAX_NAME];
-    snprintf(file, sizeof file, "%.*s_%s", file_length, name, type);
-    snprintf(symbol, sizeof symbol, "%s_%s", name + file_length + 1, type);
-    void *module = find_module(card, file), **handle = &card->kernels[card->n_kernels].handle;
-    if (!module || !card_ok(card, card->driver.module_function(handle, module, symbol), name)) return NULL;
+    snprintf(file, sizeof file, "%s_%s", KERNEL_INFO[kernel].file, type);
+    snprintf(symbol, sizeof symbol, "%s_%s", name, type);
+    void *module = find_module(card, file), *function = NULL;
+    if (!module || !card_ok(card, card->driver.module_function(&function, module, symbol), name)) return NULL;
     if (card->driver.vendor == VENDOR_NVIDIA &&
-        !card_ok(card, card->driver.function_set(*handle, FUNCTION_SHARED_BYTES, card->shared_bytes), name))
+        !card_ok(card, card->driver.function_set(function, FUNCTION_SHARED_BYTES, card->shared_bytes), name))
         return NULL;
-    card->kernels[card->n_kernels++].name = name;
-    return *handle;
+    card->functions[kernel] = function;
+    return function;
 }
 
-static int launch_nvidia(struct card *card, struct launch launch, void *function, void **arguments) {
+static int launch_nvidia(struct card *card, const struct dispatch *dispatch, void **arguments) {
     struct launch_attribute attributes[2];
     struct launch_config config = {
-        .grid = {(uint32_t)launch.grid_x, (uint32_t)MAX(launch.grid_y, 1), 1},
-        .block = {(uint32_t)launch.threads, 1, 1},
-        .shared_bytes = (uint32_t)launch.shared_bytes,
+        .grid = {(uint32_t)dispatch->grid_x, (uint32_t)dispatch->grid_y, 1},
+        .block = {(uint32_t)dispatch->threads, 1, 1},
+        .shared_bytes = (uint32_t)dispatch->shared_bytes,
         .stream = card->stream,
         .attributes = attributes,
     };
-    /* A kernel that starts early may read weights at once, so none may overtake a wait for their copy. */
-    if (card->uses_pdl && !card->has_waited)
+    if (dispatch->uses_pdl)
         attributes[config.n_attributes++] = (struct launch_attribute){.id = LAUNCH_PDL, .value = {1}};
-    if (launch.cluster_size)
+    if (dispatch->cluster_size)
         attributes[config.n_attributes++] = (struct launch_attribute){
-            .id = LAUNCH_CLUSTER_SIZE, .value = {(uint32_t)launch.cluster_size, 1, 1}};
-    card->has_waited = false;
-    return card->driver.launch(&config, function, arguments, NULL);
+            .id = LAUNCH_CLUSTER_SIZE, .value = {(uint32_t)dispatch->cluster_size, 1, 1}};
+    return card->driver.launch(&config, dispatch->function, arguments, NULL);
 }
 
 int card_count_clusters(struct card *card, struct launch launch) {
@@ -303,23 +305,46 @@ int card_count_clusters(struct card *card, struct launch launch) {
                                    .shared_bytes = (uint32_t)launch.shared_bytes,
                                    .attributes = &cluster,
                                    .n_attributes = 1};
-    void *function = card_ready(card) ? find_kernel(card, launch.kernel) : NULL;
+    void *function = card_current(card) ? find_kernel(card, launch.kernel) : NULL;
     int count = 0;
-    if (function) card_ok(card, card->driver.count_clusters(&count, function, &config), launch.kernel);
+    if (function)
+        card_ok(card, card->driver.count_clusters(&count, function, &config),
+                KERNEL_INFO[launch.kernel].name);
     return MAX(count, 1);
 }
 
-static int launch_amd(struct card *card, struct launch launch, void *function, void **arguments) {
-    return card->driver.launch_plain(function, (unsigned)launch.grid_x, (unsigned)MAX(launch.grid_y, 1), 1,
-                                     (unsigned)launch.threads, 1, 1, (unsigned)launch.shared_bytes,
-                                     card->stream, arguments, NULL);
+static int launch_amd(struct card *card, const struct dispatch *dispatch, void **arguments) {
+    return card->driver.launch_plain(dispatch->function, (unsigned)dispatch->grid_x,
+                                     (unsigned)dispatch->grid_y, 1, (unsigned)dispatch->threads, 1, 1,
+                                     (unsigned)dispatch->shared_bytes, card->stream, arguments, NULL);
 }
 
-void card_launch(struct card *card, struct launch launch, const void *arguments) {
-    if (launch.grid_x == 0 || !card_ready(card)) return;
-    void *function = find_kernel(card, launch.kernel), *pointers[] = {(void *)arguments};
-    if (!function) return;
-    int code = card->driver.vendor == VENDOR_AMD ? launch_amd(card, launch, function, pointers)
-                                                 : launch_nvidia(card, launch, function, pointers);
-    card_ok(card, code, launch.kernel);
+void card_dispatch(struct card *card, const struct dispatch *dispatch, const void *argument) {
+    void *arguments[] = {(void *)argument};
+    int code = card->driver.vendor == VENDOR_AMD ? launch_amd(card, dispatch, arguments)
+                                                 : launch_nvidia(card, dispatch, arguments);
+    card_ok(card, code, dispatch->name);
+}
+
+void card_launch(struct card *card, struct launch launch, const void *argument, size_t argument_bytes) {
+    assert(argument_bytes == KERNEL_INFO[launch.kernel].argument_bytes);
+    if (launch.grid_x == 0 || !(card->recorder.is_on ? card_current(card) : card_ready(card))) return;
+    struct dispatch dispatch = {
+        .function = find_kernel(card, launch.kernel),
+        .name = KERNEL_INFO[launch.kernel].name,
+        .grid_x = launch.grid_x,
+        .grid_y = MAX(launch.grid_y, 1),
+        .threads = launch.threads,
+        .shared_bytes = launch.shared_bytes,
+        .cluster_size = launch.cluster_size,
+        /* A kernel that starts early may read weights at once, so none may overtake a wait for their copy. */
+        .uses_pdl = card->uses_pdl && !card->has_waited,
+        .argument_bytes = argument_bytes,
+    };
+    card->has_waited = false;
+    if (!dispatch.function) return;
+    if (card->recorder.is_on)
+        replay_record(card, &dispatch, argument);
+    else
+        card_dispatch(card, &dispatch, argument);
 }

@@ -3,9 +3,11 @@
 #define IDEM_BACKEND_GPU_DEVICE_CARD_H
 
 #include "backend/gpu/device/driver.h"
+#include "backend/gpu/device/kernels.h"
+#include "backend/gpu/device/replay.h"
 #include "formats/quant/types.h"
 
-enum { MAX_KERNELS = 128, MAX_NAME = 48 };
+enum { MAX_NAME = 48 };
 
 struct card {
     struct driver driver;
@@ -30,17 +32,15 @@ struct card {
         char name[MAX_NAME];
         void *handle;
         void *object; /* AMD: the code object, which the runtime may read until it is unloaded */
-    } modules[MAX_KERNELS];
-    struct {
-        const char *name;
-        void *handle;
-    } kernels[MAX_KERNELS];
-    int n_modules, n_kernels;
+    } modules[N_KERNELS];
+    int n_modules;
+    void *functions[N_KERNELS]; /* NULL until a kernel is first used */
+    struct recorder recorder;
     idem_error failure; /* the first; nothing runs after it */
 };
 
 struct launch {
-    const char *kernel; /* a string literal, "file:kernel" */
+    enum kernel kernel;
     int grid_x, grid_y; /* 0 for grid_y means 1 */
     int threads, shared_bytes;
     int cluster_size; /* blocks along x; 0 means no clusters */
@@ -56,8 +56,10 @@ idem_status card_enter(struct card *card, idem_error *err);
 idem_status card_start(struct card *card, enum tensor_type activation_type, idem_error *err);
 void card_close(struct card *card);
 
-/* Makes the card this thread's own. False after a failure. */
+/* Makes the card this thread's own, and puts recorded launches in its stream. False after a failure. */
 bool card_ready(struct card *card);
+/* The same for a call that leaves the stream alone, so that recording goes on. */
+bool card_current(struct card *card);
 /* Records a driver call's failure, and returns whether it succeeded. */
 bool card_ok(struct card *card, int code, const char *action);
 /* Waits for the stream, and returns the first failure. */
@@ -81,7 +83,10 @@ void card_queue_download(struct card *card, void *host, const void *device, size
 void card_fill(struct card *card, void *device, uint8_t byte, size_t n_bytes);
 /* How many clusters of such a launch run at once; at least 1. NVIDIA only. */
 int card_count_clusters(struct card *card, struct launch launch);
-/* `arguments` is the kernel's one struct. An empty grid does nothing. */
-void card_launch(struct card *card, struct launch launch, const void *arguments);
+/* `argument` is the kernel's one struct, which should have no padding (replay.h). An empty grid does nothing.
+ */
+void card_launch(struct card *card, struct launch launch, const void *argument, size_t argument_bytes);
+/* For replay.c: hands a launch to the driver. The card must be current. */
+void card_dispatch(struct card *card, const struct dispatch *dispatch, const void *argument);
 
 #endif

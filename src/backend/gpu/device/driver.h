@@ -23,6 +23,7 @@ enum {
     DEVICE_SHARED_BYTES = 97,       /* the most that a block may ask for */
     FUNCTION_SHARED_BYTES = 8,
     STREAM_NON_BLOCKING = 1,
+    CAPTURE_RELAXED = 2, /* other threads may go on using the driver */
     EVENT_UNTIMED = 2,
     HOST_PORTABLE = 1, /* pinned for every card */
     HOST_MAPPED = 2,   /* kernels can read it */
@@ -97,6 +98,12 @@ struct driver {
     int (*stream_sync)(void *stream);
     int (*stream_wait)(void *stream, void *event, unsigned flags);
     int (*stream_destroy)(void *stream);
+    int (*capture_begin)(void *stream, int mode);
+    int (*capture_end)(void *stream, void **graph);
+    int (*graph_instantiate)(void **instance, void *graph, unsigned long long flags);
+    int (*graph_destroy)(void *graph);
+    int (*graph_launch)(void *instance, void *stream);
+    int (*instance_destroy)(void *instance);
     int (*event_create)(void **event, unsigned flags);
     int (*event_record)(void *event, void *stream);
     int (*event_sync)(void *event);

@@ -32,8 +32,8 @@ void gpu_unmap(struct backend *backend, struct mapping *mapping) {
 }
 
 void gpu_move_mapped(struct backend *backend, void *to, void *from, size_t n_bytes, bool exchanges) {
-    struct mapped_args args = {to, from, n_bytes, exchanges};
-    struct launch launch = {"kv_gather:move_mapped", (int)CEIL_DIV(n_bytes, MOVED_BYTES),
+    struct mapped_args args = {to, from, n_bytes, .exchanges = exchanges};
+    struct launch launch = {KERNEL_move_mapped, (int)CEIL_DIV(n_bytes, MOVED_BYTES),
                             .threads = GATHER_THREADS};
-    card_launch(&gpu_of(backend)->card, launch, &args);
+    card_launch(&gpu_of(backend)->card, launch, &args, sizeof args);
 }

@@ -5,13 +5,13 @@
 #include "backend/gpu/weights/matrix.h"
 
 static const struct hopper_kernel {
-    const char *name;
+    enum kernel id;
     int left_rows, max_right_rows, threads;
 } KERNELS[] = {
-    {"hopper_gemm:hopper_gemm_64", HOPPER_64, 192},
-    {"hopper_gemm:hopper_gemm_128", HOPPER_128, 320},
-    {"hopper_gemm:hopper_gemm_192", HOPPER_192, 448},
-    {"hopper_gemm:hopper_gemm_256", HOPPER_256, 384},
+    {KERNEL_hopper_gemm_64, HOPPER_64, 192},
+    {KERNEL_hopper_gemm_128, HOPPER_128, 320},
+    {KERNEL_hopper_gemm_192, HOPPER_192, 448},
+    {KERNEL_hopper_gemm_256, HOPPER_256, 384},
 };
 
 /* Left and right tiles of a cluster. */
@@ -89,13 +89,14 @@ static int running_clusters(const struct gpu *gpu, const struct hopper_gemm_args
     return MIN(h->left.n_clusters * h->right.n_clusters, most);
 }
 
-static void map_operand(struct gpu *gpu, struct hopper_operand *operand, const h16 *data, int n_rows,
-                        int n_cols) {
+void gpu_map_rows(struct gpu *gpu, struct tensor_map *map, const h16 *data, int n_rows, int n_cols,
+                  int stride, int box_rows) {
+    if (!card_current(&gpu->card)) return;
     enum { AS_UINT16 = 1, SWIZZLE_128_BYTES = 3, PROMOTE_256_BYTES = 3 };
-    uint64_t sizes[] = {(uint64_t)n_cols, (uint64_t)n_rows}, strides[] = {(uint64_t)n_cols * sizeof *data};
-    uint32_t box[] = {HOPPER_DEPTH, (uint32_t)operand->box_rows}, steps[] = {1, 1};
+    uint64_t sizes[] = {(uint64_t)n_cols, (uint64_t)n_rows}, strides[] = {(uint64_t)stride * sizeof *data};
+    uint32_t box[] = {HOPPER_DEPTH, (uint32_t)box_rows}, steps[] = {1, 1};
     card_ok(&gpu->card,
-            gpu->card.driver.tensor_map(&operand->map, AS_UINT16, 2, data, sizes, strides, box, steps, 0,
+            gpu->card.driver.tensor_map(map, AS_UINT16, 2, data, sizes, strides, box, steps, 0,
                                         SWIZZLE_128_BYTES, PROMOTE_256_BYTES, 0),
             "describing a matrix");
 }
@@ -103,20 +104,22 @@ static void map_operand(struct gpu *gpu, struct hopper_operand *operand, const h
 static void launch_tiling(struct gpu *gpu, const struct gemm_args *args, bool weights_are_constant,
                           struct tiling t) {
     struct hopper_gemm_args h;
+    memset(&h, 0, sizeof h); /* its padding too */
     describe(gpu, args, t, &h);
-    if (!card_ready(&gpu->card)) return;
+    struct hopper_operand *in = t.weights_are_left ? &h.right : &h.left;
     struct hopper_operand *weights = t.weights_are_left ? &h.left : &h.right;
-    map_operand(gpu, t.weights_are_left ? &h.right : &h.left, args->in, args->out.n_rows, args->n_cols);
-    map_operand(gpu, weights, args->weights, args->n_weight_rows, args->n_cols);
+    gpu_map_rows(gpu, &in->map, args->in, args->out.n_rows, args->n_cols, args->stride, in->box_rows);
+    gpu_map_rows(gpu, &weights->map, args->weights, args->n_weight_rows, args->n_cols, args->stride,
+                 weights->box_rows);
     weights->is_constant = weights_are_constant;
     struct launch launch = {
-        .kernel = t.kernel->name,
+        .kernel = t.kernel->id,
         .grid_x = running_clusters(gpu, &h) * cluster_size(&h),
         .threads = t.kernel->threads,
         .shared_bytes = h.n_stages * h.n_panels * h.panel_bytes + other_bytes(&h, t),
         .cluster_size = cluster_size(&h),
     };
-    card_launch(&gpu->card, launch, &h);
+    card_launch(&gpu->card, launch, &h, sizeof h);
 }
 
 /* Cycles until the last block ends. A panel takes the 4-norm of its limits, a little over the slowest. */
@@ -187,7 +190,7 @@ static struct tiling choose_tiling(struct gpu *gpu, const struct gemm_args *args
                  args->out.swiglu + 2 * args->out.is_f32};
     for (int i = 0; i < N_TILINGS; i++)
         if (memcmp(recent->keys[i], key, sizeof key) == 0) return recent->choices[i];
-    struct launch large = {KERNELS->name, .threads = KERNELS->threads, .shared_bytes = gpu->card.shared_bytes,
+    struct launch large = {KERNELS->id, .threads = KERNELS->threads, .shared_bytes = gpu->card.shared_bytes,
                            .cluster_size = 4};
     if (!recent->n_large_clusters) recent->n_large_clusters = card_count_clusters(&gpu->card, large);
     int oldest = recent->next;

@@ -1,7 +1,7 @@
 /* Fitting the grouped product (kernels/portable/moe/grouped.c) into shared memory. It decides speed only. */
 #include "backend/gpu/weights/experts.h"
 
-enum { MIN_STAGES = 2, MAX_GROUPED_STAGES = 3, PAIR_BYTES = GROUPED_MAX_ROWS * sizeof(int32_t) };
+enum { PAIR_BYTES = GROUPED_MAX_ROWS * sizeof(int32_t) };
 
 int gpu_place_part(struct grouped_args *args, int index, const struct packed_part *from, int ring_bytes,
                    int start) {
@@ -41,26 +41,24 @@ static int lay_out(struct grouped_args *args, const struct packed_part *first,
 
 int gpu_grouped_rows(const struct gpu *gpu, const struct packed_part *first, const struct packed_part *second,
                      int n_rows) {
-    if (gpu->card.rdna)
-        return MIN(ROUND_UP(n_rows, GROUPED_ROW_STEP), RDNA_GROUPED_ROWS); /* it always fits */
-    struct grouped_args args = {.n_stages = MIN_STAGES};
+    struct grouped_args args = {.n_stages = gpu->set.grouped_stages.least};
     int32_t *tile_rows = &args.routing.tile_rows;
-    *tile_rows = MIN(ROUND_UP(n_rows, GROUPED_ROW_STEP), GROUPED_MAX_ROWS);
+    *tile_rows = MIN(ROUND_UP(n_rows, GROUPED_ROW_STEP), gpu->set.grouped_rows);
     while (*tile_rows > GROUPED_ROW_STEP && lay_out(&args, first, second) > gpu->card.shared_bytes)
         *tile_rows -= GROUPED_ROW_STEP;
     return *tile_rows;
 }
 
-void gpu_multiply_grouped(struct gpu *gpu, struct grouped_args args, const struct packed_part *first,
-                          const struct packed_part *second, int n_tiles) {
+void gpu_portable_grouped(struct gpu *gpu, struct grouped_args args, const struct packed_part *first,
+                          const struct packed_part *second) {
     args.saturated = gpu->saturated;
-    args.n_stages = MAX_GROUPED_STAGES;
-    if (lay_out(&args, first, second) > gpu->card.shared_bytes) args.n_stages = MIN_STAGES;
-    if (gpu->card.rdna) args.n_stages = 1;
+    args.n_stages = gpu->set.grouped_stages.most;
+    if (lay_out(&args, first, second) > gpu->card.shared_bytes) args.n_stages = gpu->set.grouped_stages.least;
     int together = args.form == GROUPED_MIX      ? GROUPED_WAVES
                    : args.form == GROUPED_SWIGLU ? GROUPED_STRIPS
                                                  : 1;
-    struct launch launch = {"grouped:grouped", CEIL_DIV(args.n_outputs * together, GROUPED_COLS), n_tiles,
-                            GROUPED_THREADS, .shared_bytes = lay_out(&args, first, second)};
-    card_launch(&gpu->card, launch, &args);
+    struct launch launch = {KERNEL_grouped, CEIL_DIV(args.n_outputs * together, GROUPED_COLS),
+                            args.routing.max_tiles, GROUPED_THREADS,
+                            .shared_bytes = lay_out(&args, first, second)};
+    card_launch(&gpu->card, launch, &args, sizeof args);
 }

@@ -14,6 +14,15 @@ static int lay_out_parts(struct grouped_args *args, const struct packed_part *fi
     return end;
 }
 
+/* The tallest tile fits beside the rings of any two types. */
+int gpu_hopper_grouped_rows(const struct gpu *gpu, const struct packed_part *first,
+                            const struct packed_part *second, int n_rows) {
+    (void)gpu;
+    (void)first;
+    (void)second;
+    return MIN(ROUND_UP(n_rows, GROUPED_ROW_STEP), HOPPER_GROUPED_ROWS);
+}
+
 void gpu_hopper_grouped(struct gpu *gpu, struct grouped_args args, const struct packed_part *first,
                         const struct packed_part *second) {
     int stage_bytes = (GROUPED_COLS + args.routing.tile_rows) * HOPPER_LINE_BYTES;
@@ -22,11 +31,11 @@ void gpu_hopper_grouped(struct gpu *gpu, struct grouped_args args, const struct 
     args.saturated = gpu->saturated;
     args.n_stages = MIN(room / stage_bytes, HOPPER_GROUPED_STAGES);
     struct launch launch = {
-        .kernel = "hopper_grouped:hopper_grouped",
+        .kernel = KERNEL_hopper_grouped,
         .grid_x = gpu->card.n_processors,
         .threads = HOPPER_GROUPED_THREADS,
         .shared_bytes = lay_out_parts(&args, first, second, start + args.n_stages * stage_bytes),
         .cluster_size = 1,
     };
-    card_launch(&gpu->card, launch, &args);
+    card_launch(&gpu->card, launch, &args, sizeof args);
 }

@@ -5,12 +5,8 @@
 
 enum {
     SPLIT_PARTIALS = 32768, /* room for the partial results of spans that are split by segment */
-    SPLIT_ITEMS = 16384
-};
-
-static const char *const KERNELS[2][3] = {
-    {"attention:attention_64", "attention:attention_128", "attention:attention_256"},
-    {"attention:attention_int8_64", "attention:attention_int8_128", "attention:attention_int8_256"},
+    SPLIT_ITEMS = 16384,
+    MAX_PREFETCHING_BLOCKS = 32 /* a segment of each takes up to 1 MiB of L2 */
 };
 
 static int group_size(const struct attention_shape *shape) {
@@ -20,7 +16,7 @@ static int group_size(const struct attention_shape *shape) {
 size_t gpu_plan_attention(const struct gpu *gpu, const struct workload *workload, struct capacity *c) {
     const struct attention_shape *shape = &workload->attention;
     int64_t n_queries = (int64_t)workload->max_rows * group_size(shape);
-    int64_t n_segments = CEIL_DIV(workload->max_context, gpu->segment_keys);
+    int64_t n_segments = CEIL_DIV(workload->max_context, gpu->set.segment_keys);
     int64_t n_tiles = n_queries / ATTENTION_QUERIES + workload->max_spans;
     c->n_spare_partials = (int)MIN(n_queries * (n_segments - 1), SPLIT_PARTIALS);
     c->n_items = (int)(2 * n_tiles + MIN(n_tiles * (n_segments - 1), SPLIT_ITEMS));
@@ -72,7 +68,7 @@ void gpu_list_attention(struct gpu *gpu, const struct batch *batch, struct atten
             first = (end - 1) / ATTENTION_QUERIES * ATTENTION_QUERIES;
             int n_keys = span->position + (end - 1) / group + 1;
             list_tile(&lister, (struct attention_item){i, first, end - first, 0, 0},
-                      CEIL_DIV(n_keys, gpu->segment_keys));
+                      CEIL_DIV(n_keys, gpu->set.segment_keys));
         }
     }
     struct pass *pass = &gpu->pass;
@@ -107,7 +103,8 @@ void gpu_attention(struct backend *backend, const struct attention_layer *layer,
         .rope_size = shape->rope_size,
         .gated = shape->gated,
         .in_stride = row_stride(attention_input_width(shape)),
-        .segment_keys = gpu->segment_keys,
+        .segment_keys = gpu->set.segment_keys,
+        .prefetches = pass->n_items * shape->n_kv_heads <= MAX_PREFETCHING_BLOCKS && !gpu->tune[2],
         .epsilon = layer->epsilon,
         .scale = 1.44269504f / sqrtf((float)size),
     };
@@ -115,32 +112,19 @@ void gpu_attention(struct backend *backend, const struct attention_layer *layer,
     gpu_redirect_attention(gpu, &args);
     int n_runs = CEIL_DIV(shape->n_heads + 2 * shape->n_kv_heads, PREPARE_HEADS) * size / 8;
     card_launch(&gpu->card,
-                (struct launch){"attention_rows:attention_prepare", pass->batch.n_rows,
+                (struct launch){KERNEL_attention_prepare, pass->batch.n_rows,
                                 CEIL_DIV(n_runs, PREPARE_THREADS), .threads = PREPARE_THREADS},
-                &args);
+                &args, sizeof args);
     gpu_gather_pages(gpu, layer);
     if (pass->gather.reads_in_place) args = in_place;
     backend_mark(backend, "attention keys");
-    struct launch attend = {
-        .kernel = KERNELS[pass->gather.reads_in_place][size / 128],
-        .grid_x = pass->n_items * shape->n_kv_heads,
-        .threads = ATTENTION_THREADS,
-        .shared_bytes = ATTENTION_STAGES * 2 * ATTENTION_KEYS * (size + SHARED_PAD) * (int)sizeof(h16),
-    };
-    if (gpu->card.rdna)
-        attend.shared_bytes =
-            (ATTENTION_KEYS * (size + SHARED_PAD) + size * (ATTENTION_KEYS + SHARED_PAD)) * (int)sizeof(h16);
-    if (gpu_attends_on_hopper(gpu)) {
-        attend.kernel = "hopper_attention:hopper_attention";
-        attend.threads = HOPPER_ATTENTION_THREADS;
-        attend.shared_bytes = HOPPER_ATTENTION_SHARED_BYTES;
-        attend.cluster_size = 1;
-    }
-    card_launch(&gpu->card, attend, &args);
+    struct launch attend = gpu->set.attention(size, pass->gather.reads_in_place);
+    attend.grid_x = pass->n_items * shape->n_kv_heads;
+    card_launch(&gpu->card, attend, &args, sizeof args);
     args.items += pass->n_items;
     card_launch(&gpu->card,
-                (struct launch){"attention_rows:attention_fold", pass->max_fold_queries * shape->n_kv_heads,
+                (struct launch){KERNEL_attention_fold, pass->max_fold_queries * shape->n_kv_heads,
                                 pass->n_fold_items, .threads = size},
-                &args);
+                &args, sizeof args);
     if (shape->n_kept_blocks) gpu_attend_sparsely(gpu, &args, layer->selected);
 }

@@ -2,21 +2,27 @@
 #include "backend/gpu/internal.h"
 
 _Static_assert(sizeof(struct gdn_scan_shared) <= PORTABLE_SHARED_BYTES &&
-                   sizeof(struct rdna_scan_shared) <= RDNA_SHARED_BYTES,
-               "the scan must fit every card");
+                   sizeof(struct rdna_scan_shared) <= RDNA_SHARED_BYTES &&
+                   sizeof(struct gdn_step_shared) <= RDNA_SHARED_BYTES,
+               "the kernels must fit every card");
 
 /* Each span has up to two partly filled chunks. The scratch has room for this many of them, and a pass of
  * more short spans than that is taken in several rounds. */
 enum { SPARE_CHUNKS = 64 };
 
-static int ring_stride(const struct gdn_shape *shape) {
-    return row_stride(gdn_input_width(shape) - gdn_output_width(shape));
+static struct gdn_slot lay_out_slot(const struct gdn_shape *shape) {
+    int n_kept_heads = shape->n_key_heads + shape->n_value_heads;
+    struct gdn_slot slot;
+    slot.kept = shape->n_value_heads * GDN_HEAD_SIZE * GDN_HEAD_SIZE * (int)sizeof(float);
+    slot.gates = slot.kept + n_kept_heads * GDN_CHUNK * GDN_HEAD_SIZE * (int)sizeof(h16);
+    slot.history = slot.gates + shape->n_value_heads * 2 * GDN_CHUNK * (int)sizeof(h16);
+    slot.end = slot.history + GDN_HISTORY * gdn_conv_width(shape) * (int)sizeof(h16);
+    return slot;
 }
 
 size_t gpu_gdn_state_bytes(const struct backend *backend, const struct gdn_shape *shape) {
     (void)backend;
-    size_t matrix_bytes = (size_t)shape->n_value_heads * GDN_HEAD_SIZE * GDN_HEAD_SIZE * sizeof(float);
-    return ROUND_UP(matrix_bytes + (size_t)GDN_RING * (size_t)ring_stride(shape) * sizeof(h16), 256);
+    return ROUND_UP((size_t)lay_out_slot(shape).end, 256);
 }
 
 void gpu_plan_gdn(const struct workload *workload, struct capacity *c) {
@@ -28,46 +34,55 @@ void gpu_plan_gdn(const struct workload *workload, struct capacity *c) {
         c->gdn_head_bytes + n_chunks * (size_t)workload->gdn.n_value_heads * sizeof(struct gdn_mix);
 }
 
-static int first_chunk(const struct pass *pass, int span) {
-    return span < pass->n_spans ? pass->host_spans[span].first_chunk : pass->n_chunks;
+void *gpu_list_gdn(struct gpu *gpu, void *lists) {
+    struct pass *pass = &gpu->pass;
+    struct span_info *spans = lists;
+    struct chunk_info *chunks = (struct chunk_info *)(spans + pass->n_spans);
+    int n_steps = 0, n_long_spans = 0, n_chunks = 0;
+    for (int i = 0; i < pass->n_spans; i++)
+        if (is_gdn_step(pass->host_spans[i])) spans[n_steps++] = pass->host_spans[i];
+    for (int i = 0; i < pass->n_spans; i++) {
+        struct span_info span = pass->host_spans[i];
+        if (is_gdn_step(span)) continue;
+        span.first_chunk = n_chunks;
+        spans[n_steps + n_long_spans++] = span;
+        n_chunks += gpu_list_chunks(span, chunks + n_chunks);
+    }
+    pass->gdn = (struct gdn_lists){spans, spans + n_steps, chunks, n_steps, n_long_spans, n_chunks};
+    return chunks + n_chunks;
 }
 
-static void scan(struct gpu *gpu, const struct gdn_args *args, int first, int end) {
-    struct launch launch = {"gdn_scan:gdn_scan", args->n_value_heads * (GDN_HEAD_SIZE / GDN_SCAN_COLS),
-                            end - first, GDN_THREADS, .shared_bytes = sizeof(struct gdn_scan_shared)};
-    if (gpu->card.rdna) launch.shared_bytes = sizeof(struct rdna_scan_shared);
-    if (gpu->hopper) {
-        launch.kernel = "hopper_gdn:hopper_gdn_scan";
-        launch.shared_bytes = sizeof(struct hopper_scan_shared) + alignof(struct hopper_scan_shared);
-        launch.threads = HOPPER_SCAN_THREADS;
-        launch.cluster_size = GDN_HEAD_SIZE / GDN_SCAN_COLS;
-    }
-    card_launch(&gpu->card, launch, args);
+static int first_chunk(const struct gdn_lists *lists, int span) {
+    return span < lists->n_long_spans ? lists->long_spans[span].first_chunk : lists->n_chunks;
 }
 
 static void run_spans(struct gpu *gpu, struct gdn_args *args, int first, int end) {
-    args->first_span = first;
-    args->first_chunk = first_chunk(&gpu->pass, first);
-    int n_chunks = first_chunk(&gpu->pass, end) - args->first_chunk, n_heads = args->n_value_heads;
+    const struct gdn_lists *lists = &gpu->pass.gdn;
+    args->spans = pass_on_card(&gpu->pass, lists->long_spans + first);
+    args->first_chunk = first_chunk(lists, first);
+    int n_chunks = first_chunk(lists, end) - args->first_chunk, n_heads = args->n_value_heads;
     /* Value heads share their key head's products, unless that would leave the card short of blocks. */
     int n_sharing = n_heads / args->n_key_heads;
     bool shares = n_sharing <= GDN_SOLVE_HEADS && n_chunks * args->n_key_heads >= 2 * gpu->card.n_processors;
     args->heads_a_block = shares ? n_sharing : 1;
-    if (first > 0) backend_mark(&gpu->base, "gdn");
-    struct launch conv = {"gdn_rows:gdn_conv", 2 * args->n_key_heads + n_heads, n_chunks,
-                          .threads = GDN_THREADS};
-    card_launch(&gpu->card, conv, args);
+    backend_mark(&gpu->base, "gdn conv");
+    struct launch conv = {KERNEL_gdn_conv, 2 * args->n_key_heads + n_heads, n_chunks, .threads = GDN_THREADS};
+    card_launch(&gpu->card, conv, args, sizeof *args);
     backend_mark(&gpu->base, "gdn solve");
-    struct launch solve = {"gdn_solve:gdn_solve", n_heads / args->heads_a_block, n_chunks, GDN_THREADS,
+    struct launch solve = {KERNEL_gdn_solve, n_heads / args->heads_a_block, n_chunks, GDN_THREADS,
                            .shared_bytes = sizeof(struct gdn_solve_shared)};
-    card_launch(&gpu->card, solve, args);
+    card_launch(&gpu->card, solve, args, sizeof *args);
     backend_mark(&gpu->base, "gdn scan");
-    scan(gpu, args, first, end);
+    struct launch scan = gpu->set.gdn_scan;
+    scan.grid_x = n_heads * (GDN_HEAD_SIZE / GDN_SCAN_COLS);
+    scan.grid_y = end - first;
+    card_launch(&gpu->card, scan, args, sizeof *args);
 }
 
 void gpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void *in, void *out) {
     struct gpu *gpu = gpu_of(backend);
     const struct pass *pass = &gpu->pass;
+    const struct gdn_lists *lists = &pass->gdn;
     struct gdn_args args = {
         .batch = pass->batch,
         .in = in,
@@ -77,6 +92,9 @@ void gpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void 
         .dt_bias = layer->dt_bias,
         .norm = layer->norm,
         .states = layer->states,
+        .slot = lay_out_slot(&gpu->gdn),
+        .spans = pass_on_card(pass, lists->steps),
+        .chunks = pass_on_card(pass, lists->chunks),
         .slot_bytes = layer->slot_bytes,
         .heads = (h16 *)gpu->scratch,
         .mix = (struct gdn_mix *)(gpu->scratch + gpu->capacity.gdn_head_bytes),
@@ -85,16 +103,20 @@ void gpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void 
         .tiled = gpu->gdn.tiled,
         .sigmoid_gate = gpu->gdn.sigmoid_gate,
         .in_stride = row_stride(gdn_input_width(&gpu->gdn)),
-        .ring_stride = ring_stride(&gpu->gdn),
+        .n_steps = lists->n_steps,
+        .spans_ahead = gpu->tune[4] ? gpu->tune[4] : CEIL_DIV(gpu->card.n_processors, gpu->gdn.n_value_heads),
         .epsilon = layer->epsilon,
     };
-    for (int first = 0, end; first < pass->n_spans; first = end) {
-        int limit = first_chunk(pass, first) + gpu->capacity.n_scratch_chunks;
-        for (end = first + 1; end < pass->n_spans && first_chunk(pass, end + 1) <= limit;) end++;
+    struct launch step = {KERNEL_gdn_step, args.n_value_heads, lists->n_steps, GDN_STEP_THREADS,
+                          .shared_bytes = sizeof(struct gdn_step_shared)};
+    if (lists->n_steps) card_launch(&gpu->card, step, &args, sizeof args);
+    for (int first = 0, end; first < lists->n_long_spans; first = end) {
+        int limit = first_chunk(lists, first) + gpu->capacity.n_scratch_chunks;
+        for (end = first + 1; end < lists->n_long_spans && first_chunk(lists, end + 1) <= limit;) end++;
         run_spans(gpu, &args, first, end);
     }
-    if (gpu->hopper) return; /* its scan has gated the outputs */
+    if (gpu->set.scan_gates || !lists->n_long_spans) return;
     backend_mark(backend, "gdn gate");
-    card_launch(&gpu->card, (struct launch){"gdn_rows:gdn_gate", pass->batch.n_rows, .threads = ROW_THREADS},
-                &args);
+    card_launch(&gpu->card, (struct launch){KERNEL_gdn_gate, pass->batch.n_rows, .threads = ROW_THREADS},
+                &args, sizeof args);
 }

@@ -1,12 +1,19 @@
 /* Launching the steps of hyper-connections and of the n-gram embedding. */
 #include "args/hc.h"
 
-#include "backend/gpu/weights/experts.h"
+#include "backend/gpu/matmul/gemv.h"
 
 _Static_assert((int)HC_WIDTH == (int)GROUPED_WAVES, "a wave for each stream");
 
+enum {
+    GEMV_MIX_ROWS = 64,     /* from more rows on, the grouped product is faster */
+    GEMV_ACTIVATED_ROWS = 2 /* and from more rows than these, a launch that activates them */
+};
+
+/* The streams' shares of `low`. Its activation, which follows, is smaller. */
 size_t gpu_plan_hc(const struct workload *workload) {
-    return (size_t)workload->max_rows * (size_t)workload->hc.rank * sizeof(h16);
+    return (size_t)workload->max_rows * HC_WIDTH * (size_t)row_stride(hc_low_width(&workload->hc)) *
+           sizeof(float);
 }
 
 static struct hc_args describe(const struct gpu *gpu, float *streams, const float *low, void *out) {
@@ -19,16 +26,17 @@ static struct hc_args describe(const struct gpu *gpu, float *streams, const floa
                             .low_stride = row_stride(hc_low_width(&gpu->hc))};
 }
 
-static void launch_hc(struct gpu *gpu, const char *kernel, int n_rows, int grid_y, const void *args) {
+static void launch_hc(struct gpu *gpu, enum kernel kernel, int n_rows, int grid_y, const void *args,
+                      size_t n_bytes) {
     struct launch launch = {kernel, n_rows * HC_WIDTH, grid_y, HC_THREADS,
                             .shared_bytes = PLE_SUMS * HC_WAVES * sizeof(float)};
-    card_launch(&gpu->card, launch, args);
+    card_launch(&gpu->card, launch, args, n_bytes);
 }
 
 void gpu_hc_spread(struct backend *backend, const float *x, int n_rows, float *streams) {
     struct hc_args args = describe(gpu_of(backend), streams, NULL, NULL);
     args.x = x;
-    launch_hc(gpu_of(backend), "hc:hc_spread", n_rows, 1, &args);
+    launch_hc(gpu_of(backend), KERNEL_hc_spread, n_rows, 1, &args, sizeof args);
 }
 
 void gpu_hc_add_norm(struct backend *backend, float *streams, const void *delta, const float *low,
@@ -37,7 +45,22 @@ void gpu_hc_add_norm(struct backend *backend, float *streams, const void *delta,
     args.delta = delta;
     args.weight = weight;
     args.epsilon = epsilon;
-    launch_hc(gpu_of(backend), "hc:hc_add_norm", n_rows, 1, &args);
+    launch_hc(gpu_of(backend), KERNEL_hc_add_norm, n_rows, 1, &args, sizeof args);
+}
+
+/* The matrix has few outputs and very long sums, and one chain of steps for each would keep a few waves busy
+ * for long. So each stream's columns are a chain of their own. */
+void gpu_hc_down(struct backend *backend, const struct matrix *down, const void *normed, int n_rows,
+                 float *low) {
+    struct gpu *gpu = gpu_of(backend);
+    if (down->n_parts || n_rows == 0) {
+        gpu_matmul(backend, down, normed, n_rows, low, true);
+        return;
+    }
+    struct shares_args args = {(float *)gpu->scratch, low, n_rows, row_stride(down->n_outputs)};
+    gpu_multiply_shares(gpu, down, normed, n_rows, HC_WIDTH, (float *)gpu->scratch);
+    card_launch(&gpu->card, (struct launch){KERNEL_add_shares, n_rows, .threads = HC_THREADS}, &args,
+                sizeof args);
 }
 
 void gpu_hc_mix(struct backend *backend, const struct matrix *up, const float *low, const void *normed,
@@ -45,7 +68,23 @@ void gpu_hc_mix(struct backend *backend, const struct matrix *up, const float *l
     struct gpu *gpu = gpu_of(backend);
     if (n_rows == 0) return;
     struct hc_args activate = describe(gpu, NULL, low, gpu->scratch);
-    card_launch(&gpu->card, (struct launch){"hc:activate_low", n_rows, .threads = WAVE}, &activate);
+    struct gemv_args few = {0};
+    struct product_out mixed = {out, gpu->saturated, n_rows, gpu->hc.width, .stride = gpu->hc.width};
+    struct gemv_job *job = gemv_add_matrix(&few, up, 1, activate.out, mixed);
+    job->form = GEMV_MIX;
+    job->out = mixed;
+    job->streams = normed;
+    job->low_stride = activate.low_stride;
+    bool is_few = n_rows <= GEMV_MIX_ROWS && gemv_fits(gpu, &few, n_rows);
+    if (is_few && n_rows <= GEMV_ACTIVATED_ROWS)
+        job->low = low;
+    else
+        card_launch(&gpu->card, (struct launch){KERNEL_activate_low, n_rows, .threads = WAVE}, &activate,
+                    sizeof activate);
+    if (is_few) {
+        gemv_launch(gpu, &few, n_rows);
+        return;
+    }
     struct packed_part part = {.type = up->parts[0].type,
                                .strip_bytes = up->n_bytes / (size_t)(up->n_outputs / TILE)};
     struct grouped_args args = {
@@ -58,7 +97,8 @@ void gpu_hc_mix(struct backend *backend, const struct matrix *up, const float *l
         .n_cols = up->n_cols,
         .n_outputs = gpu->hc.width,
     };
-    gpu_multiply_grouped(gpu, args, &part, &part, CEIL_DIV(n_rows, args.routing.tile_rows));
+    args.routing.max_tiles = CEIL_DIV(n_rows, args.routing.tile_rows);
+    gpu_portable_grouped(gpu, args, &part, &part);
 }
 
 void gpu_ple(struct backend *backend, const struct ple_layer *layer, void *in, float *streams) {
@@ -79,7 +119,7 @@ void gpu_ple(struct backend *backend, const struct ple_layer *layer, void *in, f
         .epsilon = layer->epsilon,
     };
     if (args.batch.n_rows == 0) return;
-    launch_hc(gpu, "ple:ple_gate", args.batch.n_rows, 1, &args);
-    launch_hc(gpu, "ple:ple_conv", args.batch.n_rows, 1, &args);
-    launch_hc(gpu, "ple:ple_keep", ple_history(&gpu->hc), gpu->pass.n_spans, &args);
+    launch_hc(gpu, KERNEL_ple_gate, args.batch.n_rows, 1, &args, sizeof args);
+    launch_hc(gpu, KERNEL_ple_conv, args.batch.n_rows, 1, &args, sizeof args);
+    launch_hc(gpu, KERNEL_ple_keep, ple_history(&gpu->hc), gpu->pass.n_spans, &args, sizeof args);
 }

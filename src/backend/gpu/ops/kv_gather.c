@@ -48,7 +48,9 @@ static bool fetches_by_row(const struct gpu *gpu, const struct span *span) {
 /* The portable dense kernel can dequantize int8 itself. That pays if only one block reads each page. */
 static bool reads_in_place(const struct gpu *gpu, const struct batch *batch) {
     const struct attention_shape *shape = &gpu->attention;
-    if (gpu->pass.gather.meets_mapped || shape->n_kept_blocks || gpu_attends_on_hopper(gpu)) return false;
+    if (gpu->pass.gather.meets_mapped || shape->n_kept_blocks ||
+        !gpu->set.attention(shape->head_size, true).kernel)
+        return false;
     for (const struct span *span = batch->spans; span < batch->spans + batch->n_spans; span++)
         if (span->n_rows * (shape->n_heads / shape->n_kv_heads) > ATTENTION_QUERIES) return false;
     return true;
@@ -131,11 +133,11 @@ void gpu_gather_pages(struct gpu *gpu, const struct attention_layer *layer) {
     struct gather_args args = arguments(gpu, layer->pages, layer->mapped_pages, layer->page_bytes);
     args.selected = layer->selected;
     backend_mark(&gpu->base, "kv gather");
-    struct launch pages = {"kv_gather:gather_pages", gather->n_live, args.n_parts, .threads = GATHER_THREADS};
-    card_launch(&gpu->card, pages, &args);
-    struct launch blocks = {"kv_gather:gather_blocks", gather->n_rows,
+    struct launch pages = {KERNEL_gather_pages, gather->n_live, args.n_parts, .threads = GATHER_THREADS};
+    card_launch(&gpu->card, pages, &args, sizeof args);
+    struct launch blocks = {KERNEL_gather_blocks, gather->n_rows,
                             CEIL_DIV(args.n_kept, GATHER_BLOCKS) * args.n_parts, .threads = GATHER_THREADS};
-    card_launch(&gpu->card, blocks, &args);
+    card_launch(&gpu->card, blocks, &args, sizeof args);
 }
 
 void gpu_gather_keys(struct gpu *gpu, const struct index_layer *layer, struct select_args *select) {
@@ -143,9 +145,9 @@ void gpu_gather_keys(struct gpu *gpu, const struct index_layer *layer, struct se
     struct gather_args args = arguments(gpu, layer->keys, layer->mapped_keys, layer->page_bytes);
     args.n_parts = gpu->index.head_size / QSA_HEAD_SIZE;
     backend_mark(&gpu->base, "kv gather");
-    struct launch launch = {"kv_gather:gather_keys", gpu->pass.gather.n_live, args.n_parts,
+    struct launch launch = {KERNEL_gather_keys, gpu->pass.gather.n_live, args.n_parts,
                             .threads = GATHER_THREADS};
-    card_launch(&gpu->card, launch, &args);
+    card_launch(&gpu->card, launch, &args, sizeof args);
     select->batch = args.batch;
     select->keys = gpu->scratch;
     select->page_bytes = (size_t)args.n_parts * KEY_PART_BYTES;
@@ -153,5 +155,5 @@ void gpu_gather_keys(struct gpu *gpu, const struct index_layer *layer, struct se
 
 struct page_memory gpu_page_memory(const struct gpu *gpu, void *pages, void *mapped, size_t page_bytes) {
     return (struct page_memory){pages, mapped, page_bytes,
-                                mapped ? gpu->capacity.n_pages_on_card : INT32_MAX};
+                                .n_on_card = mapped ? gpu->capacity.n_pages_on_card : INT32_MAX};
 }

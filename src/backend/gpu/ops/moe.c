@@ -1,7 +1,15 @@
 /* One layer's routed experts: a few launches, and nothing comes back to the host. */
+#include "backend/gpu/matmul/gemv.h"
 #include "backend/gpu/weights/offload.h"
 
 _Static_assert((int)MAX_CHOSEN_EXPERTS <= (int)WAVE, "a lane for each chosen expert");
+
+enum {
+    /* With up to this many rows, two seldom choose the same expert, and each pair is a tile of its own. */
+    MAX_UNLISTED_ROWS = 4,
+    /* With up to this many rows an expert on average, the product for few rows is the faster. */
+    GEMV_EXPERT_ROWS = 20
+};
 
 /* Every expert may have one tile that is not full. */
 static int most_tiles(const struct moe_shape *shape, int n_rows, int tile_rows) {
@@ -17,7 +25,7 @@ static void lay_out(const struct moe_shape *shape, int n_rows, size_t offsets[N_
     const size_t sizes[N_ARRAYS] = {
         [LISTS] = (size_t)shape->n_experts * (size_t)n_rows * sizeof(int32_t),
         [WEIGHTS] = n_pairs * sizeof(float),
-        [TILES] = (size_t)most_tiles(shape, n_rows, GROUPED_ROW_STEP) * sizeof(struct group_tile),
+        [TILES] = (size_t)most_tiles(shape, n_rows, 1) * sizeof(struct group_tile),
         [HIDDEN] = n_pairs * (size_t)shape->ffn_size * sizeof(h16),
         [RESULTS] = n_pairs * (size_t)shape->width * sizeof(h16),
     };
@@ -31,75 +39,130 @@ size_t gpu_plan_moe(const struct workload *workload) {
     return offsets[N_ARRAYS];
 }
 
-static void multiply_form(struct gpu *gpu, struct grouped_args args, const struct packed_part *first,
-                          const struct packed_part *second) {
-    if (gpu->hopper)
-        gpu_hopper_grouped(gpu, args, first, second);
-    else
-        gpu_multiply_grouped(gpu, args, first, second, args.routing.max_tiles);
+/* One call of gpu_moe. */
+struct mixture {
+    const struct experts *experts;
+    struct routing routing;
+    bool has_few_rows; /* gemv multiplies, and not the grouped product */
+    const h16 *in;
+    h16 *hidden, *results;
+};
+
+static struct gemv_args list_gemv(const struct gpu *gpu, const struct mixture *m, enum gemv_form form) {
+    bool is_swiglu = form == GEMV_SWIGLU;
+    int n_outputs = is_swiglu ? m->experts->shape.ffn_size : m->experts->shape.width;
+    struct product_out out = {is_swiglu ? m->hidden : m->results, gpu->saturated, .n_outputs = n_outputs,
+                              .stride = n_outputs};
+    struct gemv_args args = {.routing = m->routing, .experts = m->experts->table};
+    gemv_add_experts(&args, m->experts, form, is_swiglu ? m->in : m->hidden, out);
+    return args;
 }
 
-static int choose_tile_rows(const struct gpu *gpu, const struct packed_part *parts, int n_rows) {
-    if (gpu->hopper) return MIN(ROUND_UP(n_rows, GROUPED_ROW_STEP), HOPPER_GROUPED_ROWS);
-    return MIN(gpu_grouped_rows(gpu, &parts[EXPERT_GATE], &parts[EXPERT_UP], n_rows),
-               gpu_grouped_rows(gpu, &parts[EXPERT_DOWN], &parts[EXPERT_DOWN], n_rows));
+static void choose_tiles(const struct gpu *gpu, struct mixture *m) {
+    const struct moe_shape *shape = &m->experts->shape;
+    const struct packed_part *parts = m->experts->parts;
+    struct routing *routing = &m->routing;
+    int n_rows = routing->n_rows, mean_rows = CEIL_DIV(n_rows * shape->n_chosen, shape->n_experts);
+    routing->is_unlisted = n_rows <= MAX_UNLISTED_ROWS && m->experts->records;
+    /* Few experts get more than twice the mean, and those get several tiles. */
+    routing->tile_rows = routing->is_unlisted ? 1 : gemv_tile_rows(gpu, MIN(n_rows, 2 * mean_rows));
+    struct gemv_args swiglu = list_gemv(gpu, m, GEMV_SWIGLU);
+    m->has_few_rows = mean_rows <= GEMV_EXPERT_ROWS + gpu->tune[7] &&
+                      gemv_fits(gpu, &swiglu, routing->is_unlisted ? n_rows : routing->tile_rows);
+    if (!m->has_few_rows) {
+        routing->is_unlisted = false;
+        routing->tile_rows = MIN(gpu->set.expert_rows(gpu, &parts[EXPERT_GATE], &parts[EXPERT_UP], n_rows),
+                                 gpu->set.expert_rows(gpu, &parts[EXPERT_DOWN], &parts[EXPERT_DOWN], n_rows));
+    }
+    routing->max_tiles = most_tiles(shape, n_rows, routing->tile_rows);
 }
 
-static void multiply(struct gpu *gpu, const struct experts *experts, struct routing routing, const h16 *in,
-                     h16 *hidden, h16 *results) {
-    const struct packed_part *parts = experts->parts;
-    struct grouped_args args = {.routing = routing,
-                                .experts = experts->table,
-                                .form = GROUPED_SWIGLU,
-                                .in = in,
-                                .n_cols = experts->shape.width,
-                                .out = hidden,
-                                .n_outputs = experts->shape.ffn_size};
-    backend_mark(&gpu->base, "experts in");
-    multiply_form(gpu, args, &parts[EXPERT_GATE], &parts[EXPERT_UP]);
-    args.form = GROUPED_DOWN;
-    args.in = hidden;
-    args.n_cols = experts->shape.ffn_size;
-    args.out = results;
-    args.n_outputs = experts->shape.width;
+static void multiply_few_rows(struct gpu *gpu, const struct mixture *m, struct gemv_args swiglu,
+                              int tile_rows) {
+    gemv_launch(gpu, &swiglu, tile_rows);
     backend_mark(&gpu->base, "experts out");
-    multiply_form(gpu, args, &parts[EXPERT_DOWN], &parts[EXPERT_DOWN]);
+    struct gemv_args down = list_gemv(gpu, m, GEMV_PLAIN);
+    gemv_launch(gpu, &down, m->routing.tile_rows);
+}
+
+static void multiply_many_rows(struct gpu *gpu, const struct mixture *m) {
+    const struct moe_shape *shape = &m->experts->shape;
+    const struct packed_part *parts = m->experts->parts;
+    struct grouped_args args = {.routing = m->routing,
+                                .experts = m->experts->table,
+                                .form = GROUPED_SWIGLU,
+                                .in = m->in,
+                                .n_cols = shape->width,
+                                .out = m->hidden,
+                                .n_outputs = shape->ffn_size};
+    gpu->set.multiply_experts(gpu, args, &parts[EXPERT_GATE], &parts[EXPERT_UP]);
+    args.form = GROUPED_DOWN;
+    args.in = m->hidden;
+    args.n_cols = shape->ffn_size;
+    args.out = m->results;
+    args.n_outputs = shape->width;
+    backend_mark(&gpu->base, "experts out");
+    gpu->set.multiply_experts(gpu, args, &parts[EXPERT_DOWN], &parts[EXPERT_DOWN]);
+}
+
+static void route(struct gpu *gpu, const struct mixture *m, const struct route_args *args) {
+    int n_rows = m->routing.n_rows;
+    struct launch choose = {KERNEL_route, CEIL_DIV(n_rows, ROUTE_THREADS / WAVE), .threads = ROUTE_THREADS};
+    card_launch(&gpu->card, choose, args, sizeof *args);
+    if (m->routing.is_unlisted) return;
+    if (!m->experts->records) gpu_fetch_experts(gpu, n_rows);
+    struct launch list = {KERNEL_list_tiles, 1, .threads = MAX_EXPERTS,
+                          .shared_bytes = MAX_EXPERTS / WAVE * sizeof(int32_t)};
+    card_launch(&gpu->card, list, args, sizeof *args);
 }
 
 void gpu_moe(struct backend *backend, const struct experts *experts, const float *routes, const void *in,
-             int n_rows, void *out) {
+             int n_rows, void *out, const struct product_call *shared) {
     struct gpu *gpu = gpu_of(backend);
     const struct moe_shape *shape = &experts->shape;
     if (n_rows == 0) return;
     size_t offsets[N_ARRAYS + 1];
     lay_out(shape, n_rows, offsets);
-    int tile_rows = choose_tile_rows(gpu, experts->parts, n_rows);
-    h16 *results = (h16 *)(gpu->scratch + offsets[RESULTS]);
-    struct route_args args = {
+    struct mixture m = {
+        .experts = experts,
         .routing = {gpu->expert_counts, (int32_t *)(gpu->scratch + offsets[LISTS]),
                     (float *)(gpu->scratch + offsets[WEIGHTS]),
                     (struct group_tile *)(gpu->scratch + offsets[TILES]), n_rows, shape->n_experts,
-                    shape->n_chosen, tile_rows, most_tiles(shape, n_rows, tile_rows)},
-        .row_step = gpu->hopper ? TILE : GROUPED_ROW_STEP,
+                    shape->n_chosen},
+        .in = in,
+        .hidden = (h16 *)(gpu->scratch + offsets[HIDDEN]),
+        .results = (h16 *)(gpu->scratch + offsets[RESULTS]),
+    };
+    choose_tiles(gpu, &m);
+    /* The shared expert joins the experts' first launch, or else runs before they take over the scratch. */
+    struct gemv_args swiglu = list_gemv(gpu, &m, GEMV_SWIGLU);
+    int tile_rows = m.routing.is_unlisted ? n_rows : m.routing.tile_rows;
+    bool may_join = m.has_few_rows && n_rows <= tile_rows;
+    if (shared &&
+        !(may_join && gpu_join_gemv(gpu, &swiglu, shared, n_rows) && gemv_fits(gpu, &swiglu, tile_rows))) {
+        swiglu.n_jobs = 1;
+        backend_multiply(backend, shared, n_rows);
+    }
+    struct route_args args = {
+        .routing = m.routing,
+        .row_step = m.has_few_rows ? 1 : gpu->set.expert_row_step,
         .logits = routes,
-        .results = results,
+        .results = m.results,
         .out = out,
         .saturated = gpu->saturated,
         .logit_stride = row_stride(shape->n_experts + 1),
         .width = shape->width,
         .softmax_over_all = shape->softmax_over_all,
     };
-    struct launch route = {"route:route", CEIL_DIV(n_rows, ROUTE_THREADS / WAVE), .threads = ROUTE_THREADS};
-    card_launch(&gpu->card, route, &args);
-    if (!experts->records) gpu_fetch_experts(gpu, n_rows);
-    struct launch list = {"route:list_tiles", 1, .threads = MAX_EXPERTS,
-                          .shared_bytes = MAX_EXPERTS / WAVE * sizeof(int32_t)};
-    card_launch(&gpu->card, list, &args);
-    multiply(gpu, experts, args.routing, in, (h16 *)(gpu->scratch + offsets[HIDDEN]), results);
+    route(gpu, &m, &args);
+    backend_mark(backend, "experts in");
+    if (m.has_few_rows)
+        multiply_few_rows(gpu, &m, swiglu, tile_rows);
+    else
+        multiply_many_rows(gpu, &m);
     if (!experts->records) gpu_admit_experts(gpu);
     backend_mark(backend, "experts sum");
-    struct launch combine = {"route:combine", n_rows,
-                             CEIL_DIV(shape->width, COMBINE_THREADS * WIDTH_MULTIPLE),
+    struct launch combine = {KERNEL_combine, n_rows, CEIL_DIV(shape->width, COMBINE_THREADS * WIDTH_MULTIPLE),
                              .threads = COMBINE_THREADS};
-    card_launch(&gpu->card, combine, &args);
+    card_launch(&gpu->card, combine, &args, sizeof args);
 }

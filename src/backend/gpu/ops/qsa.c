@@ -20,10 +20,9 @@ int gpu_dense_rows(const struct gpu *gpu, const struct span *span) {
 }
 
 /* Short segments let the emulator's small tests cross several. */
-static int segment_keys(const struct gpu *gpu) { return gpu->base.is_emulated ? 32 : 512; }
 
 static int count_segments(const struct gpu *gpu, const struct attention_shape *shape) {
-    return CEIL_DIV(shape->n_kept_blocks * QSA_BLOCK, segment_keys(gpu));
+    return CEIL_DIV(shape->n_kept_blocks * QSA_BLOCK, gpu->set.sparse_segment_keys);
 }
 
 static int most_split_rows(const struct gpu *gpu, const struct attention_shape *shape) {
@@ -54,9 +53,9 @@ void gpu_index(struct backend *backend, const struct index_layer *layer, void *i
                               gpu->index.head_size,
                               gpu->attention.rope_size,
                               layer->epsilon};
-    struct launch launch = {"qsa_index:index_rows", CEIL_DIV(args.batch.n_rows, INDEX_THREADS / WAVE),
+    struct launch launch = {KERNEL_index_rows, CEIL_DIV(args.batch.n_rows, INDEX_THREADS / WAVE),
                             .threads = INDEX_THREADS};
-    card_launch(&gpu->card, launch, &args);
+    card_launch(&gpu->card, launch, &args, sizeof args);
 }
 
 /* Some of the pass's chunks, which are scored together. */
@@ -94,15 +93,14 @@ static void copy_scores(struct gpu *gpu, const struct select_args *args, int end
 }
 
 struct scorer {
-    const char *kernel;
+    enum kernel kernel;
     int n_pages; /* of a block */
 };
 
 static struct scorer choose_scorer(const struct index_shape *shape) {
-    if (shape->head_size != QSA_HEAD_SIZE)
-        return (struct scorer){"qsa_scores:score_by_head_256", SCORE_WAVES};
-    if (shape->n_heads != QSA_HEADS) return (struct scorer){"qsa_scores:score_by_head_128", SCORE_WAVES};
-    return (struct scorer){"qsa_scores:score_blocks", SCORE_PAGES};
+    if (shape->head_size != QSA_HEAD_SIZE) return (struct scorer){KERNEL_score_by_head_256, SCORE_WAVES};
+    if (shape->n_heads != QSA_HEADS) return (struct scorer){KERNEL_score_by_head_128, SCORE_WAVES};
+    return (struct scorer){KERNEL_score_blocks, SCORE_PAGES};
 }
 
 void gpu_select_blocks(struct backend *backend, const struct index_layer *layer, const void *queries,
@@ -131,11 +129,11 @@ void gpu_select_blocks(struct backend *backend, const struct index_layer *layer,
         struct launch score = {scorer.kernel, CEIL_DIV(args.n_pages, scorer.n_pages),
                                round.end_chunk - round.first_chunk, SCORE_THREADS,
                                .shared_bytes = SCORE_SHARED_BYTES};
-        card_launch(&gpu->card, score, &args);
+        card_launch(&gpu->card, score, &args, sizeof args);
         backend_mark(backend, "qsa top-k");
-        struct launch select = {"qsa_select:select_blocks", n_rows, .threads = SELECT_THREADS,
+        struct launch select = {KERNEL_select_blocks, n_rows, .threads = SELECT_THREADS,
                                 .shared_bytes = sizeof(struct select_shared)};
-        card_launch(&gpu->card, select, &args);
+        card_launch(&gpu->card, select, &args, sizeof args);
         if (scores) copy_scores(gpu, &args, round.end_row, scores, score_stride);
     }
 }
@@ -148,12 +146,11 @@ void gpu_attend_sparsely(struct gpu *gpu, const struct attention_args *dense, co
     if (n_tokens / QSA_BLOCK <= shape->n_kept_blocks) return;
     struct sparse_args args = {*dense, selected, shape->n_kept_blocks, n_segments,
                                .split = n_segments > 1 && n_rows <= most_split_rows(gpu, shape)};
-    args.attention.segment_keys = segment_keys(gpu);
-    struct launch attend = {"qsa_attention:sparse_attention", n_rows,
+    args.attention.segment_keys = gpu->set.sparse_segment_keys;
+    struct launch attend = {KERNEL_sparse_attention, n_rows,
                             shape->n_kv_heads * (args.split ? n_segments : 1), SPARSE_THREADS,
-                            .shared_bytes = gpu->card.rdna ? sizeof(struct rdna_sparse_shared)
-                                                           : sizeof(struct sparse_shared)};
-    card_launch(&gpu->card, attend, &args);
-    struct launch fold = {"qsa_attention:sparse_fold", n_rows, shape->n_heads, .threads = SPARSE_HEAD_SIZE};
-    if (args.split) card_launch(&gpu->card, fold, &args);
+                            .shared_bytes = gpu->set.sparse_shared_bytes};
+    card_launch(&gpu->card, attend, &args, sizeof args);
+    struct launch fold = {KERNEL_sparse_fold, n_rows, shape->n_heads, .threads = SPARSE_HEAD_SIZE};
+    if (args.split) card_launch(&gpu->card, fold, &args, sizeof args);
 }

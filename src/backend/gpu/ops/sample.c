@@ -11,12 +11,12 @@ void gpu_sample(struct backend *backend, const struct sample_batch *batch, bool 
     int n_groups = CEIL_DIV(batch->n_vocab, GROUP_IDS);
     struct sample_args args = {*batch, (struct group_summary *)gpu->scratch, n_groups,
                                MIN(n_groups, MAX_ROW_WAVES)};
-    struct launch scan = {"scan_logits:scan_logits", CEIL_DIV(args.n_groups, SCAN_WAVES), batch->n_rows,
+    struct launch scan = {KERNEL_scan_logits, CEIL_DIV(args.n_groups, SCAN_WAVES), batch->n_rows,
                           .threads = SCAN_WAVES * WAVE};
-    card_launch(&gpu->card, scan, &args);
-    struct launch finish = {"draw:draw_tokens", batch->n_rows, .threads = args.n_row_waves * WAVE,
+    card_launch(&gpu->card, scan, &args, sizeof args);
+    struct launch finish = {KERNEL_draw_tokens, batch->n_rows, .threads = args.n_row_waves * WAVE,
                             .shared_bytes = sizeof(struct row_shared)};
-    card_launch(&gpu->card, finish, &args);
-    finish.kernel = "draw:list_top";
-    if (has_top) card_launch(&gpu->card, finish, &args);
+    card_launch(&gpu->card, finish, &args, sizeof args);
+    finish.kernel = KERNEL_list_top;
+    if (has_top) card_launch(&gpu->card, finish, &args, sizeof args);
 }

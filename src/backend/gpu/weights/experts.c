@@ -76,7 +76,7 @@ void gpu_pack_experts(struct gpu *gpu, const struct experts_spec *spec, struct n
 
 static idem_status send_records(struct gpu *gpu, const struct experts_spec *spec,
                                 const struct experts *experts, idem_error *err) {
-    struct narrowing narrowing = {.type = gpu->base.activation_type};
+    struct narrowing narrowing = gpu_narrowing(gpu);
     struct packing p = {.spec = spec, .experts = experts, .narrowing = &narrowing};
     int n_strips = spec->shape.n_experts * record_strips(experts);
     for (int end = 0; end < n_strips && (p.to = gpu_take_transfer_buffer(gpu)); p.first_strip = end) {

@@ -33,12 +33,12 @@ idem_status gpu_experts_open(struct backend *backend, const struct experts_spec 
                              idem_error *err);
 void gpu_experts_close(struct backend *backend, struct experts *experts);
 
-/* moe.c */
+/* ops/moe.c */
 size_t gpu_plan_moe(const struct workload *workload); /* scratch bytes */
 void gpu_moe(struct backend *backend, const struct experts *experts, const float *routes, const void *in,
-             int n_rows, void *out);
+             int n_rows, void *out, const struct product_call *shared);
 
-/* grouped.c. A wave's two strips come from `first` and `second`, which may be one. */
+/* matmul/grouped.c. A wave's two strips come from `first` and `second`, which may be one. */
 /* Puts a part's rings and codebook at `start` in shared memory, and returns where they end. Part 0 comes
  * first. */
 int gpu_place_part(struct grouped_args *args, int index, const struct packed_part *from, int ring_bytes,
@@ -47,10 +47,13 @@ int gpu_place_part(struct grouped_args *args, int index, const struct packed_par
 int gpu_grouped_rows(const struct gpu *gpu, const struct packed_part *first, const struct packed_part *second,
                      int n_rows);
 /* Completes the arguments with their parts and stages, and launches them. */
-void gpu_multiply_grouped(struct gpu *gpu, struct grouped_args args, const struct packed_part *first,
-                          const struct packed_part *second, int n_tiles);
+void gpu_portable_grouped(struct gpu *gpu, struct grouped_args args, const struct packed_part *first,
+                          const struct packed_part *second);
 
-/* hopper_grouped.c: the same for experts, with tiles of any multiple of TILE up to HOPPER_GROUPED_ROWS. */
+/* matmul/grouped_hopper.c: the same for experts, with tiles of any multiple of TILE up to
+ * HOPPER_GROUPED_ROWS. */
+int gpu_hopper_grouped_rows(const struct gpu *gpu, const struct packed_part *first,
+                            const struct packed_part *second, int n_rows);
 void gpu_hopper_grouped(struct gpu *gpu, struct grouped_args args, const struct packed_part *first,
                         const struct packed_part *second);
 

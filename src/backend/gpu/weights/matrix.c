@@ -83,17 +83,30 @@ static void make_dense_strip(void *context, int index, int thread) {
     }
 }
 
+/* NVIDIA's quad q is the pairs q and q + 4 of a piece. */
+static void order_quads(const uint8_t *piece, uint8_t *to) {
+    uint16_t pairs[PIECE / 2], ordered[PIECE / 2];
+    memcpy(pairs, piece, PIECE);
+    for (int i = 0; i < PIECE / 2; i++) ordered[i] = pairs[i / 2 + i % 2 * 4];
+    memcpy(to, ordered, PIECE);
+}
+
 static void scatter_block(struct block_type type, const uint8_t *block, int row, uint8_t *tile) {
     int offset = type.head;
     memcpy(tile + block_place(type, row, 0), block, (size_t)offset);
-    for (; offset + PIECE <= type.bytes; offset += PIECE)
-        memcpy(tile + offset * TILE + row * PIECE, block + offset, PIECE);
+    for (; offset + PIECE <= type.bytes; offset += PIECE) {
+        if (offset >= type.quads_from && offset < type.quads_to)
+            order_quads(block + offset, tile + offset * TILE + row * PIECE);
+        else
+            memcpy(tile + offset * TILE + row * PIECE, block + offset, PIECE);
+    }
     if (offset < type.bytes)
         memcpy(tile + block_place(type, row, offset), block + offset, (size_t)(type.bytes - offset));
 }
 
 void gpu_pack_strip(struct narrowing *narrowing, const struct tensor *tensor, int index, uint8_t *strip) {
     struct block_type type = block_type(packed_type(tensor));
+    if (!narrowing->orders_quads) type.quads_to = 0;
     int first_row = index * TILE, n_rows = MIN(TILE, tensor->n_rows - first_row);
     size_t tile_bytes = TILE * (size_t)type.bytes;
     if (n_rows < TILE) memset(strip, 0, (size_t)CEIL_DIV(tensor->n_cols, type.values) * tile_bytes);
@@ -131,7 +144,10 @@ idem_status gpu_check_columns(int n_cols, idem_error *err) {
 idem_status gpu_end_packing(struct gpu *gpu, const struct narrowing *narrowing, idem_error *err) {
     size_t n_clamped = atomic_load(&narrowing->n_clamped);
     gpu->base.n_clamped_weights += n_clamped;
-    if (n_clamped && gpu->card.rdna != 2) /* which has no bf16 to turn to */
+    if (n_clamped && gpu->base.refuses_clamping)
+        return FAIL(err, IDEM_ERR_UNSUPPORTED,
+                    "a weight is beyond 65504, the range of f16, and this card has no bf16; use the CPU");
+    if (n_clamped && gpu->set.has_bf16)
         return FAIL(err, IDEM_ERR_UNSUPPORTED,
                     "a weight is beyond 65504, the range of f16 math; use bf16 math");
     return gpu->card.failure.status == IDEM_OK ? IDEM_OK : card_sync(&gpu->card, err);
@@ -163,7 +179,7 @@ static idem_status send_matrix(struct gpu *gpu, const struct matrix_spec *spec, 
                                idem_error *err) {
     TRY(gpu_check_columns(m->n_cols, err));
     TRY(card_alloc(&gpu->card, m->n_bytes, (void **)&m->data, err));
-    struct narrowing narrowing = {.type = gpu->base.activation_type};
+    struct narrowing narrowing = gpu_narrowing(gpu);
     struct packing t = {.spec = spec, .matrix = m, .narrowing = &narrowing};
     if (!m->n_parts) send_strips(gpu, &t, make_dense_strip, CEIL_DIV(m->n_dense_rows, TILE), m->data);
     for (; t.part < m->n_parts; t.part++)

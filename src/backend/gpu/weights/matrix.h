@@ -38,8 +38,13 @@ static inline size_t gpu_allocation_bytes(size_t n_bytes) {
 /* Rounding float weights to the card's 16-bit type, on many threads. */
 struct narrowing {
     enum tensor_type type;
+    bool orders_quads;       /* a quad of this card is not four adjacent values, so pieces are rearranged */
     atomic_size_t n_clamped; /* weights that do not fit f16 */
 };
+
+static inline struct narrowing gpu_narrowing(const struct gpu *gpu) {
+    return (struct narrowing){.type = gpu->base.activation_type, .orders_quads = !gpu->card.rdna};
+}
 
 /* matrix.c */
 idem_status gpu_check_columns(int n_cols, idem_error *err);
@@ -55,17 +60,30 @@ idem_status gpu_matrix_open(struct backend *backend, const struct matrix_spec *s
                             idem_error *err);
 void gpu_matrix_close(struct backend *backend, struct matrix *matrix);
 
-/* gemm.c and hopper_gemm.c: the product with 16-bit weights. Old weights are not the work of a recent kernel.
- */
-void gpu_portable_gemm(struct gpu *gpu, const struct gemm_args *args);
+/* matmul/dense.c and dense_hopper.c: the product with 16-bit weights, as a kernel set names it. */
+/* Multiplies each of n_shares equal ranges of a dense matrix's columns on its own, into f32 `shares`:
+ * [n_shares][n_rows][the outputs' stride]. */
+void gpu_multiply_shares(struct gpu *gpu, const struct matrix *matrix, const h16 *in, int n_rows,
+                         int n_shares, float *shares);
+void gpu_portable_gemm(struct gpu *gpu, const struct gemm_args *args, bool weights_are_constant);
 void gpu_hopper_gemm(struct gpu *gpu, const struct gemm_args *args, bool weights_are_constant);
 
-/* strips.c: the product with the parts of a packed matrix whose bits are set in `parts`. `in` is int8_k_tiles
- * if `int8`, and otherwise h16. */
-void gpu_multiply_strips(struct gpu *gpu, const struct matrix *matrix, unsigned parts, const void *in,
-                         bool int8, struct product_out out);
+/* Describes rows of 16-bit values to Hopper's TMA, whose boxes are swizzled panels of box_rows. */
+void gpu_map_rows(struct gpu *gpu, struct tensor_map *map, const h16 *data, int n_rows, int n_cols,
+                  int stride, int box_rows);
+/* matmul/quant_hopper.c */
+bool gpu_hopper_quant_gemm(struct gpu *gpu, const struct matrix *matrix, const h16 *in,
+                           struct product_out out);
 
-/* matmul.c */
+/* matmul/int8.c: the product in int8 math with the parts of a packed matrix whose bits are set in `parts`. */
+void gpu_multiply_int8(struct gpu *gpu, const struct matrix *matrix, unsigned parts, const h16 *in,
+                       struct product_out out);
+
+/* matmul/choose.c */
+struct gemv_args;
+/* Adds a product to a launch for few rows, if that is how it is best run, and if there is room. */
+bool gpu_join_gemv(struct gpu *gpu, struct gemv_args *args, const struct product_call *call, int n_rows);
+void gpu_matmul_pair(struct backend *backend, const struct product_call calls[2], int n_rows);
 size_t gpu_plan_products(const struct gpu *gpu, const struct workload *workload,
                          int n_rows); /* scratch bytes */
 void gpu_matmul(struct backend *backend, const struct matrix *matrix, const void *in, int n_rows, void *out,

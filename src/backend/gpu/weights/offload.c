@@ -154,7 +154,7 @@ static void start_pinning(struct pinning *p, struct offloaded_layer *layer) {
 static idem_status pack_and_pin(struct gpu *gpu, const struct offload_spec *specs, bool may_pin,
                                 idem_error *err) {
     struct offload *s = gpu->offload;
-    struct narrowing narrowing = {.type = gpu->base.activation_type};
+    struct narrowing narrowing = gpu_narrowing(gpu);
     TRY(pack_layer(gpu, &specs[0], &s->layers[0], &narrowing, err));
     for (int i = 0; i < s->n_layers; i++) {
         struct pinning pinning = {.card = &gpu->card};

@@ -63,6 +63,6 @@ void gpu_admit_experts(struct gpu *gpu);
  */
 void gpu_queue_totals(struct gpu *gpu, int when);
 void gpu_take_totals(struct gpu *gpu, int when);
-void gpu_count_offload(struct backend *backend, idem_statistics *statistics);
+struct offload_counts gpu_count_offload(struct backend *backend);
 
 #endif

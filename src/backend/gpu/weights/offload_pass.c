@@ -80,10 +80,10 @@ void gpu_leave_layer(struct backend *backend) {
 static void move_records(struct gpu *gpu, const char *stage, const struct record_moves *moves) {
     const struct offload *s = gpu->offload;
     struct move_args args = {moves, s->layers[s->current].experts.record_bytes,
-                             MOVE_BLOCKS_A_PROCESSOR * gpu->card.n_processors};
+                             .n_blocks = MOVE_BLOCKS_A_PROCESSOR * gpu->card.n_processors};
     backend_mark(&gpu->base, stage);
-    card_launch(&gpu->card,
-                (struct launch){"expert_cache:move_records", args.n_blocks, .threads = MOVE_THREADS}, &args);
+    card_launch(&gpu->card, (struct launch){KERNEL_move_records, args.n_blocks, .threads = MOVE_THREADS},
+                &args, sizeof args);
 }
 
 static void fetch_unpinned(struct gpu *gpu) {
@@ -114,9 +114,9 @@ void gpu_fetch_experts(struct gpu *gpu, int n_rows) {
         .fade = fade,
         .gain = (1 - fade) / (float)n_rows,
     };
-    struct launch launch = {"expert_cache:locate_experts", 1, .threads = MAX_EXPERTS,
+    struct launch launch = {KERNEL_locate_experts, 1, .threads = MAX_EXPERTS,
                             .shared_bytes = sizeof(struct locate_shared)};
-    card_launch(&gpu->card, launch, &args);
+    card_launch(&gpu->card, launch, &args, sizeof args);
     if (s->copies_experts) return;
     if (layer->mapped)
         move_records(gpu, "experts fetch", &s->traffic->fetches);
@@ -142,10 +142,9 @@ void gpu_take_totals(struct gpu *gpu, int when) {
         s->known_totals = s->sent_totals[when];
 }
 
-void gpu_count_offload(struct backend *backend, idem_statistics *statistics) {
+struct offload_counts gpu_count_offload(struct backend *backend) {
     const struct offload *s = gpu_of(backend)->offload;
-    if (!s) return;
-    statistics->n_expert_uses += s->known_totals.n_uses;
-    statistics->n_expert_hits += s->known_totals.n_hits;
-    statistics->n_streamed_bytes += s->known_totals.n_fetched_bytes + s->n_copied_bytes;
+    if (!s) return (struct offload_counts){0};
+    return (struct offload_counts){s->known_totals.n_uses, s->known_totals.n_hits,
+                                   s->known_totals.n_fetched_bytes + s->n_copied_bytes};
 }

@@ -1,14 +1,5 @@
-/* Shaping the blocks of a product that reads quantized weights directly
- * (kernels/portable/quant/quant_gemm.h). */
+/* Shaping the blocks of the product in int8 math (kernels/portable/quant/quant_gemm_int8.c). */
 #include "backend/gpu/weights/matrix.h"
-
-/* What a vendor's kernels can take. */
-struct strip_limits {
-    int min_stages, max_stages, int8_tiles;
-};
-
-static const struct strip_limits NVIDIA_LIMITS = {2, 3, INT8_MAX_TILES},
-                                 RDNA_LIMITS = {1, 1, RDNA_INT8_TILES};
 
 /* Lists the parts, and returns the bytes of shared memory that their codebooks take. */
 static int list_parts(const struct matrix *matrix, unsigned parts, struct strip_args *args) {
@@ -62,36 +53,41 @@ static int choose_waves(const struct gpu *gpu, struct strip_args *args, int most
     return best;
 }
 
-void gpu_multiply_strips(struct gpu *gpu, const struct matrix *matrix, unsigned parts, const void *in,
-                         bool int8, struct product_out out) {
-    struct strip_args args = {.in = in, .out = out, .n_cols = matrix->n_cols};
-    int grid_bytes = list_parts(matrix, parts, &args), room = gpu->card.shared_bytes - grid_bytes;
-    if (args.n_parts == 0) return;
-    int tile_bytes = int8 ? sizeof(struct int8_k_tile) : sizeof(struct h16_k_tile), widest = 0;
+static void quantize_input(struct gpu *gpu, const h16 *in, int n_rows, int n_cols) {
+    struct quantize_args args = {in, (struct int8_k_tile *)gpu->scratch, n_rows, n_cols};
+    struct launch launch = {KERNEL_quantize_rows, CEIL_DIV(n_cols, K_TILE), CEIL_DIV(n_rows, TILE),
+                            .threads = K_TILE};
+    card_launch(&gpu->card, launch, &args, sizeof args);
+}
+
+void gpu_multiply_int8(struct gpu *gpu, const struct matrix *matrix, unsigned parts, const h16 *in,
+                       struct product_out out) {
+    const struct kernel_set *set = &gpu->set;
+    quantize_input(gpu, in, out.n_rows, matrix->n_cols);
+    struct strip_args args = {
+        .in = (const struct int8_k_tile *)gpu->scratch, .out = out, .n_cols = matrix->n_cols};
+    int room = gpu->card.shared_bytes - list_parts(matrix, parts, &args);
+    int grid_bytes = gpu->card.shared_bytes - room, tile_bytes = sizeof(struct int8_k_tile), widest = 0;
     for (int i = 0; i < args.n_parts; i++) widest = MAX(widest, args.parts[i].slot_bytes);
 
-    struct strip_limits limits = gpu->card.rdna ? RDNA_LIMITS : NVIDIA_LIMITS;
-    int step = int8 ? INT8_TILE_STEP : 1;
-    args.n_tiles =
-        MIN(ROUND_UP(CEIL_DIV(out.n_rows, TILE), step), int8 ? limits.int8_tiles : DECODE_MAX_TILES);
-    while (args.n_tiles > step &&
-           limits.min_stages * (args.n_tiles * tile_bytes + STRIP_MIN_WAVES * widest) > room)
-        args.n_tiles -= step;
-    int in_bytes = args.in_bytes = args.n_tiles * tile_bytes,
-        grid_y = CEIL_DIV(out.n_rows, args.n_tiles * TILE);
-    /* With few rows the product waits for memory, and needs a third stage more than it needs more waves. */
-    bool deep = !int8 && limits.max_stages * (in_bytes + STRIP_MIN_WAVES * widest) <= room;
-    int weight_bytes = room / (deep ? limits.max_stages : limits.min_stages) - in_bytes;
+    args.n_tiles = MIN(ROUND_UP(CEIL_DIV(out.n_rows, TILE), INT8_TILE_STEP), set->int8_tiles);
+    while (args.n_tiles > INT8_TILE_STEP &&
+           set->int8_stages.least * (args.n_tiles * tile_bytes + STRIP_MIN_WAVES * widest) > room)
+        args.n_tiles -= INT8_TILE_STEP;
+    args.in_bytes = args.n_tiles * tile_bytes;
+    int grid_y = CEIL_DIV(out.n_rows, args.n_tiles * TILE);
+    int weight_bytes = room / set->int8_stages.least - args.in_bytes;
     int n_waves = choose_waves(gpu, &args, STRIP_MAX_WAVES, weight_bytes, grid_y);
     int n_blocks = deal_strips(&args, n_waves, weight_bytes);
 
     for (int i = 0; i < args.n_parts; i++)
-        args.stage_bytes = MAX(args.stage_bytes, in_bytes + args.parts[i].n_waves * args.parts[i].slot_bytes);
-    args.n_stages = MIN(room / args.stage_bytes, limits.max_stages);
-    if (gpu->card.rdna && int8) n_waves = MAX(n_waves, CEIL_DIV(in_bytes, RDNA_HELD_INPUT * WAVE * PIECE));
+        args.stage_bytes =
+            MAX(args.stage_bytes, args.in_bytes + args.parts[i].n_waves * args.parts[i].slot_bytes);
+    args.n_stages = MIN(room / args.stage_bytes, set->int8_stages.most);
+    if (set->int8_held_pieces)
+        n_waves = MAX(n_waves, CEIL_DIV(args.in_bytes, set->int8_held_pieces * WAVE * PIECE));
     args.n_threads = ROUND_UP(MAX(n_waves, STRIP_MIN_WAVES), 2) * WAVE;
-    struct launch launch = {int8 ? "quant_gemm_int8:quant_gemm_int8" : "quant_gemm_h16:quant_gemm_h16",
-                            n_blocks, grid_y, args.n_threads,
+    struct launch launch = {KERNEL_quant_gemm_int8, n_blocks, grid_y, args.n_threads,
                             .shared_bytes = args.n_stages * args.stage_bytes + grid_bytes};
-    card_launch(&gpu->card, launch, &args);
+    card_launch(&gpu->card, launch, &args, sizeof args);
 }

@@ -1,0 +1,41 @@
+/* The arguments of Hopper's product with quantized weights for some tens to some hundreds of rows. */
+#ifndef IDEM_KERNELS_ARGS_QUANT_WGMMA_H
+#define IDEM_KERNELS_ARGS_QUANT_WGMMA_H
+
+#include "args/gemv.h"
+
+enum {
+    WGMMA_GROUP_STRIPS = 4, /* of a warpgroup: one for each wave */
+    WGMMA_MAX_GROUPS = 3,
+    WGMMA_MAX_WAVES = WGMMA_MAX_GROUPS * WGMMA_GROUP_STRIPS,
+    WGMMA_STAGE_BYTES = 128 * HOPPER_LINE_BYTES, /* of input: one panel of 128 rows, or two of 64 */
+    WGMMA_MAX_STAGES = 8,
+    WGMMA_MAX_SLOTS = 4 /* K tiles in a wave's ring of weights */
+};
+
+struct wgmma_part {
+    const uint8_t *strips;
+    int32_t type, n_rows, first_output;
+    int32_t first_group; /* warpgroups are numbered through the parts; those of a SwiGLU take both */
+    int32_t grid_offset, grid_bytes;
+};
+
+/* Shared memory starts with this. The codebooks, the rings and the stages, aligned to 1024, follow. */
+struct wgmma_shared {
+    uint64_t full[WGMMA_MAX_STAGES], empty[WGMMA_MAX_STAGES];
+    uint64_t landed[WGMMA_MAX_WAVES][WGMMA_MAX_SLOTS];
+};
+
+struct wgmma_args {
+    struct tensor_map in; /* a box is a panel of the tile's rows */
+    struct product_out out;
+    struct wgmma_part parts[MATRIX_MAX_PARTS];
+    int32_t n_parts, n_cols;
+    int32_t n_groups, n_all_groups; /* of a block, and of a tile of rows */
+    int32_t n_row_tiles, box_rows;
+    int32_t ring_offset, ring_bytes; /* a ring is n_slots slots, and then the factors of one */
+    int32_t n_slots, slot_bytes;
+    int32_t n_stages;
+};
+
+#endif

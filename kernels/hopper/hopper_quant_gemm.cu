@@ -1,0 +1,194 @@
+/* The product with quantized weights on wgmma, for more rows than gemv.c suits and too few to pay for
+ * dequantizing the matrix into memory.
+ *
+ * The weights are the left operand, which wgmma takes from registers. So each wave keeps its own strip's ring
+ * full and dequantizes the next steps while the tensor cores work on the last. One more wave feeds a ring of
+ * input panels by TMA. Its stages have a `full` barrier, which the copies complete, and an `empty` one, at
+ * which each multiplying wave arrives once its steps have read the stage. */
+#include "args/quant_wgmma.h"
+#include "hopper/columns.h"
+#include "hopper/pipeline.h"
+#include "hopper/wgmma.h"
+#include "portable/quant/factors.h"
+
+enum { PANEL_STEPS = HOPPER_DEPTH / TILE };
+
+DEVICE struct wgmma_shared *fixed_shared(void) { return (struct wgmma_shared *)shared_memory(); }
+
+/* TMA is slow at filling rows with zeros, so the last tile moves back and stores some rows a second time. */
+DEVICE int first_row(const struct wgmma_args *a, int tile_rows) {
+    return min(block_x() % a->n_row_tiles * tile_rows, a->out.n_rows - a->box_rows);
+}
+
+DEVICE void feed_input(const struct wgmma_args *a, struct pipeline p, int tile_rows) {
+    int n_panels = WGMMA_STAGE_BYTES / HOPPER_LINE_BYTES / tile_rows, row = first_row(a, tile_rows);
+    prefetch_map(&a->in);
+    await_earlier_kernels();
+    NO_UNROLL for (int col = 0; col < a->n_cols; col += n_panels * HOPPER_DEPTH) {
+        uint32_t stage = p.stages + p.stage * WGMMA_STAGE_BYTES, full = p.full + 8 * p.stage;
+        barrier_wait(p.empty + 8 * p.stage, p.parity ^ 1);
+        barrier_expect(full, n_panels * a->box_rows * HOPPER_LINE_BYTES);
+        UNROLL for (int i = 0; i < n_panels; i++) {
+            load_box(stage + i * tile_rows * HOPPER_LINE_BYTES, &a->in, col + i * HOPPER_DEPTH, row, full, 0);
+        }
+        next_stage(&p, a->n_stages);
+    }
+}
+
+/* A wave's strip on its way through its ring. */
+struct strip {
+    const uint8_t *next; /* K tile to ask for */
+    const uint8_t *grid;
+    uint8_t *ring;
+    uint32_t landed; /* the first slot's barrier */
+    int type, k_tile_bytes, n_left;
+    int slot, parity;
+};
+
+DEVICE void fill_slot(const struct wgmma_args *a, struct strip *s, int slot) {
+    if (s->n_left > 0 && lane_index() == 0) {
+        barrier_expect(s->landed + 8 * slot, s->k_tile_bytes);
+        load_bytes_once(shared_address(s->ring + slot * a->slot_bytes), s->next, s->k_tile_bytes,
+                        s->landed + 8 * slot);
+    }
+    s->next += s->k_tile_bytes;
+    s->n_left--;
+}
+
+/* The steps of one panel of input. Those of the panel before still read their operands, so there are two
+ * sets. */
+DEVICE void issue_panel(const struct wgmma_args *a, struct pipeline *p, int panel, int tile_rows,
+                        const struct frag_a steps[PANEL_STEPS], struct acc *sums) {
+    int n_panels = WGMMA_STAGE_BYTES / HOPPER_LINE_BYTES / tile_rows, within = panel % n_panels;
+    if (within == 0) barrier_wait(p->full + 8 * p->stage, p->parity);
+    uint64_t in =
+        tile_descriptor(p->stages + p->stage * WGMMA_STAGE_BYTES + within * tile_rows * HOPPER_LINE_BYTES);
+    wgmma_begin();
+    UNROLL for (int k = 0; k < PANEL_STEPS; k++) {
+        wgmma_held_rows_step(sums, tile_rows, steps[k], in + 2 * k);
+    }
+    wgmma_commit();
+    if (within == n_panels - 1) next_stage(p, a->n_stages);
+}
+
+DEVICE void multiply_typed(int type, const struct wgmma_args *a, struct strip s, struct pipeline p,
+                           int tile_rows, struct acc *sums) {
+    int n_panels = WGMMA_STAGE_BYTES / HOPPER_LINE_BYTES / tile_rows, unreleased = -1;
+    struct words4 *factors = (struct words4 *)(s.ring + a->n_slots * a->slot_bytes);
+    NO_UNROLL for (int col = 0; col < a->n_cols; col += K_TILE) {
+        const uint8_t *slot =
+            (const uint8_t *)__builtin_assume_aligned(s.ring + s.slot * a->slot_bytes, PIECE);
+        barrier_wait(s.landed + 8 * s.slot, s.parity);
+        if (type != BLOCK_H16)
+            store_half_factors(type, slot, lane_index() % TILE, lane_index() / TILE, factors);
+        wave_sync();
+        struct factors held[LANE_QUADS][HALF_GROUPS];
+        UNROLL for (int panel = 0; panel < K_TILE / HOPPER_DEPTH; panel++) {
+            struct frag_a steps[PANEL_STEPS];
+            UNROLL for (int i = 0; i < PANEL_STEPS / 2; i++) {
+                dequantize_in_turn(type, slot, s.grid, factors, panel * PANEL_STEPS / 2 + i, held,
+                                   steps + 2 * i);
+            }
+            int stage = p.stage;
+            issue_panel(a, &p, panel, tile_rows, steps, sums);
+            WGMMA_WAIT(1);
+            if (panel % n_panels != 0) continue;
+            if (unreleased >= 0 && lane_index() == 0) barrier_arrive(p.empty + 8 * unreleased, 0);
+            unreleased = stage;
+        }
+        wave_sync();
+        fill_slot(a, &s, s.slot);
+        s.parity ^= s.slot + 1 == a->n_slots;
+        s.slot = s.slot + 1 == a->n_slots ? 0 : s.slot + 1;
+    }
+    WGMMA_WAIT(0);
+    pin_sums(sums, tile_rows / TILE);
+}
+
+DEVICE void multiply(const struct wgmma_args *a, struct strip s, struct pipeline p, int tile_rows,
+                     struct acc *sums) {
+    for (int slot = 0; slot < a->n_slots; slot++) fill_slot(a, &s, slot);
+    pin_sums(sums, tile_rows / TILE);
+    switch (s.type) {
+#define MULTIPLY(id, ...)                                                                                    \
+    case id: multiply_typed(id, a, s, p, tile_rows, sums); break;
+        EACH_BLOCK_TYPE(MULTIPLY)
+#undef MULTIPLY
+    default: multiply_typed(BLOCK_H16, a, s, p, tile_rows, sums);
+    }
+}
+
+DEVICE void store_f32(const struct product_out *out, const struct acc *sums, int n_tiles, struct columns c) {
+    int first_output = c.first_weight_row + wave_index() % WGMMA_GROUP_STRIPS * TILE;
+    float *first = (float *)out->values + (size_t)c.first_row * out->stride + first_output;
+    UNROLL for (int i = 0; i < n_tiles * ACC_SIZE; i++) {
+        int t = i / ACC_SIZE, e = i % ACC_SIZE, row = t * TILE + acc_col(e);
+        if (row < c.n_rows && first_output + acc_row(e) < out->n_outputs)
+            first[row * out->stride + acc_row(e)] = sums[t].v[e];
+    }
+}
+
+/* A warpgroup past the last repeats it, and stores nothing. In a SwiGLU, even waves take the gate. */
+DEVICE void run_group(const struct wgmma_args *a, struct pipeline p, int wave, int tile_rows) {
+    enum { MAX_TILES = 128 / TILE };
+    int number = block_x() / a->n_row_tiles * a->n_groups + wave / WGMMA_GROUP_STRIPS;
+    int group = min(number, a->n_all_groups - 1), index = a->out.swiglu ? wave % 2 : 0;
+    while (!a->out.swiglu && index + 1 < a->n_parts && group >= a->parts[index + 1].first_group) index++;
+    const struct wgmma_part *part = &a->parts[index];
+    int first_strip = (group - part->first_group) * WGMMA_GROUP_STRIPS;
+    int strip = min((first_strip + wave % WGMMA_GROUP_STRIPS) >> a->out.swiglu, (part->n_rows - 1) / TILE);
+    struct strip s = {0};
+    s.type = part->type;
+    s.k_tile_bytes = (int)block_strip_bytes(s.type, K_TILE);
+    s.n_left = a->n_cols / K_TILE;
+    s.next = part->strips + (size_t)strip * s.n_left * s.k_tile_bytes;
+    s.grid = (uint8_t *)shared_memory() + part->grid_offset;
+    s.ring = (uint8_t *)shared_memory() + a->ring_offset + wave * a->ring_bytes;
+    s.landed = shared_address(fixed_shared()->landed[wave]);
+    struct acc sums[MAX_TILES];
+    UNROLL for (int t = 0; t < MAX_TILES; t++) { sums[t] = acc_zero(); }
+    multiply(a, s, p, tile_rows, sums);
+    if (number != group) return;
+
+    struct product_out out = a->out;
+    out.values = (uint8_t *)out.values + part->first_output * (out.is_f32 ? sizeof(float) : sizeof(h16));
+    out.n_outputs = part->n_rows;
+    uint8_t *staging = s.ring - wave % WGMMA_GROUP_STRIPS * a->ring_bytes;
+    struct columns c = {(h16 *)staging, first_strip * TILE, a->box_rows, first_row(a, tile_rows), NULL, 1};
+    if (out.is_f32) {
+        store_f32(&out, sums, tile_rows / TILE, c);
+        return;
+    }
+    group_sync(); /* the staging was the group's rings */
+    store_columns_as_rows(&out, c, sums, tile_rows / TILE);
+}
+
+/* hopper_quant_gemm_64, hopper_quant_gemm_128: out = weights in, for tiles of that many rows.
+ * Grid:   (n_groups warpgroups of 4 strips, tile of rows), the tile changing fastest.
+ * Reads:  the weights, while the kernel before may still run. in: h16 [row][n_cols], in whole K tiles.
+ * Writes: out: h16, or f32 unless it is a SwiGLU; the flags of saturated rows.
+ * Order:  that of gemv.c. */
+DEVICE void quant_gemm(const struct wgmma_args *a, int tile_rows) {
+    struct wgmma_shared *shared = fixed_shared();
+    int n_waves = a->n_groups * WGMMA_GROUP_STRIPS, wave = uniform(wave_index());
+    uint32_t end = shared_address(shared) + a->ring_offset + n_waves * a->ring_bytes;
+    struct pipeline p = {(end + 1023) / 1024 * 1024, shared_address(shared->full),
+                         shared_address(shared->empty), 0, 0};
+    if (thread_index() < a->n_stages) {
+        barrier_init(p.full + 8 * thread_index(), 1);
+        barrier_init(p.empty + 8 * thread_index(), n_waves);
+    }
+    if (thread_index() < n_waves * WGMMA_MAX_SLOTS)
+        barrier_init(shared_address(shared->landed) + 8 * thread_index(), 1);
+    NO_UNROLL for (int i = 0; i < a->n_parts; i++) {
+        copy_grid(a->parts[i].type, a->parts[i].grid_bytes, a->parts[i].grid_offset, (n_waves + 1) * WAVE);
+    }
+    publish_barriers(1);
+    if (wave < n_waves)
+        run_group(a, p, wave, tile_rows);
+    else if (lane_index() == 0)
+        feed_input(a, p, tile_rows);
+}
+
+EARLY_KERNEL(hopper_quant_gemm_64, (WGMMA_MAX_WAVES + 1) * WAVE, 1, wgmma_args) { quant_gemm(a, 64); }
+EARLY_KERNEL(hopper_quant_gemm_128, (WGMMA_MAX_WAVES + 1) * WAVE, 1, wgmma_args) { quant_gemm(a, 128); }

@@ -1,0 +1,62 @@
+/* Working out a K tile's scales and offsets once, in shared memory, instead of in each of the four lanes that
+ * share a row of an operand. They lie as struct words4 [word][half of the K tile][row], each of which has
+ * that word of the half's four groups. */
+#ifndef IDEM_KERNELS_PORTABLE_QUANT_FACTORS_H
+#define IDEM_KERNELS_PORTABLE_QUANT_FACTORS_H
+
+#include "portable/quant/dequant.h"
+
+enum { K_TILE_GROUPS = K_TILE / BLOCK_GROUP, HALF_GROUPS = K_TILE_GROUPS / 2 };
+
+DEVICE int count_factor_words(int type) { return factor_words(type, HAS_PACKED_MATH); }
+
+DEVICE int factors_place(int word, int half, int row) { return (2 * word + half) * TILE + row; }
+
+/* Of one row of the K tile in `slot`. */
+DEVICE void store_half_factors(int type, const uint8_t *slot, int row, int half, struct words4 *to) {
+    struct words4 words[4];
+    UNROLL for (int i = 0; i < HALF_GROUPS; i++) {
+        struct factors f = factors_of(type, decode_group(type, slot, slot, row, half * HALF_GROUPS + i, 0));
+        UNROLL for (int word = 0; word < 4; word++) { words[word].w[i] = f.w[word]; }
+    }
+    UNROLL for (int word = 0; word < count_factor_words(type); word++) {
+        to[factors_place(word, half, row)] = words[word];
+    }
+}
+
+/* Those of a row's half, with one load for each word. */
+DEVICE void load_half_factors(int type, const struct words4 *from, int row, int half,
+                              struct factors f[HALF_GROUPS]) {
+    UNROLL for (int word = 0; word < 4; word++) {
+        struct words4 words = {{0}};
+        if (word < count_factor_words(type)) words = from[factors_place(word, half, row)];
+        UNROLL for (int i = 0; i < HALF_GROUPS; i++) { f[i].w[word] = words.w[i]; }
+    }
+}
+
+/* As decode_pairs, with the group's factors at hand. */
+DEVICE void dequantize_pairs(int type, const uint8_t *slot, const void *grid, int row, int group, int quad,
+                             struct factors f, uint32_t pairs[2][2]) {
+    if (type == BLOCK_H16) {
+        decode_pairs(type, slot, grid, row, group, quad, pairs);
+        return;
+    }
+    struct quads q = decode_group(type, slot, grid, row, group, quad);
+    UNROLL for (int i = 0; i < 4; i++) { pairs[i / 2][i % 2] = dequantize_pair(type, q, f, i / 2, i % 2); }
+}
+
+/* As decode_operands, for the groups of a half in turn. The first leaves the others' factors in `held`. */
+DEVICE void dequantize_in_turn(int type, const uint8_t *slot, const void *grid, const struct words4 *factors,
+                               int group, struct factors held[LANE_QUADS][HALF_GROUPS],
+                               struct lean_a steps[2]) {
+    UNROLL for (int which = 0; which < LANE_QUADS; which++) {
+        int row = quad_row(which);
+        uint32_t pairs[2][2];
+        if (group % HALF_GROUPS == 0) load_half_factors(type, factors, row, group / HALF_GROUPS, held[which]);
+        dequantize_pairs(type, slot, grid, row, group, quad_number(which), held[which][group % HALF_GROUPS],
+                         pairs);
+        UNROLL for (int h = 0; h < 2; h++) { set_quad(&steps[h], which, pairs[h][0], pairs[h][1]); }
+    }
+}
+
+#endif
