@@ -346,7 +346,8 @@ typedef struct {
 
     /* Warnings. */
     const char *notice; /* static text that whoever uses this device should be shown, or NULL */
-    /* Float weights beyond the range of f16, on a card without bf16. Known once an engine has loaded them. */
+    /* Float weights that IDEM_MATH_F16 clamps on a card without bf16. Known once an engine has loaded them.
+     */
     uint64_t n_clamped_weights;
 } idem_plan;
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TABLE = ROOT / "src/check/model/digests.inc"
-HEADING = "/* Written by scripts/pin_digests.py: key, numerics version, digest of the logits, digest of the reply. */"
+HEADING = "/* Written by scripts/pin_digests.py: key, numerics version, digests of logits and reply. */"
 # The device, its emulated card, and its math modes.
 DEVICES = [
     ("cpu", "", ["f32", "f16", "bf16", "int8"]),
@@ -44,8 +44,13 @@ def main() -> None:
     found = parse(r"\[(\S+) n(\d+) (\w{16}) (\w{16})\]", "\n".join(logs))
     moved = [key for key, digest in found.items() if key in pinned and pinned[key][0] == digest[0]]
     if moved:
-        sys.exit(f"{len(moved)} digests moved, {moved[0]} first: raise NUMERICS_VERSION in src/base/numerics.h")
-    rows = [f'{{"{key}", {v}, 0x{logits}, 0x{reply}}},' for key, (v, logits, reply) in sorted((pinned | found).items())]
+        sys.exit(
+            f"{len(moved)} digests moved, {moved[0]} first: raise NUMERICS_VERSION in src/base/numerics.h"
+        )
+    rows = [
+        f'{{"{key}", {v}, 0x{logits}, 0x{reply}}},'
+        for key, (v, logits, reply) in sorted((pinned | found).items())
+    ]
     TABLE.write_text("\n".join([HEADING, *rows, ""]))
     print(f"{len(found)} digests pinned, {len(rows)} in all")
 

@@ -347,9 +347,9 @@ struct backend {
     bool shares_host_memory; /* a GPU whose memory comes out of the host's */
     bool has_inexact_sums;   /* its 16-bit products can be a few bits off even on small integers */
     bool has_packed_math;    /* in bf16, so narrow codes have the values that quant/types.h gives for that */
-    bool
-        refuses_clamping; /* it saturates, though nobody asked for f16: what would be clamped fails instead */
-    char device[128];     /* for people */
+    /* It saturates, though nobody asked for f16: what would be clamped fails instead. */
+    bool refuses_clamping;
+    char device[128];                  /* for people */
     char architecture[24], driver[48]; /* of a GPU: "gfx1100", "HIP 6.3.42134" */
     const char *notice;                /* static text that whoever uses this device should see, or NULL */
     char kernels[32];

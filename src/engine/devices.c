@@ -58,6 +58,7 @@ idem_status devices_open(const idem_model *model, const idem_engine_options *opt
         pipeline_close(pipeline);
         common.math = IDEM_MATH_F16; /* which every card has */
         TRY(open_each(model, common, pipeline, err));
+        for (int i = 0; i < pipeline->n_ranks; i++) pipeline->ranks[i].backend->refuses_clamping = true;
     }
     const struct backend *first = pipeline->ranks[0].backend, *misfit = find_misfit(pipeline);
     if (!misfit) return IDEM_OK;

@@ -94,7 +94,8 @@ static bool is_own_page(const struct origins *origins, struct evhttp_request *re
     struct in_addr address;
     if (!target || !parse_origin(text, &origin)) return false;
     bool is_address = origin.host[0] == '[' || inet_pton(AF_INET, origin.host, &address) == 1;
-    bool is_target = strcasecmp(origin.scheme, "http") == 0 && strcasecmp(text + strlen("http://"), target) == 0;
+    bool is_target =
+        strcasecmp(origin.scheme, "http") == 0 && strcasecmp(text + strlen("http://"), target) == 0;
     return is_target && (is_address || strcasecmp(origin.host, origins->own_host) == 0);
 }
 
@@ -111,7 +112,8 @@ idem_status origins_admit(const struct origins *origins, struct evhttp_request *
     if (origin && allows_origin(origins, origin)) {
         add_header(request, "Access-Control-Allow-Origin", origin);
         add_header(request, "Access-Control-Expose-Headers", "Retry-After");
-    } else if (origin && origins->checks_origin && !is_local_page(origin) && !is_own_page(origins, request, origin)) {
+    } else if (origin && origins->checks_origin && !is_local_page(origin) &&
+               !is_own_page(origins, request, origin)) {
         return refuse_origin(origin, err);
     }
     const char *host = evhttp_request_get_host(request);

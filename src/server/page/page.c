@@ -5,9 +5,10 @@
 
 /* The page reaches this server alone and cannot be framed. With no trusted types, the browser also refuses
  * every call that would parse a string as HTML. */
-static const char POLICY[] = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-                             "connect-src 'self'; base-uri 'none'; form-action 'none'; "
-                             "frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
+static const char POLICY[] =
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
 struct page_file {
     struct route route; /* first, so that one pointer is both */

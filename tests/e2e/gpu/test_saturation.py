@@ -121,13 +121,13 @@ def test_a_card_without_bf16_refuses_huge_weights_unless_told_to_clamp(idem, mod
 
 
 @needs_rdna2
-@pytest.mark.parametrize("math", ["auto", "int8"])
-def test_a_card_without_bf16_fails_only_the_requests_that_overflow(idem, loud_model, math):
+@pytest.mark.parametrize(("device", "math"), [("hip", "auto"), ("hip", "int8"), ("cuda:0,hip:0", "auto")])
+def test_a_card_without_bf16_fails_only_the_requests_that_overflow(idem, loud_model, device, math):
     """The second prompt would find the first one's rows in the cache."""
     prompts = [[1, 2, LOUD, 3], [1, 2, LOUD, 3, 4], [1, 2, 3]]
     stdin = "\n".join(json.dumps(ids) for ids in prompts)
-    options = ["-m", loud_model, "--device", "hip", "--math", math]
-    done = idem("score", *options, stdin=stdin, env=emulating("gfx1030"), status=1)
+    options = ["-m", loud_model, "--device", device, "--math", math]
+    done = idem("score", *options, stdin=stdin, env=emulating("sm_86,gfx1030"), status=1)
     *loud, quiet = map(json.loads, done.stdout.splitlines())
     for reply in loud:
         assert "position 2 is beyond 65504" in json.dumps(reply["error"]) and "logprobs" not in reply

@@ -29,20 +29,24 @@ RENDER = """async (texts) => {
 TAGS = """p h2 h3 h4 h5 h6 hr blockquote ul ol li div table thead tbody tr th td em strong del code a span pre
 figure figcaption button svg use math mrow mi mn mo mtext mspace mfrac msqrt mroot msub msup msubsup munder
 mover munderover mtable mtr mtd"""
-ATTRIBUTES = """class dir value href title target rel type aria-label aria-hidden display displaystyle stretchy
-accent width lspace rspace movablelimits linethickness mathvariant"""
+ATTRIBUTES = """class dir value href title target rel type aria-label aria-hidden display displaystyle
+stretchy accent width lspace rspace movablelimits linethickness mathvariant"""
 
 EXAMPLES = {
     "a\nb\n\nc": "<p>a\nb</p><p>c</p>",
     "# A #\r\nB\r\n===\r\n***": "<h2>A</h2><h2>B</h2><hr>",
     "#hash": "<p>#hash</p>",
-    "*a* **b** ***c*** ~~d~~ _e_": "<p><em>a</em> <strong>b</strong> <em><strong>c</strong></em> <del>d</del> <em>e</em></p>",
+    "*a* **b** ***c*** ~~d~~ _e_": (
+        "<p><em>a</em> <strong>b</strong> <em><strong>c</strong></em> <del>d</del> <em>e</em></p>"
+    ),
     "*a**b**c* **d *e***": "<p><em>a<strong>b</strong>c</em> <strong>d <em>e</em></strong></p>",
     "**注意：**这里": "<p><strong>注意：</strong>这里</p>",
     "snake_case_name, 2 * 3 * 4, 2*3*4, **open": "<p>snake_case_name, 2 * 3 * 4, 2*3*4, **open</p>",
     r"\*a\* `*b*` `` ` `` C:\dir \[1\]": r"<p>*a* <code>*b*</code> <code>`</code> C:\dir [1]</p>",
     "- a\n  - b\n- [x] c\nd": "<ul><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>☑ c\nd</p></li></ul>",
-    "3. a\n\n  b\n4) c\n\nd": '<ol><li value="3"><p>a</p><p>b</p></li><li value="4"><p>c</p></li></ol><p>d</p>',
+    "3. a\n\n  b\n4) c\n\nd": (
+        '<ol><li value="3"><p>a</p><p>b</p></li><li value="4"><p>c</p></li></ol><p>d</p>'
+    ),
     "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
     "````\n```\n<b>\n````\na": "<pre><code>```\n&lt;b&gt;</code></pre><p>a</p>",
     "1. a\n   ```\n   b\n\n     c": '<ol><li value="1"><p>a</p><pre><code>b\n\n  c</code></pre></li></ol>',
@@ -62,7 +66,16 @@ EXAMPLES = {
 PIECES = [
     *"*_`~$#>|[](){}\\^&!<\"' \t\n\n\r\0\u2028",
     *["**", "```", "~~~", "$$", "\n- ", "\n1. ", "\n  ", "\n> ", "\n# ", "\n---\n", "|\n|-|\n|", "\n```c\n"],
-    *["](", "](javascript:a)", "](https://a.example)", "![", "http://", "<script>", "<a onclick=a>", "__proto__"],
+    *[
+        "](",
+        "](javascript:a)",
+        "](https://a.example)",
+        "![",
+        "http://",
+        "<script>",
+        "<a onclick=a>",
+        "__proto__",
+    ],
     *["\\(", "\\)", "\\[", "\\]", "\\frac", "\\sqrt[", "\\left(", "\\right)", "\\text{", "\\\\", "\\sum"],
     *["\\begin{cases}", "\\end{cases}", "\\begin{constructor}", "$x", "x$"],
     *["Ж"] * 12,
@@ -79,12 +92,18 @@ def shorten(html):
     """Without what is the same everywhere, and with a span named by its class."""
     html = re.sub(r"<figcaption>.*?</figcaption>|</?(figure|div|mrow)\b[^>]*>", "", html)
     html = re.sub(r' (dir|title|target|rel|display)="[^"]*"| class="left"', "", html)
-    return re.sub(r'<span class="(\w+)"', r"<\1", html).replace("</span>", "</>").replace('class="right"', "right")
+    return (
+        re.sub(r'<span class="(\w+)"', r"<\1", html)
+        .replace("</span>", "</>")
+        .replace('class="right"', "right")
+    )
 
 
 def test_examples(render):
     found = [shorten(result["html"]) for result in render(list(EXAMPLES))]
-    assert dict(zip(EXAMPLES, found, strict=True)) == {text: html or f"<p>{text}</p>" for text, html in EXAMPLES.items()}
+    assert dict(zip(EXAMPLES, found, strict=True)) == {
+        text: html or f"<p>{text}</p>" for text, html in EXAMPLES.items()
+    }
 
 
 def check(text, result):
@@ -102,7 +121,9 @@ def test_noise_makes_only_known_elements_and_loses_no_letter(render):
     results = render(texts)
     for text, result in zip(texts, results, strict=True):
         check(text, result)
-    assert {"table", "math", "a", "pre", "li", "strong"} <= {tag for result in results for tag in result["tags"]}
+    assert {"table", "math", "a", "pre", "li", "strong"} <= {
+        tag for result in results for tag in result["tags"]
+    }
 
 
 def test_a_model_that_repeats_itself_overflows_nothing(render):

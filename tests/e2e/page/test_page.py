@@ -113,7 +113,8 @@ def test_the_policy_would_stop_what_a_fault_let_through(chat, reciter):
     breaches = chat.page.evaluate(
         """async (elsewhere) => {
             const seen = [];
-            const all = new Promise((resolve) => document.addEventListener("securitypolicyviolation", (event) => {
+            const violation = "securitypolicyviolation";
+            const all = new Promise((resolve) => document.addEventListener(violation, (event) => {
                 if (seen.push(event.effectiveDirective) === 4) resolve();
             }));
             try { document.body.innerHTML = "<b>"; } catch {}
@@ -136,7 +137,11 @@ def test_figures_and_probabilities_are_the_servers(babble, hybrid):
     pattern = r"(\d+) tokens? \|.* prompt [\d.,]+ tok/s \| (\d+) of (\d+) reused \| seed (\d+)"
     n_tokens, n_reused, n_prompt, seed = map(int, re.fullmatch(pattern, figures).groups())
     logged = [line for line in hybrid.log() if "generated" in line][-1]
-    assert (n_tokens, n_reused, n_prompt - n_reused) == (logged["generated"], logged["reused"], logged["read"])
+    assert (n_tokens, n_reused, n_prompt - n_reused) == (
+        logged["generated"],
+        logged["reused"],
+        logged["read"],
+    )
     assert n_reused > 0
 
     again = hybrid.call("/v1/chat/completions", babble.bodies[-1] | {"seed": seed, "stream": False})
@@ -165,7 +170,9 @@ def test_one_bit_of_one_logprob_changes_the_verdict(babble, other_weights):
     def flip_a_bit(route):
         events = route.fetch().text().split("\n\n")
         chunks = [json.loads(event.removeprefix("data: ")) for event in events[:-2]]
-        entries = [e for chunk in chunks for choice in chunk["choices"] for e in choice["logprobs"]["content"]]
+        entries = [
+            e for chunk in chunks for choice in chunk["choices"] for e in choice["logprobs"]["content"]
+        ]
         entries[2]["logprob"] = float(np.nextafter(np.float32(entries[2]["logprob"]), np.float32(0)))
         chunks[-1]["system_fingerprint"] += "-other" * other_weights
         route.fulfill(body="\n\n".join([*(f"data: {json.dumps(chunk)}" for chunk in chunks), *events[-2:]]))
@@ -261,7 +268,11 @@ def test_settings(chat, reciter):
 def test_text_files_as_people_save_them(chat):
     text = "naïve 🙂\n```\nend\n"
     forms = [text.encode(), text.encode("utf-8-sig"), f"\ufeff{text}".encode("utf-16-be")]
-    forms += [text.replace("\n", "\r\n").encode("utf-16"), text.replace("\n", "\r").encode(), text[:-1].encode()]
+    forms += [
+        text.replace("\n", "\r\n").encode("utf-16"),
+        text.replace("\n", "\r").encode(),
+        text[:-1].encode(),
+    ]
     chat.attach(*(("<a>.ts", "video/mp2t", data) for data in forms), ("b.txt", "text/plain", b"unwanted"))
     chat.button("Remove b.txt").click()
     chat.say("Read these")
@@ -348,7 +359,9 @@ def test_a_keyboard_is_enough(chat):
     keyboard.press("Control+Shift+O")
     expect(chat.page.locator("#welcome")).to_be_visible()
     expect(chat.prompt).to_be_focused()
-    assert not re.search(r"- (button|link|textbox|searchbox)(:|$)", chat.page.locator("body").aria_snapshot(), re.M)
+    assert not re.search(
+        r"- (button|link|textbox|searchbox)(:|$)", chat.page.locator("body").aria_snapshot(), re.M
+    )
 
 
 def test_a_phone_in_the_dark(browser, reciter):
@@ -359,7 +372,9 @@ def test_a_phone_in_the_dark(browser, reciter):
         assert contents(tab.bodies[0]) == ["a\nb"]
         tab.button("Activity").tap()
         expect(tab.repeat_cold()).to_contain_text("The bits are equal.")
-        spills = "boxes => boxes.filter((box) => box.scrollWidth > box.clientWidth).map((box) => box.outerHTML)"
+        spills = (
+            "boxes => boxes.filter((box) => box.scrollWidth > box.clientWidth).map((box) => box.outerHTML)"
+        )
         assert tab.page.locator("html, main, header, #scroller, .proof").evaluate_all(spills) == []
         expect(tab.button("Send")).to_be_in_viewport(ratio=1)
         expect(tab.page.locator("body")).to_have_css("background-color", "rgb(23, 25, 26)")

@@ -67,7 +67,7 @@ def test_an_origin_that_names_no_site_is_refused(default, origin):
 
 
 def test_a_page_from_the_servers_own_address_is_served():
-    """An unrelated origin for each host lets that host pass, as all do on a server that listens on a network."""
+    """An unrelated origin for each host lets that host pass, as all do on a server on a network."""
     hosts = ["192.0.2.1", "[2001:db8::1]", "site.example", "192.0.2.1.example"]
     with serve(*TINY, *(f"--allow-origin=other://{host}" for host in hosts)) as server:
         for host in ("192.0.2.1:8080", "192.0.2.1", "[2001:db8::1]:8080"):

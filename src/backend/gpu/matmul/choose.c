@@ -88,7 +88,7 @@ static struct gemm_args describe(const struct gpu *gpu, const struct product_cal
         matrix->n_cols, .stride = matrix->n_cols};
 }
 
-static bool suits_gemv(const struct gpu *gpu, const struct matrix *matrix, int n_rows) {
+static bool suits_gemv(const struct matrix *matrix, int n_rows) {
     if (matrix->n_parts) return !dequantizes(matrix, n_rows);
     return n_rows <= NARROW_MAX_ROWS && matrix->n_dense_rows <= NARROW_WEIGHT_ROWS;
 }
@@ -103,7 +103,7 @@ static bool suits_quant_gemm(const struct gpu *gpu, const struct matrix *matrix,
 bool gpu_join_gemv(struct gpu *gpu, struct gemv_args *args, const struct product_call *call, int n_rows) {
     const struct matrix *matrix = call->matrix;
     int n_jobs = args->n_jobs;
-    if (int8_parts(gpu, matrix) || !suits_gemv(gpu, matrix, n_rows) ||
+    if (int8_parts(gpu, matrix) || !suits_gemv(matrix, n_rows) ||
         n_jobs + MAX(matrix->n_parts, 1) > GEMV_MAX_JOBS)
         return false;
     gemv_add_matrix(args, matrix, ~0U, call->in, output_of(gpu, call, n_rows));
@@ -152,7 +152,7 @@ void gpu_multiply_shares(struct gpu *gpu, const struct matrix *matrix, const h16
     struct gemv_args few = {0};
     args.n_cols /= n_shares;
     for (int i = 0; i < n_shares; i++) {
-        if (suits_gemv(gpu, matrix, n_rows)) {
+        if (suits_gemv(matrix, n_rows)) {
             struct gemv_job *job = gemv_add_matrix(&few, matrix, 1, args.in, args.out);
             job->weights[0].strips = (const uint8_t *)args.weights;
             job->n_cols = args.n_cols;

@@ -146,7 +146,7 @@ idem_status gpu_end_packing(struct gpu *gpu, const struct narrowing *narrowing, 
     gpu->base.n_clamped_weights += n_clamped;
     if (n_clamped && gpu->base.refuses_clamping)
         return FAIL(err, IDEM_ERR_UNSUPPORTED,
-                    "a weight is beyond 65504, the range of f16, and this card has no bf16; use the CPU");
+                    "a weight is beyond 65504, the range of f16, and a card has no bf16; use the CPU");
     if (n_clamped && gpu->set.has_bf16)
         return FAIL(err, IDEM_ERR_UNSUPPORTED,
                     "a weight is beyond 65504, the range of f16 math; use bf16 math");
