@@ -16,7 +16,7 @@ foreach(source ${page_files})
   string(REPLACE /page/index.html / url /page/${name})
   string(APPEND page_list "PAGE_FILE(${identifier}, \"${url}\", \"${page_type${extension}}\", \"${source}\")\n")
 endforeach()
-file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/page/page_files.inc CONTENT "${page_list}")
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/page/server/page/page_files.inc CONTENT "${page_list}")
 
 set_source_files_properties(
   src/server/page/page.c PROPERTIES

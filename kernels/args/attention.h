@@ -41,8 +41,7 @@ struct attention_args {
     int32_t in_stride, segment_keys;
     float epsilon;
     float scale; /* log2(e) / sqrt(head size) */
-    /* So few blocks run that each waits for its pages one by one, and L2 can hold them all. */
-    int32_t prefetches;
+    int32_t padding;
 };
 
 #endif

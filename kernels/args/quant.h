@@ -30,34 +30,33 @@ struct block_type {
     int has_offsets;
     int grid_bytes;           /* of its codebook, if that is too large for registers */
     int quads_from, quads_to; /* the bytes of a block whose pieces are stored quad by quad */
-    int centre;               /* the code that packed arithmetic takes for zero; 0 if codes exceed 7 bits */
 };
 
 /* clang-format off */
-#define EACH_BLOCK_TYPE(X)                                                           \
-    /*             values bytes head bias scale offsets  grid    quads  centre */    \
-    X(TYPE_Q4_0,     32,    18,   2,   8,  32,    0,        0,   2,  18,   8)        \
-    X(TYPE_Q4_1,     32,    20,   4,   0,  32,    1,        0,   4,  20,   8)        \
-    X(TYPE_Q5_0,     32,    22,   6,  16,  32,    0,        0,   6,  22,  16)        \
-    X(TYPE_Q5_1,     32,    24,   8,   0,  32,    1,        0,   8,  24,  16)        \
-    X(TYPE_Q8_0,     32,    34,   2, 128,  32,    0,        0,   2,  34,   0)        \
-    X(TYPE_Q2_0,     64,    18,   2,   1,  32,    0,        0,   0,   0,   1)        \
-    X(TYPE_Q2_K,    256,    84,   0,   0,  16,    1,        0,  16,  80,   2)        \
-    X(TYPE_Q3_K,    256,   110,   0,   4,  16,    0,        0,   0,  96,   4)        \
-    X(TYPE_Q4_K,    256,   144,   0,   0,  32,    1,        0,  16, 144,   8)        \
-    X(TYPE_Q5_K,    256,   176,   0,   0,  32,    1,        0,  16, 176,  16)        \
-    X(TYPE_Q6_K,    256,   210,   0,  32,  16,    0,        0,   0, 192,  32)        \
-    X(TYPE_IQ4_NL,   32,    18,   2, 128,  32,    0,        0,   0,   0,   0)        \
-    X(TYPE_IQ4_XS,  256,   136,   8, 128,  32,    0,        0,   0,   0,   0)        \
-    X(TYPE_MXFP4,    32,    17,   1, 128,  32,    0,        0,   0,   0,   0)        \
-    X(TYPE_NVFP4,    64,    36,   4, 128,  16,    0,        0,   0,   0,   0)        \
-    X(TYPE_IQ3_S,   256,   110,   2,  64,  32,    0,     2048,   0,   0,  64)        \
-    X(TYPE_IQ3_XXS, 256,    98,   2,  64,  32,    0,     1024,   0,   0,  64)        \
-    X(TYPE_IQ2_S,   256,    82,   2,  64,  16,    0,     8192,   0,   0,  64)        \
-    X(TYPE_IQ2_XS,  256,    74,   2,  64,  16,    0,     4096,   0,   0,  64)        \
-    X(TYPE_IQ2_XXS, 256,    66,   2,  64,  32,    0,     2048,   0,   0,  64)        \
-    X(TYPE_IQ1_S,   256,    50,   2,   9,  32,    0,    16384,   0,   0,   9)        \
-    X(TYPE_IQ1_M,   256,    56,   0,   9,  16,    0,    16384,   0,   0,   9)
+#define EACH_BLOCK_TYPE(X)                                                     \
+    /*             values bytes head bias scale offsets  grid    quads */      \
+    X(TYPE_Q4_0,     32,    18,   2,   8,  32,    0,        0,   2,  18)       \
+    X(TYPE_Q4_1,     32,    20,   4,   0,  32,    1,        0,   4,  20)       \
+    X(TYPE_Q5_0,     32,    22,   6,  16,  32,    0,        0,   6,  22)       \
+    X(TYPE_Q5_1,     32,    24,   8,   0,  32,    1,        0,   8,  24)       \
+    X(TYPE_Q8_0,     32,    34,   2, 128,  32,    0,        0,   2,  34)       \
+    X(TYPE_Q2_0,     64,    18,   2,   1,  32,    0,        0,   0,   0)       \
+    X(TYPE_Q2_K,    256,    84,   0,   0,  16,    1,        0,  16,  80)       \
+    X(TYPE_Q3_K,    256,   110,   0,   4,  16,    0,        0,   0,  96)       \
+    X(TYPE_Q4_K,    256,   144,   0,   0,  32,    1,        0,  16, 144)       \
+    X(TYPE_Q5_K,    256,   176,   0,   0,  32,    1,        0,  16, 176)       \
+    X(TYPE_Q6_K,    256,   210,   0,  32,  16,    0,        0,   0, 192)       \
+    X(TYPE_IQ4_NL,   32,    18,   2, 128,  32,    0,        0,   0,   0)       \
+    X(TYPE_IQ4_XS,  256,   136,   8, 128,  32,    0,        0,   0,   0)       \
+    X(TYPE_MXFP4,    32,    17,   1, 128,  32,    0,        0,   0,   0)       \
+    X(TYPE_NVFP4,    64,    36,   4, 128,  16,    0,        0,   0,   0)       \
+    X(TYPE_IQ3_S,   256,   110,   2,  64,  32,    0,     2048,   0,   0)       \
+    X(TYPE_IQ3_XXS, 256,    98,   2,  64,  32,    0,     1024,   0,   0)       \
+    X(TYPE_IQ2_S,   256,    82,   2,  64,  16,    0,     8192,   0,   0)       \
+    X(TYPE_IQ2_XS,  256,    74,   2,  64,  16,    0,     4096,   0,   0)       \
+    X(TYPE_IQ2_XXS, 256,    66,   2,  64,  32,    0,     2048,   0,   0)       \
+    X(TYPE_IQ1_S,   256,    50,   2,   9,  32,    0,    16384,   0,   0)       \
+    X(TYPE_IQ1_M,   256,    56,   0,   9,  16,    0,    16384,   0,   0)
 /* clang-format on */
 
 ANYWHERE struct block_type block_type(int type) {
@@ -68,7 +67,7 @@ ANYWHERE struct block_type block_type(int type) {
     }
     EACH_BLOCK_TYPE(DESCRIBE)
 #undef DESCRIBE
-    struct block_type halves = {BLOCK_GROUP, 2 * BLOCK_GROUP, 0, 0, BLOCK_GROUP, 0, 0, 0, 0, 0};
+    struct block_type halves = {BLOCK_GROUP, 2 * BLOCK_GROUP, 0, 0, BLOCK_GROUP, 0, 0, 0, 0};
     return halves;
 }
 
@@ -87,15 +86,10 @@ ANYWHERE size_t block_strip_bytes(int type, int n_cols) {
 
 ANYWHERE bool is_quantized(int type) { return type != BLOCK_H16 && type != BLOCK_DENSE; }
 
-/* Do this type's weights get their 16-bit values from packed bf16 arithmetic, on a card that has it? */
-ANYWHERE bool has_narrow_codes(int type) { return block_type(type).centre > 0; }
-
 /* The words that hold the scales and offsets of one group of a row (struct factors in dequant.h). */
-ANYWHERE int factor_words(int type, bool has_packed_math) {
+ANYWHERE int factor_words(int type) {
     struct block_type t = block_type(type);
-    int n_values = BLOCK_GROUP / t.scale_values * (1 + t.has_offsets);
-    if (!is_quantized(type)) return 0;
-    return has_packed_math && has_narrow_codes(type) ? (n_values + 1) / 2 : n_values;
+    return is_quantized(type) ? BLOCK_GROUP / t.scale_values * (1 + t.has_offsets) : 0;
 }
 
 /* ---- Whole weights in 16 bits: rows of the embedding, and the dense form of a part ---- */

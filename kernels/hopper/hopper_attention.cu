@@ -61,14 +61,6 @@ DEVICE void load_tile(int kind, int tile, const h16 *page, int n_valid) {
     }
 }
 
-/* Asks L2 for the pages of the block's first segment, a lane for each tile. */
-DEVICE void prefetch_pages(const struct attention_args *a, struct assignment job) {
-    int key = job.begin + lane_index() / 2 * PAGE_TOKENS;
-    if (key >= job.end) return;
-    prefetch_bytes((const uint8_t *)kv_page(a, job.span, job.kv_head, key) + lane_index() % 2 * TILE_BYTES,
-                   TILE_BYTES);
-}
-
 /* Loads tiles in the order of their use: a tile's keys, then the values of the tile before. */
 DEVICE void produce(const struct attention_args *a, struct assignment job) {
     const h16 *earlier = NULL;
@@ -232,7 +224,6 @@ EARLY_KERNEL(hopper_attention, HOPPER_ATTENTION_THREADS, 1, attention_args) {
         barrier_init(empty_barrier(thread_index() / 2, thread_index()), 4 * n_groups);
     }
     publish_barriers(1);
-    if (wave == 8 && a->prefetches) prefetch_pages(a, job);
     await_earlier_kernels();
     if (wave >= 8) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");

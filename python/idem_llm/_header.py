@@ -148,6 +148,10 @@ class EngineOptions(Structure):
         (c_int32, "context chunk max_sequences n_threads"),
         (c_uint64, "gpu_memory kv_memory cache_memory cache_host_memory"),
         (c_bool, "no_cache"),
+        (c_char_p, "cache_dir"),
+        (c_uint64, "cache_dir_size"),
+        (OnNotice, "on_notice"),
+        (c_void_p, "user"),
     )
 
 
@@ -178,9 +182,11 @@ class Plan(Structure):
 class Statistics(Structure):
     _fields_ = _fields(
         (c_uint64, "n_passes n_read n_generated n_preemptions n_reused n_evictions n_spills"),
+        (c_uint64, "n_fetched n_saved_bytes n_bad_entries"),
         (c_uint64, "n_expert_uses n_expert_hits n_streamed_bytes"),
         (c_int32, "n_waiting n_running n_pages n_pages_used n_snapshots n_snapshots_used"),
         (c_uint64, "host_bytes"),
+        (c_int32, "n_unsaved"),
     )
 
 

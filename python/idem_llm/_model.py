@@ -14,9 +14,10 @@ from .errors import ArgumentError
 
 log = logging.getLogger("idem_llm")
 Path = str | os.PathLike[str]
+LOG_NOTICE = header.OnNotice(lambda user, message: log.warning("%s", os.fsdecode(message)))
 
 
-def _encode_path(name: str, path: Path | None) -> bytes | None:
+def encode_path(name: str, path: Path | None) -> bytes | None:
     if not isinstance(path, str | os.PathLike | None) or b"\0" in os.fsencode(path or ""):
         raise ArgumentError(f"{name} must be a name or a path, not {path!r:.40}")
     return None if path is None else os.fsencode(path)
@@ -36,14 +37,14 @@ def open_model(
 
     options = header.ModelOptions(
         yarn_factor=0 if yarn is None else values.real("yarn", yarn, 1, 1024),
-        lora=_encode_path("lora", lora),
-        chat_template=_encode_path("chat_template", chat_template),
+        lora=encode_path("lora", lora),
+        chat_template=encode_path("chat_template", chat_template),
         on_download=header.OnDownload(on_download),
-        on_notice=header.OnNotice(lambda user, message: log.warning("%s", os.fsdecode(message))),
+        on_notice=LOG_NOTICE,
     )
     if shape is not None:
         return Handle("model", values.c_string("shape", shape), byref(options), opener="model_open_random")
-    return Handle("model", _encode_path("model", name), byref(options))
+    return Handle("model", encode_path("model", name), byref(options))
 
 
 def describe(model: Handle) -> header.ModelInfo:

@@ -16,7 +16,7 @@ from . import _values as values
 from ._claim import Claim, judge, read_claim
 from ._engine import Engine, Progress
 from ._job import Outcome, Task, reply_text
-from ._model import Path, decode, encode, open_model
+from ._model import LOG_NOTICE, Path, decode, encode, encode_path, open_model
 from ._thread import interruptibly
 from ._values import Ids, IdsLike
 from .chat import ChatOptions, Messages, Parts, encode_chat, render_chat, split_reply
@@ -68,6 +68,8 @@ class LLM:
         cache_memory: int = 0,
         cache_host_memory: int = 0,
         no_cache: bool = False,
+        cache_dir: Path | None = None,
+        cache_dir_size: int = 0,
     ) -> None:
         layers = tuple(values.whole("each of split", count, 1) for count in values.items("split", split))
         values.whole("the length of split", len(layers), 0, header.MAX_DEVICES)
@@ -86,6 +88,9 @@ class LLM:
             cache_memory=values.whole("cache_memory", cache_memory, 0, 2**60),
             cache_host_memory=values.whole("cache_host_memory", cache_host_memory, 0, 2**60),
             no_cache=values.flag("no_cache", no_cache),
+            cache_dir=encode_path("cache_dir", cache_dir),
+            cache_dir_size=values.whole("cache_dir_size", cache_dir_size, 0, 2**60),
+            on_notice=LOG_NOTICE,
         )
         self._engine = Engine(functools.partial(open_model, model, shape, lora, chat_template, yarn), options)
         self._finalizer = weakref.finalize(self, self._engine.close)

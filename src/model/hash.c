@@ -156,6 +156,16 @@ static void add_text(uint64_t *hash, const char *text) {
     *hash = XXH3_64bits_withSeed(text, text ? strlen(text) : 0, *hash);
 }
 
+/* Jinja reads a line's end alike however it was saved. */
+static void add_lines(uint64_t *hash, const char *text) {
+    while (text && *text) {
+        size_t length = strcspn(text, "\r\n");
+        bool is_ended = text[length] != '\0';
+        *hash = XXH3_64bits_withSeed(text, length, *hash + is_ended);
+        text += length + (strncmp(text + length, "\r\n", 2) == 0 ? 2 : is_ended);
+    }
+}
+
 uint64_t model_text_hash(const idem_model *model) {
     const idem_model_info *info = &model->info;
     const double defaults[] = {info->temperature,
@@ -171,7 +181,7 @@ uint64_t model_text_hash(const idem_model *model) {
     uint64_t hash = XXH3_64bits(parts, sizeof parts);
     for (int32_t id = 0; id < model->config.n_vocab; id++)
         if (model_is_stop_token(model, id)) hash = XXH3_64bits_withSeed(&id, sizeof id, hash);
-    add_text(&hash, info->chat_template);
+    add_lines(&hash, info->chat_template);
     add_text(&hash, info->eos_token);
     add_text(&hash, info->bos_token);
     add_text(&hash, info->pad_token);

@@ -278,29 +278,39 @@ DEVICE struct pair_place place_pair(int quad, int step, int pair) {
     return place;
 }
 
-/* A weight's 16-bit value is its f32 value rounded, but for narrow codes on a card with packed bf16
- * arithmetic. There it is fma(code - centre, scale, value of the centre) in bf16, which takes half the
- * instructions. Centring keeps the last term small, so that rounding it costs little. */
-DEVICE bool is_packed(int type) { return HAS_PACKED_MATH && has_narrow_codes(type); }
+/* A weight's 16-bit value is its f32 value rounded, but for codes of up to 7 bits on a card with packed bf16
+ * arithmetic, which takes fewer instructions. formats/quant/types.h has the values that it gives. */
+DEVICE bool is_packed(int type) { return HAS_PACKED_MATH && block_type(type).bias < 128; }
+
+/* From here to twice as much, bf16 counts in ones. */
+#define BF16_COUNTS_FROM 128.0f
+
+DEVICE float rounded_to_bf16(float value) { return bits_to_float(pack_pair(0, value)); }
 
 /* A group's scales and offsets, ready for use. The first factor_words hold the scale of each step that has
- * its own, each followed by any offset: in f32, or two to a word if is_packed. */
+ * its own, each followed by any offset: in f32, or as two bf16 if is_packed. */
 struct factors {
     uint32_t w[4];
 };
+
+/* The scale as a sum of two. */
+DEVICE uint32_t pack_scale(float scale) { return pack_pair(scale, scale - rounded_to_bf16(scale)); }
+
+/* The value of the centre, and what takes a shifted code to its distance from there. */
+DEVICE uint32_t pack_offset(float scale, float offset) {
+    float shifted = fmaf(-offset, bits_to_float(ROUGH_RECIPROCAL - float_to_bits(scale)), BF16_COUNTS_FROM);
+    shifted = rounded_to_bf16(fminf(fmaxf(shifted, BF16_COUNTS_FROM), 2 * BF16_COUNTS_FROM - 1));
+    return pack_pair(fmaf(shifted - BF16_COUNTS_FROM, scale, offset), -shifted);
+}
 
 DEVICE struct factors factors_of(int type, struct quads q) {
     struct block_type t = block_type(type);
     struct factors f = {{0}};
     UNROLL for (int h = 0; h < 2; h++) {
-        if (is_packed(type) && t.has_offsets) {
-            f.w[h] = pack_pair(q.scale[h], fmaf((float)t.centre, q.scale[h], q.offset[h]));
-        } else if (is_packed(type)) {
-            f.w[0] = pack_pair(q.scale[0], q.scale[1]);
-        } else {
-            f.w[h * (1 + t.has_offsets)] = float_to_bits(q.scale[h]);
-            if (t.has_offsets) f.w[2 * h + 1] = float_to_bits(q.offset[h]);
-        }
+        f.w[h * (1 + t.has_offsets)] = is_packed(type) ? pack_scale(q.scale[h]) : float_to_bits(q.scale[h]);
+        if (t.has_offsets)
+            f.w[2 * h + 1] =
+                is_packed(type) ? pack_offset(q.scale[h], q.offset[h]) : float_to_bits(q.offset[h]);
     }
     return f;
 }
@@ -309,17 +319,20 @@ DEVICE struct factors factors_of(int type, struct quads q) {
 DEVICE uint32_t dequantize_pair(int type, struct quads q, struct factors f, int step, int pair) {
     struct block_type t = block_type(type);
     int own = t.scale_values == TILE ? step : 0; /* the step whose factors it takes */
+    uint32_t scale = f.w[own * (1 + t.has_offsets)], offset = f.w[2 * own + 1];
 #if HAS_PACKED_MATH
     if (is_packed(type)) {
-        /* From 128 on bf16 counts in ones, so a byte of 0x43 above a code makes 128 + code. */
+        enum { ONES = 0x3F803F80, MINUS_ZERO = 0x8000, MINUS_128 = 0xC300 };
+        if (!t.has_offsets) offset = (MINUS_128 + (uint32_t)t.bias) << 16 | MINUS_ZERO;
+        /* A byte of 0x43 above a code makes 128 + code. */
         uint32_t shifted = select_bytes(q.codes[step], 0x43434343, pair ? 0x4342 : 0x4140);
-        uint32_t centred = fma_pairs(shifted, 0x3F803F80, (0xC300U + (uint32_t)t.centre) * 0x10001);
-        if (t.has_offsets) return fma_pairs(centred, both_low(f.w[own]), both_high(f.w[own]));
-        return fma_pairs(centred, own ? both_high(f.w[0]) : both_low(f.w[0]), 0x80008000);
+        uint32_t centred = fma_pairs(shifted, ONES, both_high(offset));
+        uint32_t rest = fma_pairs(centred, both_high(scale), both_low(offset));
+        return fma_pairs(centred, both_low(scale), rest);
     }
 #endif
-    q.scale[step] = bits_to_float(f.w[own * (1 + t.has_offsets)]);
-    q.offset[step] = bits_to_float(f.w[2 * own + 1]);
+    q.scale[step] = bits_to_float(scale);
+    q.offset[step] = bits_to_float(offset);
     return pack_pair_saturated(quad_value(type, q, step, 2 * pair), quad_value(type, q, step, 2 * pair + 1));
 }
 

@@ -8,8 +8,6 @@
 
 enum { K_TILE_GROUPS = K_TILE / BLOCK_GROUP, HALF_GROUPS = K_TILE_GROUPS / 2 };
 
-DEVICE int count_factor_words(int type) { return factor_words(type, HAS_PACKED_MATH); }
-
 DEVICE int factors_place(int word, int half, int row) { return (2 * word + half) * TILE + row; }
 
 /* Of one row of the K tile in `slot`. */
@@ -19,7 +17,7 @@ DEVICE void store_half_factors(int type, const uint8_t *slot, int row, int half,
         struct factors f = factors_of(type, decode_group(type, slot, slot, row, half * HALF_GROUPS + i, 0));
         UNROLL for (int word = 0; word < 4; word++) { words[word].w[i] = f.w[word]; }
     }
-    UNROLL for (int word = 0; word < count_factor_words(type); word++) {
+    UNROLL for (int word = 0; word < factor_words(type); word++) {
         to[factors_place(word, half, row)] = words[word];
     }
 }
@@ -29,7 +27,7 @@ DEVICE void load_half_factors(int type, const struct words4 *from, int row, int 
                               struct factors f[HALF_GROUPS]) {
     UNROLL for (int word = 0; word < 4; word++) {
         struct words4 words = {{0}};
-        if (word < count_factor_words(type)) words = from[factors_place(word, half, row)];
+        if (word < factor_words(type)) words = from[factors_place(word, half, row)];
         UNROLL for (int i = 0; i < HALF_GROUPS; i++) { f[i].w[word] = words.w[i]; }
     }
 }

@@ -141,10 +141,6 @@ static void describe(struct gpu *gpu, const struct backend_options *options) {
     b->default_chunk = 4096;
     b->default_logit_rows = 256;
     card->uses_pdl = set->uses_pdl;
-    const char *tune = getenv("TUNE");
-    for (int i = 0; tune && *tune && i < 16; i++)
-        gpu->tune[i] = (int)strtol(tune + (i > 0), (char **)&tune, 10);
-    if (gpu->tune[1]) gpu->set.segment_keys = gpu->tune[1];
     gpu->budget = options->memory_bytes;
     b->driver_bytes = DRIVER_RESERVE_BYTES;
     if (gpu->budget)

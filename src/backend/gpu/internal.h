@@ -89,7 +89,6 @@ struct gpu {
     struct backend base;
     struct card card;
     struct kernel_set set;
-    int tune[16];
     size_t budget; /* bytes; 0 for all that is free */
     struct gdn_shape gdn;
     struct attention_shape attention;

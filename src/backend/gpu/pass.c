@@ -89,7 +89,7 @@ static bool is_replayed(const struct gpu *gpu, const struct batch *batch) {
     int version = 0;
     if (gpu->set.uses_pdl && (gpu->card.driver.version(&version) != 0 || version < PDL_GRAPHS_VERSION))
         return false;
-    return batch->n_rows <= MIN(MAX_REPLAYED_ROWS, batch->n_spans * GDN_STEP_ROWS) && !gpu->tune[3];
+    return batch->n_rows <= MIN(MAX_REPLAYED_ROWS, batch->n_spans * GDN_STEP_ROWS);
 }
 
 /* The page tables, which grow with the context, follow the other lists. So the addresses in the kernels'

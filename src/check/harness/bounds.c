@@ -5,38 +5,55 @@
 #include "base/half.h"
 #include "check/harness/reference.h"
 
+static float centre_of(float scale, float offset) {
+    float reciprocal = f32_from_bits(ROUGH_RECIPROCAL - f32_to_bits(scale));
+    return round_to_type(TYPE_BF16, fminf(fmaxf(fmaf(-offset, reciprocal, 128), 128), 255)) - 128;
+}
+
 /* The values that packed bf16 arithmetic gives, as formats/quant/types.h defines them. */
 static void packed_weights(const struct tensor *tensor, int row, float *weights) {
     const struct type_info *info = type_info(tensor->type);
     const uint8_t *block = tensor_row(tensor, row);
-    int centre = type_has_offsets(info) ? (info->max_q + 1) / 2 : 0;
     for (int first = 0; first < tensor->n_cols; first += info->block_values, block += info->block_bytes) {
         int8_t q[MAX_BLOCK_VALUES];
         float scales[MAX_BLOCK_VALUES / MIN_GROUP_VALUES], offsets[MAX_BLOCK_VALUES / MIN_GROUP_VALUES];
         info->unpack(block, (struct block_parts){q, scales, offsets});
         for (int i = 0; i < info->block_values; i++) {
             int group = i / info->group_values;
-            float middle = centre ? scales[group] * (float)centre + offsets[group] : -0.0f;
-            weights[first + i] = bf16_to_f32(bf16_fma(bf16_from_f32((float)(q[i] - centre)),
-                                                      bf16_from_f32(scales[group]), bf16_from_f32(middle)));
+            float scale = scales[group], centre = 0, middle = -0.0f;
+            if (type_has_offsets(info)) {
+                centre = centre_of(scale, offsets[group]);
+                middle = fmaf(centre, scale, offsets[group]);
+            }
+            uint16_t high = bf16_from_f32(scale), low = bf16_from_f32(scale - bf16_to_f32(high));
+            uint16_t centred = bf16_from_f32((float)q[i] - centre);
+            uint16_t rest = bf16_fma(centred, low, bf16_from_f32(middle));
+            weights[first + i] = bf16_to_f32(bf16_fma(centred, high, rest));
         }
     }
 }
 
-void operand_weights(const struct backend *backend, const struct tensor *tensor, int row, float *weights) {
+void rounded_weights(const struct backend *backend, const struct tensor *tensor, int row, float *weights) {
     const struct type_info *info = type_info(tensor->type);
     bool is_narrow = !type_is_float(tensor->type) && info->max_q - info->min_q < 128;
-    if (backend->has_packed_math && is_narrow && backend->math != IDEM_MATH_INT8) {
+    if (backend->has_packed_math && is_narrow) {
         packed_weights(tensor, row, weights);
         return;
     }
     tensor_decode_row(tensor, row, weights);
     enum tensor_type type = operand_type(backend);
-    if (backend->math == IDEM_MATH_INT8 || type == tensor->type) return;
+    if (type == tensor->type) return;
     for (int i = 0; i < tensor->n_cols; i++) {
         bool saturates = type == TYPE_F16 && fabsf(weights[i]) > F16_MAX;
         weights[i] = saturates ? copysignf(F16_MAX, weights[i]) : round_to_type(type, weights[i]);
     }
+}
+
+void operand_weights(const struct backend *backend, const struct tensor *tensor, int row, float *weights) {
+    if (backend->math == IDEM_MATH_INT8)
+        tensor_decode_row(tensor, row, weights);
+    else
+        rounded_weights(backend, tensor, row, weights);
 }
 
 void operand_inputs(const struct backend *backend, const struct rows *in, int row, float *x) {

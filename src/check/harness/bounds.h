@@ -8,6 +8,8 @@ struct bounded {
     double value, error;
 };
 
+/* A row of weights in the operand type. */
+void rounded_weights(const struct backend *backend, const struct tensor *tensor, int row, float *weights);
 /* A row of weights, or of inputs, as the math mode takes it. */
 void operand_weights(const struct backend *backend, const struct tensor *tensor, int row, float *weights);
 void operand_inputs(const struct backend *backend, const struct rows *in, int row, float *x);

@@ -125,6 +125,15 @@ static void parts(struct trial *trial, const void *parameters) {
     run_few_and_many(trial, &product);
 }
 
+/* A float part takes the most shared memory, once its rows are long enough to fill a pipeline. */
+static void long_float_part(struct trial *trial, const void *parameters) {
+    enum { N_COLS = 2304 };
+    struct product product = {.spec = {.n_parts = 2}};
+    product.spec.parts[0] = random_tensor(trial, as_type(parameters), 32, N_COLS);
+    product.spec.parts[1] = random_tensor(trial, TYPE_F32, 8, N_COLS);
+    run_few_and_many(trial, &product);
+}
+
 /* ---- Small integers, whose sums are exact in any order ---- */
 
 /* A 127 in every block makes the step of int8 math 1. */
@@ -271,6 +280,7 @@ void check_matmul(struct harness *harness) {
         trial_run(harness, swiglu_one_type, &type, "matmul/%s/swiglu", name);
         trial_run(harness, swiglu_two_types, &type, "matmul/%s/swiglu-with-%s", name, next);
         trial_run(harness, parts, &type, "matmul/%s/parts-with-%s", name, next);
+        if (type == TYPE_Q4_K) trial_run(harness, long_float_part, &type, "matmul/%s/long-float-part", name);
     }
     if (harness->backend->activation_type == TYPE_F16)
         trial_run(harness, saturation, NULL, "matmul/saturation");

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "check/harness/bounds.h"
 #include "check/harness/reference.h"
 #include "check/ops/product.h"
 #include "check/suites.h"
@@ -11,17 +12,19 @@
 struct lookup {
     const struct tensor *table;
     const int32_t *tokens;
-    enum tensor_type operand;
+    const struct backend *backend;
     const struct rows *x;
 };
 
 /* A back end may keep the table as stored, or rounded as for a product. */
 static void judge_lookup(const void *context, int row, float *values, struct verdict *verdict) {
     const struct lookup *lookup = context;
+    float *operands = values + lookup->table->n_cols;
     tensor_decode_row(lookup->table, lookup->tokens[row], values);
+    rounded_weights(lookup->backend, lookup->table, lookup->tokens[row], operands);
     for (int i = 0; i < lookup->table->n_cols; i++) {
         bool as_stored = rows_at(lookup->x, row, i) == values[i];
-        verdict_add_exact(verdict, row, i, as_stored ? values[i] : round_to_type(lookup->operand, values[i]));
+        verdict_add_exact(verdict, row, i, as_stored ? values[i] : operands[i]);
     }
 }
 
@@ -39,8 +42,8 @@ static void embed_width(struct trial *trial, enum tensor_type type, int width) {
     struct rows x = rows_open(trial, TYPE_F32, N_ROWS, width, GUARD_BYTE);
     backend->ops->begin_pass(backend, &batch);
     backend->ops->embed(backend, table, NULL, device_floats(&x));
-    struct lookup lookup = {spec.parts, tokens, operand_type(backend), &x};
-    expect_near(trial, "x", &x, (struct judging){judge_lookup, &lookup, N_ROWS, (size_t)width});
+    struct lookup lookup = {spec.parts, tokens, backend, &x};
+    expect_near(trial, "x", &x, (struct judging){judge_lookup, &lookup, N_ROWS, 2 * (size_t)width});
 
     int32_t *device_tokens = trial_device(trial, sizeof tokens, NAN_BYTE);
     backend->ops->upload(backend, device_tokens, tokens, sizeof tokens);

@@ -8,12 +8,17 @@
  * saturates.
  *
  * A back end with packed bf16 arithmetic makes an exception of the types whose integers span less than 128.
- * Their value is bf16_fma(q - c, scale, scale * c + offset), with the last two rounded to bf16 first. c is
- * (max_q + 1) / 2 for a type with offsets, and otherwise 0. */
+ * Their value is fma(q - c, high, fma(q - c, low, scale * c + offset)), all in bf16, where high is the scale
+ * rounded and low is what that leaves. The centre c is 0 without offsets, and otherwise an integer from 0 to
+ * 127 near -offset / scale. So the inner term is small, and the error's variance is within 5% of one
+ * rounding's. */
 #ifndef IDEM_FORMATS_QUANT_TYPES_H
 #define IDEM_FORMATS_QUANT_TYPES_H
 
 #include "base/common.h"
+
+/* This, less the bits of a float, gives the bits of its reciprocal within 6%. It chooses c. */
+#define ROUGH_RECIPROCAL 0x7EF311C7U
 
 /* Values are GGUF's type ids. */
 enum tensor_type {

@@ -29,13 +29,13 @@ static idem_status send_file(struct exchange *exchange, idem_error *err) {
     __asm__(".pushsection .rodata\npage_start_" #name ":\n.incbin \"" source "\"\n"                          \
             "page_end_" #name ":\n.popsection");                                                             \
     __attribute__((visibility("hidden"))) extern const char page_start_##name[], page_end_##name[];
-#include "page_files.inc"
+#include "server/page/page_files.inc"
 #undef PAGE_FILE
 
 #define PAGE_FILE(name, url, type, source)                                                                   \
     {{"GET", url, send_file, .is_public = true}, type "; charset=utf-8", page_start_##name, page_end_##name},
 static const struct page_file FILES[] = {
-#include "page_files.inc"
+#include "server/page/page_files.inc"
 };
 
 const struct route *page_find_route(const char *path) {

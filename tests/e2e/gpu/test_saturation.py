@@ -146,10 +146,9 @@ def test_defaults_follow_a_model_whose_activations_pass_65504(idem, models, tmp_
 
     def score(factor, *options):
         contents = models("llama").to_gguf()
-        for name, scale in [("ffn_up", factor), ("ffn_down", 1 / factor)]:
-            contents.tensors[f"blk.0.{name}.weight"] = contents.tensors[f"blk.0.{name}.weight"] * np.float32(
-                scale
-            )
+        total = 1 if kind == "F32" else 2**17  # the scales of blocks are f16, and cannot shrink so far
+        for name, scale in [("blk.0.ffn_up.weight", factor), ("blk.0.ffn_down.weight", total / factor)]:
+            contents.tensors[name] = contents.tensors[name] * np.float32(scale)
         path = contents.write(tmp_path / "scaled.gguf", kind)
         arguments = ["-m", path, "--device", device, *options]
         return json.loads(idem("score", *arguments, stdin="[1, 2, 3, 4, 5]", env=emulating(card)).stdout)

@@ -104,8 +104,13 @@ def test_files_saved_on_windows_give_the_same_result(idem, models, tmp_path, enc
     paths = [*directory.glob("*.json"), directory / "chat_template.jinja"]
     assert directory / "model.safetensors.index.json" in paths
     for path in paths:
-        path.write_text(path.read_text("utf-8") + "\n\n", encoding, newline="\r\n")
+        blank_lines = "\n\n" if path.suffix == ".json" else ""
+        path.write_text(path.read_text("utf-8") + blank_lines, encoding, newline="\r\n")
     assert idem(*command).stdout == expected
+    # In a template they are text, which the fingerprint covers.
+    paths[-1].write_text(vocabulary.TEMPLATES["qwen3.5"] + "\n\n", encoding, newline="\r\n")
+    padded, clean = json.loads(idem(*command).stdout), json.loads(expected)
+    assert padded.pop("fingerprint") != clean.pop("fingerprint") and padded == clean
 
 
 @pytest.mark.parametrize(

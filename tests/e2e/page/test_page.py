@@ -159,10 +159,16 @@ def test_figures_and_probabilities_are_the_servers(babble, hybrid):
 
 
 def test_colours_follow_probabilities(babble, chat):
-    for tab, band in ((chat, "band-0"), (babble, "band-4")):  # one recites, and the other guesses
+    bands = set()
+    for tab in (chat, babble):  # one recites, and the other guesses
+        tab.configure({"Seed": 1})
         tab.say("Hello")
         tab.button("Probabilities").click()
-        expect(tab.reply.locator(".tokens .text span").first).to_contain_class(band)
+        logprob = float(tab.reply.locator(".tokens .details p").inner_text().split("logprob ")[1])
+        band = sum(np.exp(logprob) < least for least in (0.9, 0.5, 0.2, 0.05))
+        expect(tab.reply.locator(".tokens .text span").first).to_contain_class(f"band-{band}")
+        bands.add(band)
+    assert len(bands) == 2
 
 
 @pytest.mark.parametrize("other_weights", [False, True])

@@ -118,6 +118,15 @@ def test_a_reply_comes_in_its_parts(tmp_path):
     assert (cut.text, cut.tool_calls) == (text.partition("</parameter>")[0], [])
 
 
+def test_prefixes_outlive_an_llm_in_its_cache_dir(tmp_path):
+    results = []
+    for _ in range(2):
+        with LLM(**OPTIONS, cache_dir=tmp_path / "cache") as opened:
+            (reply,) = opened.generate(["x" * 200], SHORT)
+            results.append((reply.to_dict(), opened.statistics()["n_fetched"]))
+    assert results[0][0] == results[1][0] and (results[0][1], results[1][1]) == (0, 192)
+
+
 def test_reloading(tmp_path):
     def publish(text):
         (tmp_path / text).mkdir()
@@ -332,6 +341,9 @@ def test_ctrl_c_cancels_the_jobs_and_leaves_the_engine_sound(llm):
         done.append(1)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a shell's background job starts with it ignored
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["a", *"b" * 30], [SHORT, *[endless] * 30], progress=press)
     counts = llm.statistics()

@@ -115,7 +115,7 @@ def test_idem_run_writes_before_it_ends(idem, tmp_path, monkeypatch):
     ]
     first, second = idem(*command), idem(*command)
     assert first.stdout == second.stdout and "reused" not in first.stderr
-    assert "reused 128 tokens" in second.stderr and entries(tmp_path / "a b")
+    assert "reused 192 tokens" in second.stderr and entries(tmp_path / "a b")
 
 
 def test_entries_are_private_and_as_documented(saved):

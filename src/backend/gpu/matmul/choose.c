@@ -7,7 +7,7 @@ enum {
     /* Up to here a dense matrix is narrow: tiles of the dense product would leave most of the card idle. */
     NARROW_WEIGHT_ROWS = 1024,
     NARROW_MAX_ROWS = 64,
-    GEMV_MAX_ROWS = 32, /* on a card that has a product for more */
+    GEMV_MAX_ROWS = 16, /* on a card that has a product for more */
     /* An output head is too large for the scratch, and never meets many rows at once. */
     DEQUANTIZE_MAX_WEIGHT_ROWS = 65536
 };
@@ -96,8 +96,7 @@ static bool suits_gemv(const struct matrix *matrix, int n_rows) {
 static bool suits_quant_gemm(const struct gpu *gpu, const struct matrix *matrix, int n_rows) {
     if (!gpu->set.quant_gemm || !matrix->n_parts) return false;
     bool is_narrow = matrix->n_dense_rows <= NARROW_WEIGHT_ROWS;
-    return n_rows > (is_narrow ? NARROW_MAX_ROWS : GEMV_MAX_ROWS + gpu->tune[12]) &&
-           n_rows <= gpu->set.quant_gemm_rows + gpu->tune[13];
+    return n_rows > (is_narrow ? NARROW_MAX_ROWS : GEMV_MAX_ROWS) && n_rows <= gpu->set.quant_gemm_rows;
 }
 
 bool gpu_join_gemv(struct gpu *gpu, struct gemv_args *args, const struct product_call *call, int n_rows) {

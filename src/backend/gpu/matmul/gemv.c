@@ -100,7 +100,7 @@ static void size_slots(const struct gpu *gpu, struct gemv_job *job) {
     job->slot_bytes = job->factor_bytes = 0;
     for (int i = 0; i < count_weights(job); i++) {
         int type = job->weights[i].type;
-        int n_words = gpu->set.shares_factors ? factor_words(type, gpu->base.has_packed_math) : 0;
+        int n_words = gpu->set.shares_factors ? factor_words(type) : 0;
         int k_tile_bytes =
             type == BLOCK_DENSE ? (int)sizeof(struct h16_k_tile) : (int)block_strip_bytes(type, K_TILE);
         job->slot_bytes = MAX(job->slot_bytes, k_tile_bytes);
@@ -168,8 +168,9 @@ static double estimate(const struct gpu *gpu, struct shape shape) {
 
 /* The least blocks that give each multiprocessor at most one, or else those that promise the shortest time.
  * Its kernel is NULL if nothing fits. */
-static struct shape choose_strips(const struct gpu *gpu, struct gemv_args *args, int n_rows) {
-    struct shape best = {0}, shape = {choose_kernel(gpu, n_rows), .n_stages = gpu->set.gemv_stages};
+static struct shape choose_strips(const struct gpu *gpu, struct gemv_args *args, int n_rows,
+                                  const struct gemv_kernel *kernel) {
+    struct shape best = {0}, shape = {kernel, .n_stages = gpu->set.gemv_stages};
     double least = INFINITY;
     for (int i = 0; i < args->n_jobs; i++) size_slots(gpu, &args->jobs[i]);
     int step = strip_multiple(&args->jobs[0]);
@@ -183,6 +184,13 @@ static struct shape choose_strips(const struct gpu *gpu, struct gemv_args *args,
         best = shape;
     }
     return best;
+}
+
+/* Where tall tiles leave no room for the rings, lower ones do. But the routing has settled its own. */
+static struct shape choose_shape(const struct gpu *gpu, struct gemv_args *args, int n_rows) {
+    struct shape shape = choose_strips(gpu, args, n_rows, choose_kernel(gpu, n_rows));
+    if (shape.kernel || args->jobs[0].is_routed) return shape;
+    return choose_strips(gpu, args, n_rows, choose_kernel(gpu, MIN(n_rows, TILE)));
 }
 
 /* A lone block on each multiprocessor may have deeper rings. */
@@ -199,12 +207,12 @@ static struct shape spread_out(const struct gpu *gpu, struct gemv_args *args, in
 }
 
 bool gemv_fits(const struct gpu *gpu, struct gemv_args *args, int n_rows) {
-    return choose_strips(gpu, args, n_rows).kernel != NULL;
+    return choose_shape(gpu, args, n_rows).kernel != NULL;
 }
 
 void gemv_launch(struct gpu *gpu, struct gemv_args *args, int n_rows) {
     if (args->n_jobs == 0) return;
-    struct shape shape = choose_strips(gpu, args, n_rows);
+    struct shape shape = choose_shape(gpu, args, n_rows);
     assert(shape.kernel);
     bool is_spread = shape.n_blocks <= gpu->card.n_processors;
     shape = is_spread ? spread_out(gpu, args, n_rows, shape) : lay_out(gpu, args, n_rows, shape);

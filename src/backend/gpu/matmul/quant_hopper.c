@@ -18,14 +18,16 @@ static const struct tile {
     {KERNEL_hopper_quant_gemm_128, 128, 1500, 1100},
 };
 
-/* The kernel stores whole runs of 16 bytes, and takes whole K tiles. */
+/* The kernel stores whole runs of 16 bytes, and takes whole K tiles. The waves of a warpgroup must issue the
+ * very same wgmma, so they cannot take a gate and an up of different types. */
 static bool is_regular(const struct matrix *matrix, const struct product_out *out) {
     for (int i = 0; i < matrix->n_parts; i++)
         if (matrix->parts[i].first_output % WIDTH_MULTIPLE) return false;
-    return matrix->n_cols % K_TILE == 0 && !(out->swiglu && out->is_f32);
+    if (matrix->swiglu && (out->is_f32 || matrix->parts[0].type != matrix->parts[1].type)) return false;
+    return matrix->n_cols % K_TILE == 0;
 }
 
-static void list_parts(const struct gpu *gpu, const struct matrix *matrix, struct wgmma_args *args) {
+static void list_parts(const struct matrix *matrix, struct wgmma_args *args) {
     int factor_bytes = 0;
     args->ring_offset = sizeof(struct wgmma_shared);
     for (int i = 0; i < matrix->n_parts; i++) {
@@ -42,7 +44,7 @@ static void list_parts(const struct gpu *gpu, const struct matrix *matrix, struc
             part->first_group + CEIL_DIV(n_strips * (matrix->swiglu ? 2 : 1), WGMMA_GROUP_STRIPS);
         args->ring_offset += part->grid_bytes;
         args->slot_bytes = MAX(args->slot_bytes, (int)block_strip_bytes(type, K_TILE));
-        factor_bytes = MAX(factor_bytes, factor_words(type, gpu->base.has_packed_math) * GEMV_FACTOR_BYTES);
+        factor_bytes = MAX(factor_bytes, factor_words(type) * GEMV_FACTOR_BYTES);
     }
     args->n_parts = matrix->n_parts;
     args->ring_bytes = factor_bytes;
@@ -73,7 +75,7 @@ bool gpu_hopper_quant_gemm(struct gpu *gpu, const struct matrix *matrix, const h
     memset(&listed, 0, sizeof listed); /* its padding too */
     listed.out = out;
     listed.n_cols = matrix->n_cols;
-    list_parts(gpu, matrix, &listed);
+    list_parts(matrix, &listed);
     const struct tile *best_tile = NULL;
     int least = INT32_MAX;
     for (const struct tile *tile = TILES; tile < TILES + COUNT_OF(TILES); tile++) {
@@ -85,7 +87,6 @@ bool gpu_hopper_quant_gemm(struct gpu *gpu, const struct matrix *matrix, const h
             share_memory(gpu, &args);
             int cycles = CEIL_DIV(count_blocks(&args), gpu->card.n_processors) *
                          MAX(tile->cycles_alone, n_groups * tile->cycles_shared + 200);
-            if (gpu->tune[9] == tile->rows + n_groups) cycles = 0;
             if (args.n_stages < MIN_STAGES || cycles >= least) continue;
             least = cycles;
             best_tile = tile;

@@ -5,8 +5,7 @@
 
 enum {
     SPLIT_PARTIALS = 32768, /* room for the partial results of spans that are split by segment */
-    SPLIT_ITEMS = 16384,
-    MAX_PREFETCHING_BLOCKS = 32 /* a segment of each takes up to 1 MiB of L2 */
+    SPLIT_ITEMS = 16384
 };
 
 static int group_size(const struct attention_shape *shape) {
@@ -104,7 +103,6 @@ void gpu_attention(struct backend *backend, const struct attention_layer *layer,
         .gated = shape->gated,
         .in_stride = row_stride(attention_input_width(shape)),
         .segment_keys = gpu->set.segment_keys,
-        .prefetches = pass->n_items * shape->n_kv_heads <= MAX_PREFETCHING_BLOCKS && !gpu->tune[2],
         .epsilon = layer->epsilon,
         .scale = 1.44269504f / sqrtf((float)size),
     };

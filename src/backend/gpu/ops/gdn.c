@@ -104,7 +104,7 @@ void gpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void 
         .sigmoid_gate = gpu->gdn.sigmoid_gate,
         .in_stride = row_stride(gdn_input_width(&gpu->gdn)),
         .n_steps = lists->n_steps,
-        .spans_ahead = gpu->tune[4] ? gpu->tune[4] : CEIL_DIV(gpu->card.n_processors, gpu->gdn.n_value_heads),
+        .spans_ahead = CEIL_DIV(gpu->card.n_processors, gpu->gdn.n_value_heads),
         .epsilon = layer->epsilon,
     };
     struct launch step = {KERNEL_gdn_step, args.n_value_heads, lists->n_steps, GDN_STEP_THREADS,

@@ -8,7 +8,7 @@ enum {
     /* With up to this many rows, two seldom choose the same expert, and each pair is a tile of its own. */
     MAX_UNLISTED_ROWS = 4,
     /* With up to this many rows an expert on average, the product for few rows is the faster. */
-    GEMV_EXPERT_ROWS = 20
+    GEMV_EXPERT_ROWS = 16
 };
 
 /* Every expert may have one tile that is not full. */
@@ -67,7 +67,7 @@ static void choose_tiles(const struct gpu *gpu, struct mixture *m) {
     /* Few experts get more than twice the mean, and those get several tiles. */
     routing->tile_rows = routing->is_unlisted ? 1 : gemv_tile_rows(gpu, MIN(n_rows, 2 * mean_rows));
     struct gemv_args swiglu = list_gemv(gpu, m, GEMV_SWIGLU);
-    m->has_few_rows = mean_rows <= GEMV_EXPERT_ROWS + gpu->tune[7] &&
+    m->has_few_rows = mean_rows <= GEMV_EXPERT_ROWS &&
                       gemv_fits(gpu, &swiglu, routing->is_unlisted ? n_rows : routing->tile_rows);
     if (!m->has_few_rows) {
         routing->is_unlisted = false;
