@@ -325,7 +325,7 @@ DEVICE uint32_t dequantize_pair(int type, struct quads q, struct factors f, int 
         enum { ONES = 0x3F803F80, MINUS_ZERO = 0x8000, MINUS_128 = 0xC300 };
         if (!t.has_offsets) offset = (MINUS_128 + (uint32_t)t.bias) << 16 | MINUS_ZERO;
         /* A byte of 0x43 above a code makes 128 + code. */
-        uint32_t shifted = select_bytes(q.codes[step], 0x43434343, pair ? 0x4342 : 0x4140);
+        uint32_t shifted = select_bytes(0x43434343, q.codes[step], pair ? 0x0706 : 0x0504);
         uint32_t centred = fma_pairs(shifted, ONES, both_high(offset));
         uint32_t rest = fma_pairs(centred, both_high(scale), both_low(offset));
         return fma_pairs(centred, both_low(scale), rest);
