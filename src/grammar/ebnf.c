@@ -185,7 +185,7 @@ static void find_endings(struct ebnf *ebnf) {
             buffer_append(&ended, &alternative_at(ebnf, i)->owner, sizeof(rule));
     for (size_t i = 0; i < ended.size / sizeof(rule) && !uses.failed; i++) {
         struct rule_info *info = info_of(ebnf, ((const rule *)ended.data)[i]);
-        for (int32_t at = info->can_end ? -1 : info->first_use; at >= 0;) {
+        for (int32_t at = info->can_end ? -1 : info->first_use; uses.data && at >= 0;) {
             const struct use *use = (const struct use *)uses.data + at;
             struct alternative *user = alternative_at(ebnf, use->alternative);
             if (--user->n_open == 0) buffer_append(&ended, &user->owner, sizeof(rule));

@@ -73,8 +73,8 @@ void fuzz_seeds(void) {
         "join(', ') }}"
         "{% endset %}{% generation %}{{ t.split()[:3] if t else range(1, 9, 2) | list }}{% endgeneration %}"
         "{{ ('1' | int / 4, t.split('a', 1) | last | safe + '&', tools | default([], true) | length) }}",
-        "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}{{ m['content'].lstrip('\\u00e9') }}{% "
-        "endfor %}"};
+        ("{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}{{ m['content'].lstrip('\\u00e9') }}{% "
+         "endfor %}")};
     for (size_t i = 0; i < COUNT_OF(SOURCES); i++) {
         struct buffer seed = {0};
         buffer_printf(

@@ -112,11 +112,11 @@ static struct fetch *find_asker(const struct reader *reader) {
 }
 
 void reader_refill(struct reader *reader) {
-    free_ended(reader);
     for (struct read_lane *lane = reader->lanes; lane < reader->lanes + COUNT_OF(reader->lanes); lane++) {
         struct fetch *asker = lane->fetch || lane->task.is_pending ? NULL : find_asker(reader);
         if (asker) ask_next(asker, lane);
     }
+    free_ended(reader);
 }
 
 static bool is_stalled(const struct reader *reader) {

@@ -54,10 +54,11 @@ static bool make_room_for_part(idem_reply *reply) {
 
 bool reply_open_part(idem_reply *reply, idem_part_kind kind, struct view name) {
     publish(reply);
+    bool ends_answer = is_in_part(reply, IDEM_PART_ANSWER);
     char *copy = make_room_for_part(reply) ? strndup(name.data, name.size) : NULL;
     reply->failed |= !copy;
     if (!copy) return false;
-    if (is_in_part(reply, IDEM_PART_ANSWER)) reply_last_part(reply)->complete = true;
+    if (ends_answer) reply_last_part(reply)->complete = true;
     reply->parts[reply->n_parts++] = (idem_part){.kind = kind, .name = copy};
     reply->text = (struct buffer){0};
     buffer_append_text(&reply->text, "");

@@ -166,7 +166,7 @@ static void check_named_builtin(struct parser *parser, const struct node *call) 
     const char *name = call->builtin->name;
     const struct node *argument = call->items;
     if (argument && strstr(name, "attr")) argument = argument->next;
-    if (is_string_constant(argument))
+    if (argument && is_string_constant(argument))
         builtin_need(parser->run, strcmp(name, "map") == 0 ? JINJA_FILTERS : JINJA_TESTS,
                      argument->constant.text.view);
 }

@@ -158,10 +158,12 @@ static struct shape lay_out(const struct gpu *gpu, struct gemv_args *args, int n
 
 /* For more blocks than multiprocessors: the time that the busiest takes, in units of one strip's share. */
 static double estimate(const struct gpu *gpu, struct shape shape) {
+    assert(shape.n_threads > 0 && shape.shared_bytes > 0);
     int n_blocks = CEIL_DIV(shape.n_blocks, gpu->card.n_processors);
     int n_resident = MIN(PROCESSOR_REGISTERS / (shape.n_threads * shape.kernel->registers),
                          gpu->card.shared_bytes / shape.shared_bytes);
-    double block = ROUND_UP(shape.n_strips, SCHEDULERS) + shape.kernel->tile_rows / 16.0;
+    int n_issued_strips = ROUND_UP(shape.n_strips, SCHEDULERS);
+    double block = n_issued_strips + shape.kernel->tile_rows / 16.0;
     /* Other blocks hide a block's start and end. */
     return n_blocks * block * (1 + 0.3 / MIN(MAX(n_resident, 1), n_blocks));
 }

@@ -125,10 +125,13 @@ void gpu_moe(struct backend *backend, const struct experts *experts, const float
     lay_out(shape, n_rows, offsets);
     struct mixture m = {
         .experts = experts,
-        .routing = {gpu->expert_counts, (int32_t *)(gpu->scratch + offsets[LISTS]),
-                    (float *)(gpu->scratch + offsets[WEIGHTS]),
-                    (struct group_tile *)(gpu->scratch + offsets[TILES]), n_rows, shape->n_experts,
-                    shape->n_chosen},
+        .routing = {.counts = gpu->expert_counts,
+                    .lists = (int32_t *)(gpu->scratch + offsets[LISTS]),
+                    .weights = (float *)(gpu->scratch + offsets[WEIGHTS]),
+                    .tiles = (struct group_tile *)(gpu->scratch + offsets[TILES]),
+                    .n_rows = n_rows,
+                    .n_experts = shape->n_experts,
+                    .n_chosen = shape->n_chosen},
         .in = in,
         .hidden = (h16 *)(gpu->scratch + offsets[HIDDEN]),
         .results = (h16 *)(gpu->scratch + offsets[RESULTS]),
