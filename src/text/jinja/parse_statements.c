@@ -90,12 +90,16 @@ static struct node *parse_macro(struct parser *parser) {
     if (parser->in_scope) RUN_REFUSE(parser->run, "a 'macro' inside a loop or a macro is not supported");
     struct node *node = parser_node(parser, NODE_MACRO, parse_name(parser), NULL);
     parser_expect(parser, "(");
-    for (struct node **link = &node->items; !parser_sees(parser, ")");) {
-        if (node->items) parser_expect(parser, ",");
+    struct node *last = NULL;
+    while (!parser_sees(parser, ")")) {
+        if (last) parser_expect(parser, ",");
         struct node *parameter = parse_name(parser);
         if (parser_accept(parser, "=")) parameter->right = parse_expression(parser);
-        *link = parameter;
-        link = &parameter->next;
+        if (last)
+            last->next = parameter;
+        else
+            node->items = parameter;
+        last = parameter;
     }
     parser_expect(parser, ")");
     node->body = parse_scope(parser, false);
