@@ -62,7 +62,8 @@ idem_status task_list_look(struct task_list *list, idem_error *err) {
 }
 
 void task_list_free_tasks(struct task_list *list) {
-    for (struct task *task = list->tasks; task < list->tasks + list->n_tasks; task++) {
+    for (size_t i = 0; i < list->n_tasks; i++) {
+        struct task *task = &list->tasks[i];
         if (task->ids != task->tokens.ids) free(task->ids);
         free(task->tokens.ids);
         free(task->last);

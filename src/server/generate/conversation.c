@@ -118,8 +118,10 @@ static size_t estimate_bytes(const struct conversation *conversation, const stru
         const struct turn *turn = (const struct turn *)conversation->turns.data + i;
         n_bytes += turn->content.size + turn->reasoning.size + turn->name.size;
     }
-    for (const idem_tool_call *call = arranged->calls; call < arranged->calls + arranged->n_calls; call++)
+    for (size_t i = 0; i < arranged->n_calls; i++) {
+        const idem_tool_call *call = &arranged->calls[i];
         n_bytes += strlen(call->name) + (call->arguments ? strlen(call->arguments) : 0);
+    }
     for (size_t i = 0; i < toolset_count(&conversation->tools); i++)
         n_bytes += strlen(toolset_definition(&conversation->tools, i));
     return n_bytes;
