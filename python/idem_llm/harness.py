@@ -176,11 +176,13 @@ class IdemLM(TemplateLM):
         return dataclasses.replace(_NEUTRAL, **fields), until
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        n_asked: collections.Counter[str] = collections.Counter()  # repeats of a request draw other replies
+        # The harness lists one request several times to repeat it, and each repeat draws another reply.
+        n_asked: collections.Counter[int] = collections.Counter()
         contexts, samplings, stops = [], [], []
-        for context, given in (request.args for request in requests):
-            sampling, until = self._sampling(given, n_asked[context])
-            n_asked[context] += 1
+        for request in requests:
+            context, given = request.args
+            sampling, until = self._sampling(given, n_asked[id(request)])
+            n_asked[id(request)] += 1
             contexts.append(self.tok_encode(context) or [self.prefix_token_id])
             samplings.append(sampling)
             stops.append(until)

@@ -76,5 +76,6 @@ idem_status blocks_answer(struct block_call *call, const struct fields *body) {
     if (stream) exchange_use_events(call->generation.exchange);
     TRY(generation_run(&call->generation, stream ? send_piece : NULL, call, body->err));
     (stream ? call->dialect->finish : call->dialect->write_whole)(call);
+    if (stream) json_end(&call->generation.exchange->out, '}');
     return IDEM_OK;
 }

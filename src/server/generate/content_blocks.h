@@ -22,6 +22,7 @@ struct block_dialect {
     void (*extend)(struct block_call *call, const struct block *block, struct view more);
     void (*close)(struct block_call *call, const struct block *block);
     void (*keep_alive)(struct block_call *call);
+    /* It leaves the last event open, to be sent once the request is counted: a client may hang up on it. */
     void (*finish)(struct block_call *call);
     void (*write_whole)(struct block_call *call);
 };

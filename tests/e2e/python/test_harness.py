@@ -58,16 +58,19 @@ def evaluate(backend, arguments, tasks, **options):
 
 @pytest.mark.parametrize("max_length", [2048, 64])
 def test_it_gives_the_same_bits_as_the_server(task, model, max_length):
-    common = {"max_length": max_length}
     with serve("-m", model) as server:
         arguments = {
             "model": "any",
             "base_url": server.url + "/v1/completions",
             "tokenizer_backend": "remote",
+            "max_length": max_length + 1,  # that back end keeps one for a token that it has generated
         }
-        expected = evaluate("local-completions", arguments | common, list(map(task, TASKS)), batch_size=4)
+        expected = evaluate("local-completions", arguments, list(map(task, TASKS)), batch_size=4)
     found = evaluate(
-        "idem", {"pretrained": model, "threads": 1} | common, list(map(task, TASKS)), device="cpu"
+        "idem",
+        {"pretrained": model, "threads": 1, "max_length": max_length},
+        list(map(task, TASKS)),
+        device="cpu",
     )
     assert [len(responses) for responses in found.values()] == [len(DOCUMENTS)] * len(TASKS)
     assert found == expected

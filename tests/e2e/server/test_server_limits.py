@@ -304,6 +304,26 @@ def test_a_long_prefill_keeps_its_stream_alive_and_others_moving(server):
     assert json.loads(idle[6:])["choices"][0]["delta"] == {}
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "last"),
+    [
+        (MESSAGES, {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}, b"event: message_stop"),
+        (
+            RESPONSES,
+            {"input": "a", "max_output_tokens": 1, "ignore_eos": True},
+            b"event: response.incomplete",
+        ),
+    ],
+)
+def test_a_stream_is_counted_before_its_last_event(server, path, body, last):
+    """Codex hangs up on that event, and has not left early."""
+    for _ in range(30):
+        n_lines = len(server.log())
+        with server.connect(encode_request(path, body | {"stream": True})) as client:
+            assert any(last in line for line in client.makefile("rb"))
+        assert [line["status"] for line in server.log()[n_lines:] if line["path"] == path] == [200]
+
+
 def test_a_long_prefill_keeps_the_streams_of_agents_alive(server):
     """Clients' parsers drop comments, so these are events. The work stops when they leave."""
     expected = {MESSAGES: ["message_start", "ping"], RESPONSES: ["response.created", "response.in_progress"]}

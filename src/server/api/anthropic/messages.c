@@ -144,7 +144,6 @@ static void finish(struct block_call *call) {
     put_usage(generation_usage(&call->generation), out);
     blocks_send_event(call);
     blocks_begin_event(call, "message_stop");
-    blocks_send_event(call);
 }
 
 /* ---- Routes ---- */

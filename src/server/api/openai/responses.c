@@ -264,7 +264,6 @@ static void close_item(struct block_call *call, const struct block *block) {
 static void finish(struct block_call *call) {
     begin_event(call, is_incomplete(call) ? "response.incomplete" : "response.completed");
     put_whole(call, "response");
-    blocks_send_event(call);
 }
 
 /* ---- The route ---- */
