@@ -121,6 +121,18 @@ def test_a_card_without_bf16_refuses_huge_weights_unless_told_to_clamp(idem, mod
 
 
 @needs_rdna2
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_1"])
+@pytest.mark.parametrize("weight", [1e5, 1e3])
+def test_a_card_without_bf16_refuses_huge_quantized_weights(idem, models, tmp_path, kind, weight):
+    contents = models("llama").to_gguf()
+    gate = contents.tensors["blk.0.ffn_gate.weight"] = contents.tensors["blk.0.ffn_gate.weight"].copy()
+    gate[0, 0] = weight
+    options = ["-m", contents.write(tmp_path / "huge.gguf", kind), "--device", "hip"]
+    done = idem("score", *options, stdin="[1, 2, 3]", env=emulating("gfx1030"), status=int(weight > 65504))
+    assert ("a weight is beyond 65504" in done.stderr) == (weight > 65504)
+
+
+@needs_rdna2
 @pytest.mark.parametrize(("device", "math"), [("hip", "auto"), ("hip", "int8"), ("cuda:0,hip:0", "auto")])
 def test_a_card_without_bf16_fails_only_the_requests_that_overflow(idem, loud_model, device, math):
     """The second prompt would find the first one's rows in the cache."""

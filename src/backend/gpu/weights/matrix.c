@@ -104,6 +104,24 @@ static void scatter_block(struct block_type type, const uint8_t *block, int row,
         memcpy(tile + block_place(type, row, offset), block + offset, (size_t)(type.bytes - offset));
 }
 
+static bool has_small_factor(const uint8_t *block, int offset) {
+    uint16_t factor;
+    memcpy(&factor, block + offset, sizeof factor);
+    return fabsf(f16_to_f32(factor)) <= 1;
+}
+
+/* The kernels would clamp these. No type's integers take a factor of 1 that far, so few blocks are decoded.
+ */
+static void count_huge_values(struct narrowing *n, enum tensor_type type, const uint8_t *block) {
+    const struct type_info *info = type_info(type);
+    bool has_small_scales = info->d_at >= 0 && has_small_factor(block, info->d_at);
+    if (has_small_scales && (info->m_at < 0 || has_small_factor(block, info->m_at))) return;
+    float values[MAX_BLOCK_VALUES];
+    type_decode(type, block, 1, values);
+    for (int i = 0; i < info->block_values; i++)
+        if (fabsf(values[i]) > F16_MAX) atomic_fetch_add(&n->n_clamped, 1);
+}
+
 void gpu_pack_strip(struct narrowing *narrowing, const struct tensor *tensor, int index, uint8_t *strip) {
     struct block_type type = block_type(packed_type(tensor));
     if (!narrowing->orders_quads) type.quads_to = 0;
@@ -121,6 +139,7 @@ void gpu_pack_strip(struct narrowing *narrowing, const struct tensor *tensor, in
                               halves);
                 scatter_block(type, (const uint8_t *)halves, r, tile);
             } else {
+                if (narrowing->checks_blocks) count_huge_values(narrowing, tensor->type, block);
                 scatter_block(type, block, r, tile);
                 block += type.bytes;
             }

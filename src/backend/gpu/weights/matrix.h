@@ -39,11 +39,14 @@ static inline size_t gpu_allocation_bytes(size_t n_bytes) {
 struct narrowing {
     enum tensor_type type;
     bool orders_quads;       /* a quad of this card is not four adjacent values, so pieces are rearranged */
+    bool checks_blocks;      /* n_clamped also counts quantized weights */
     atomic_size_t n_clamped; /* weights that do not fit f16 */
 };
 
 static inline struct narrowing gpu_narrowing(const struct gpu *gpu) {
-    return (struct narrowing){.type = gpu->base.activation_type, .orders_quads = !gpu->card.rdna};
+    return (struct narrowing){.type = gpu->base.activation_type,
+                              .orders_quads = !gpu->card.rdna,
+                              .checks_blocks = gpu->base.refuses_clamping};
 }
 
 /* matrix.c */
