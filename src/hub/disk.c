@@ -10,6 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/writing.h"
+
 idem_status disk_path(char path[PATH_MAX], idem_error *err, const char *format, ...) {
     va_list args;
     va_start(args, format);
@@ -50,21 +52,11 @@ bool disk_read_start(const char *path, char *text, size_t size, size_t *n_bytes)
 idem_status disk_make_parents(const char *path, idem_error *err) {
     char folder[PATH_MAX];
     TRY(disk_path(folder, err, "%s", path));
-    for (char *slash = strchr(folder + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        if (mkdir(folder, 0777) != 0 && errno != EEXIST) return disk_fail(folder, err);
-        *slash = '/';
-    }
-    return IDEM_OK;
+    return make_parent_folders(folder) ? IDEM_OK : disk_fail(folder, err);
 }
 
 idem_status disk_write(int fd, const char *path, const void *bytes, size_t n_bytes, idem_error *err) {
-    for (size_t n_done = 0; n_done < n_bytes;) {
-        ssize_t n_written = write(fd, (const char *)bytes + n_done, n_bytes - n_done);
-        if (n_written < 0 && errno != EINTR) return disk_fail(path, err);
-        if (n_written > 0) n_done += (size_t)n_written;
-    }
-    return IDEM_OK;
+    return write_whole(fd, bytes, n_bytes) ? IDEM_OK : disk_fail(path, err);
 }
 
 idem_status disk_replace(const char *path, const char *text, idem_error *err) {

@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/writing.h"
 #include "engine/disk/quota.h"
 
 /* One name serves all writers, since they take turns. So one that is killed leaves nothing to pile up. */
@@ -18,11 +19,7 @@ static const char PARTIAL_NAME[] = "partial";
 static int make_folders(const struct folder *folder) {
     char path[PATH_MAX];
     memcpy(path, folder->path, sizeof path);
-    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        if (mkdir(path, 0777) != 0 && errno != EEXIST) return errno;
-        *slash = '/';
-    }
+    if (!make_parent_folders(path)) return errno;
     return mkdir(path, 0700) == 0 || errno == EEXIST ? 0 : errno;
 }
 
@@ -122,21 +119,13 @@ bool folder_read(int directory, const struct entry *entry) {
 
 /* ---- Writing ---- */
 
-static bool write_all(int fd, const void *bytes, size_t n_bytes) {
-    for (size_t n_done = 0; n_done < n_bytes;) {
-        ssize_t n_written = write(fd, (const uint8_t *)bytes + n_done, n_bytes - n_done);
-        if (n_written < 0) return false;
-        n_done += (size_t)n_written;
-    }
-    return true;
-}
-
 /* Returns 0 or an errno. Nothing is synced: what a power cut tears fails its checksum. */
 static int write_partial(int directory, const struct entry *entry, struct timespec stamp) {
     const struct entry_header header = entry_make_header(entry);
     int fd = openat(directory, PARTIAL_NAME, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     if (fd < 0) return errno;
-    bool is_written = write_all(fd, &header, sizeof header) && write_all(fd, entry->bytes, entry->n_bytes) &&
+    bool is_written = write_whole(fd, &header, sizeof header) &&
+                      write_whole(fd, entry->bytes, entry->n_bytes) &&
                       futimens(fd, (struct timespec[]){stamp, stamp}) == 0;
     int code = is_written ? 0 : errno;
     return close(fd) == 0 || code ? code : errno;
