@@ -60,15 +60,18 @@ class Network(torch.nn.Module):
         self.mtp["fc"] = torch.nn.Linear(2 * WIDTH, WIDTH, bias=False)
         self.mtp["layers"] = torch.nn.ModuleList([attention_layer])
 
+    def draft(self, following: torch.Tensor, hidden: torch.Tensor) -> Any:
+        """The MTP layer's rows for the head, from hidden rows and the token that follows each."""
+        body, mtp = self.target.model, self.mtp
+        embeddings = mtp.pre_fc_norm_embedding(body.embed_tokens(following))
+        rows = mtp.fc(torch.cat([embeddings, mtp.pre_fc_norm_hidden(hidden)], -1))
+        positions = torch.arange(rows.shape[1], device=rows.device).expand(3, len(rows), -1)
+        return mtp.norm(mtp.layers[0](rows, position_embeddings=body.rotary_emb(rows, positions)))
+
     def forward(self, ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Row t of the first logits predicts token t + 1, and row t of the second token t + 2."""
-        body, head, mtp = self.target.model, self.target.lm_head, self.mtp
-        hidden = body(ids, use_cache=False).last_hidden_state
-        following = mtp.pre_fc_norm_embedding(body.embed_tokens(ids[:, 1:]))
-        rows = mtp.fc(torch.cat([following, mtp.pre_fc_norm_hidden(hidden[:, :-1])], -1))
-        positions = torch.arange(rows.shape[1], device=ids.device).expand(3, len(rows), -1)
-        rows = mtp.layers[0](rows, position_embeddings=body.rotary_emb(rows, positions))
-        return head(hidden), head(mtp.norm(rows))
+        hidden = self.target.model(ids, use_cache=False).last_hidden_state
+        return self.target.lm_head(hidden), self.target.lm_head(self.draft(ids[:, 1:], hidden[:, :-1]))
 
     def save(self, directory: Path) -> None:
         self.bfloat16().target.save_pretrained(directory)

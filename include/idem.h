@@ -28,6 +28,7 @@ extern "C" {
 #define IDEM_MAX_TOP 64     /* most alternatives reported for one position */
 #define IDEM_MAX_DEVICES 8  /* of one engine */
 #define IDEM_MAX_LAST_IDS 8 /* most logits read at the end of a prompt */
+#define IDEM_MAX_DRAFTS 7   /* most tokens guessed ahead of a reply in one pass */
 #define IDEM_MAX_NAME 256   /* most bytes in the name of a tool or of its argument */
 
 typedef enum {
@@ -63,6 +64,10 @@ typedef struct {
      * copy of a quantized weight is F16. */
     const char *lora;
     const char *chat_template; /* the path of a Jinja file that replaces the model's own template */
+    /* A GGUF model without a draft (MTP) layer takes that of an mtp-*.gguf file in its repository or beside
+     * it. This names the file instead. */
+    const char *mtp;
+    bool no_mtp; /* look for no such file, and leave out the model's own layer */
 
     /* Called while a hub file downloads; n_total is 0 if unknown. */
     void (*on_download)(void *user, const char *file, uint64_t n_done, uint64_t n_total);
@@ -101,8 +106,10 @@ typedef struct {
     /* Its weights. N-gram tables stay in their files: they count in n_parameters, but not in weight_bytes
      * or types. */
     uint64_t n_parameters, weight_bytes, ngram_bytes;
-    const char *types;      /* by share of bytes, as "Q8_0 99.9%, F32 0.1%" */
-    const char *ngram_type; /* NULL without a table */
+    const char *types;       /* by share of bytes, as "Q8_0 99.9%, F32 0.1%" */
+    const char *ngram_type;  /* NULL without a table */
+    uint64_t mtp_bytes;      /* of the draft layer, which counts nowhere else; 0 without one */
+    const char *mtp_problem; /* why the files' draft layer cannot be used, or NULL */
 
     /* Text. The strings are as the files give them, and NULL where they do not. */
     bool has_tokenizer; /* without one, only token ids go in and out */
@@ -271,6 +278,9 @@ typedef struct idem_engine idem_engine;
 typedef enum { IDEM_MATH_AUTO, IDEM_MATH_F32, IDEM_MATH_F16, IDEM_MATH_BF16, IDEM_MATH_INT8 } idem_math;
 typedef enum { IDEM_KERNELS_AUTO, IDEM_KERNELS_PORTABLE } idem_kernels;
 typedef enum { IDEM_KV_AUTO, IDEM_KV_INT8 } idem_kv; /* auto: f32 on the CPU, and 16 bits on a GPU */
+/* Where drafts come from: tokens that are guessed ahead, and kept only if they are the ones that are drawn.
+ * Lookup repeats the job's own text. Auto takes either source, as deep as the load and the acceptance pay. */
+typedef enum { IDEM_DRAFT_AUTO, IDEM_DRAFT_OFF, IDEM_DRAFT_LOOKUP, IDEM_DRAFT_MTP } idem_draft;
 
 typedef struct {
     /* These choose the bits, and so the fingerprint. */
@@ -287,6 +297,9 @@ typedef struct {
     int32_t chunk;         /* most rows in one pass */
     int32_t max_sequences; /* jobs that run at once; the others wait */
     int32_t n_threads;
+    idem_draft draft;
+    int32_t draft_depth; /* most drafts of a job in one pass; default: IDEM_MAX_DRAFTS, and 3 with
+                            IDEM_DRAFT_MTP */
 
     /* Budgets on each GPU, in bytes. */
     uint64_t gpu_memory; /* in all, the driver's share included; default: what is free */
@@ -320,6 +333,8 @@ typedef struct {
     char math[8];
     char kv[8]; /* the type of keys and values */
     int32_t context, chunk, max_sequences, n_threads;
+    char draft[16]; /* "off", "lookup", "mtp", or with auto "lookup+mtp" if the draft layer is loaded */
+    int32_t draft_depth;
 
     /* Device memory. */
     uint64_t available_bytes;
@@ -460,6 +475,11 @@ typedef struct {
     /* Called during idem_engine_step with the n_vocab logits that predict the token at `position`, wherever
      * a logprob is reported, in rising order of position. It must not call the engine. */
     void (*on_logits)(void *user, size_t position, const float *logits);
+    /* Optional: a drafter of your own, in place of the engine's, unless drafts are off. Called during
+     * idem_engine_step to guess up to max_drafts tokens that follow `generated`; it returns how many. It must
+     * not call the engine, and changes no result. */
+    size_t (*on_draft)(void *user, const int32_t *generated, size_t n_generated, int32_t *drafts,
+                       size_t max_drafts);
     void *user;
 } idem_request;
 
@@ -485,6 +505,7 @@ typedef struct {
     size_t n_read;      /* tokens that have been through the model */
     size_t n_cached;    /* prompt tokens whose work was reused */
     size_t n_saturated; /* tokens read or reused at which an activation was clamped to f16's range */
+    size_t n_drafted, n_accepted; /* drafts that were verified, and those that were right */
 
     /* For each token. */
     const int32_t *ids;     /* [n_tokens] */
@@ -515,19 +536,20 @@ void idem_job_resume(idem_job *job);
  * prefix. */
 bool idem_job_is_queued(const idem_job *job);
 
-/* Runs one pass over rows of the running jobs. A job that fails reports it in its own result and harms no
- * other. An error here means that the device failed or a model file changed: every job has then failed too.
- * A GPU may go on to the next pass before this returns. The next step delivers that pass, and a job that is
- * opened meanwhile starts after it. */
+/* Runs one pass over rows of the running jobs, which may give a job several tokens. A job that fails reports
+ * it in its own result and harms no other. An error here means that the device failed or a model file
+ * changed: every job has then failed too. A GPU may go on to the next pass before this returns. The next step
+ * delivers that pass, and a job that is opened meanwhile starts after it. */
 idem_status idem_engine_step(idem_engine *engine, idem_error *err);
 bool idem_engine_busy(const idem_engine *engine); /* is any job neither done nor paused? */
 
 typedef struct {
     /* Work since the engine was opened. */
     uint64_t n_passes;
-    uint64_t n_read;        /* tokens that went through the model, generated ones included */
-    uint64_t n_generated;   /* tokens */
-    uint64_t n_preemptions; /* times that a running job had to give way */
+    uint64_t n_read;                /* tokens that went through the model, generated ones included */
+    uint64_t n_generated;           /* tokens */
+    uint64_t n_preemptions;         /* times that a running job had to give way */
+    uint64_t n_drafted, n_accepted; /* as in idem_result. A draft that was wrong is not in n_read. */
 
     /* The prefix cache since then. */
     uint64_t n_reused;      /* prompt tokens that came from the cache */

@@ -155,7 +155,7 @@ static double time_mixer(struct trial *t, void (*call)(struct trial *)) {
     need(numbers, "out of memory");
     for (int i = 0; i < context; i++) numbers[i] = i;
     struct span span = {.n_rows = t->n_rows, .position = t->position, .pages = numbers};
-    struct batch batch = {t->n_rows, 1, numbers, &span};
+    struct batch batch = {t->n_rows, 1, numbers, .spans = &span};
     t->backend->ops->begin_pass(t->backend, &batch);
     double seconds = median_seconds(t, call);
     free(numbers);

@@ -119,6 +119,7 @@ int main(int argc, char **argv) {
     need(argc == 5 || argc == 6, "usage: bench_streaming DEVICE SHAPE TOKENS STEPS [BYTES]");
     int n_tokens = (int)parse_number(argv[3], MAX_TOKENS), n_steps = (int)parse_number(argv[4], MAX_TOKENS);
     idem_engine_options options = {.device = argv[1],
+                                   .draft = IDEM_DRAFT_OFF,
                                    .context = n_tokens + n_steps + 1,
                                    .max_sequences = 1,
                                    .gpu_memory = argc == 6 ? parse_number(argv[5], INT64_MAX) : 0,

@@ -40,8 +40,8 @@ struct attention_args {
     int32_t n_heads, n_kv_heads, head_size, rope_size, gated;
     int32_t in_stride, segment_keys;
     float epsilon;
-    float scale; /* log2(e) / sqrt(head size) */
-    int32_t padding;
+    float scale;       /* log2(e) / sqrt(head size) */
+    int32_t first_key; /* that a query sees: 0 or 1 */
 };
 
 #endif

@@ -28,6 +28,7 @@ struct span_info {
     int32_t first_row, n_rows, position, slot;
     int32_t first_page;  /* in batch_info.pages */
     int32_t first_chunk; /* in gdn_args.chunks */
+    int32_t rope_offset; /* from a position to its row of the rotary table */
 };
 
 struct chunk_info {

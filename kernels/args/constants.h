@@ -5,6 +5,9 @@
 enum {
     PAGE_TOKENS = 64,     /* tokens in a KV page */
     MATRIX_MAX_PARTS = 4, /* tensors in one matrix */
+    /* Of a span that can be taken back: a token and its drafts. */
+    MAX_TENTATIVE_ROWS = 8,
+    DRAFT_KEPT_ROWS = MAX_TENTATIVE_ROWS + 1, /* hidden rows in a slot, for the draft layer */
     MAX_EXPERTS = 512,
     MAX_CHOSEN_EXPERTS = 16,
     HC_WIDTH = 4 /* hyper-connections: the streams of the residual that a GPU runs */

@@ -7,8 +7,8 @@
 enum {
     GDN_CHUNK = 64,
     GDN_THREADS = 128,
-    GDN_SCAN_COLS = 64, /* value columns of one block of the scan */
-    GDN_STEP_ROWS = 8,  /* the most of a span that gdn_step takes */
+    GDN_SCAN_COLS = 64,                 /* value columns of one block of the scan */
+    GDN_STEP_ROWS = MAX_TENTATIVE_ROWS, /* the most of a span that gdn_step takes */
     GDN_STEP_THREADS = 256,
     /* A sequence keeps its last raw inputs, position p in row p % GDN_HISTORY. A step never overwrites those
      * that it reads, so its rows can be taken back unless they complete a chunk. */

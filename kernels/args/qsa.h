@@ -7,7 +7,11 @@
 #include "args/gdn.h"
 #include "args/kv_gather.h"
 
-enum { QSA_PAGE_BLOCKS = PAGE_TOKENS / QSA_BLOCK, INDEX_THREADS = 128 };
+enum {
+    QSA_PAGE_BLOCKS = PAGE_TOKENS / QSA_BLOCK,
+    QSA_KEPT_KEYS = QSA_BLOCK + MAX_TENTATIVE_ROWS, /* raw keys in a slot */
+    INDEX_THREADS = 128
+};
 
 struct index_args {
     struct batch_info batch;

@@ -170,6 +170,7 @@ DEVICE void consume(const struct attention_args *a, struct assignment job, int g
         pin_sums(scores, PAGE_TILES);
         release_tile(KEYS, tile);
         start_segment(&s, SIZE);
+        hide_first_key(a, scores, first);
         weigh_scores(&s, scores, PAGE_TILES, first, positions, a->scale);
         round_weights(weights, scores);
         pin_sums(s.values, SIZE / TILE);

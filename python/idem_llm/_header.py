@@ -22,6 +22,7 @@ MAX_TOP, MAX_DEVICES, FINGERPRINT_SIZE = 64, 8, 160
 KERNELS = ["auto", "portable"]
 MATHS = ["auto", "f32", "f16", "bf16", "int8"]
 KV_TYPES = ["auto", "int8"]
+DRAFTS = ["auto", "off", "lookup", "mtp"]
 SWITCHES = {None: 0, True: 1, False: 2}
 TAGS_ALL, TAGS_NO_CONTROL = range(2)
 PART_REASONING, PART_ANSWER, PART_CALL = range(3)
@@ -48,7 +49,8 @@ class Error(Structure):
 class ModelOptions(Structure):
     _fields_ = _fields(
         (c_double, "yarn_factor"),
-        (c_char_p, "lora chat_template"),
+        (c_char_p, "lora chat_template mtp"),
+        (c_bool, "no_mtp"),
         (OnDownload, "on_download"),
         (OnNotice, "on_notice"),
         (c_void_p, "user"),
@@ -66,6 +68,8 @@ class ModelInfo(Structure):
         (c_int32, "max_context"),
         (c_uint64, "n_parameters weight_bytes ngram_bytes"),
         (c_char_p, "types ngram_type"),
+        (c_uint64, "mtp_bytes"),
+        (c_char_p, "mtp_problem"),
         (c_bool, "has_tokenizer"),
         (c_char_p, "eos_token bos_token pad_token chat_template closing_token"),
         (c_float, "temperature top_p"),
@@ -146,6 +150,8 @@ class EngineOptions(Structure):
         (c_int, "kernels math kv"),
         (c_int32 * MAX_DEVICES, "split"),
         (c_int32, "context chunk max_sequences n_threads"),
+        (c_int, "draft"),
+        (c_int32, "draft_depth"),
         (c_uint64, "gpu_memory kv_memory cache_memory cache_host_memory"),
         (c_bool, "no_cache"),
         (c_char_p, "cache_dir"),
@@ -169,6 +175,8 @@ class Plan(Structure):
         (c_char * 32, "kernels"),
         (c_char * 8, "math kv"),
         (c_int32, "context chunk max_sequences n_threads"),
+        (c_char * 16, "draft"),
+        (c_int32, "draft_depth"),
         (c_uint64, "available_bytes driver_bytes weight_bytes kv_bytes state_bytes scratch_bytes"),
         (c_uint64, "cache_bytes kv_host_bytes cache_host_bytes streamed_bytes"),
         (c_int32, "streamed_layers streamed_expert_layers cached_experts n_devices piece_rows"),
@@ -181,7 +189,8 @@ class Plan(Structure):
 
 class Statistics(Structure):
     _fields_ = _fields(
-        (c_uint64, "n_passes n_read n_generated n_preemptions n_reused n_evictions n_spills"),
+        (c_uint64, "n_passes n_read n_generated n_preemptions n_drafted n_accepted"),
+        (c_uint64, "n_reused n_evictions n_spills"),
         (c_uint64, "n_fetched n_saved_bytes n_bad_entries"),
         (c_uint64, "n_expert_uses n_expert_hits n_streamed_bytes"),
         (c_int32, "n_waiting n_running n_pages n_pages_used n_snapshots n_snapshots_used"),
@@ -218,7 +227,7 @@ class Request(Structure):
         (c_int32, "n_top"),
         (Ids, "last_ids"),
         (c_size_t, "n_last_ids"),
-        (c_void_p, "on_logits user"),
+        (c_void_p, "on_logits on_draft user"),
     )
 
 
@@ -230,7 +239,7 @@ class Result(Structure):
     _fields_ = _fields(
         (c_int, "finish"),
         (Error, "error"),
-        (c_size_t, "n_prompt n_tokens n_read n_cached n_saturated"),
+        (c_size_t, "n_prompt n_tokens n_read n_cached n_saturated n_drafted n_accepted"),
         (Ids, "ids"),
         (POINTER(c_float), "logprobs"),
         (POINTER(Choice), "top"),

@@ -23,9 +23,7 @@ def encode_path(name: str, path: Path | None) -> bytes | None:
     return None if path is None else os.fsencode(path)
 
 
-def open_model(
-    name: Path | None, shape: str | None, lora: Path | None, chat_template: Path | None, yarn: float | None
-) -> Handle:
+def open_model(name: Path | None, shape: str | None, options: header.ModelOptions) -> Handle:
     if (name is None) == (shape is None):
         raise ArgumentError("give a model, or a shape for random weights")
     announced = set()
@@ -35,13 +33,7 @@ def open_model(
             log.warning("downloading %s", os.fsdecode(file))
         announced.add(file)
 
-    options = header.ModelOptions(
-        yarn_factor=0 if yarn is None else values.real("yarn", yarn, 1, 1024),
-        lora=encode_path("lora", lora),
-        chat_template=encode_path("chat_template", chat_template),
-        on_download=header.OnDownload(on_download),
-        on_notice=LOG_NOTICE,
-    )
+    options.on_download = header.OnDownload(on_download)
     if shape is not None:
         return Handle("model", values.c_string("shape", shape), byref(options), opener="model_open_random")
     return Handle("model", encode_path("model", name), byref(options))

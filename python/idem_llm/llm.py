@@ -53,6 +53,7 @@ class LLM:
         shape: str | None = None,
         lora: Path | None = None,
         chat_template: Path | None = None,
+        mtp: Path | None = None,
         yarn: float | None = None,
         device: str = "auto",
         split: Sequence[int] = (),
@@ -63,6 +64,8 @@ class LLM:
         chunk: int = 0,
         sequences: int = 0,
         threads: int = 0,
+        draft: Literal["auto", "off", "lookup", "mtp"] = "auto",
+        draft_depth: int = 0,
         gpu_memory: int = 0,
         kv_memory: int = 0,
         cache_memory: int = 0,
@@ -83,6 +86,8 @@ class LLM:
             chunk=values.whole("chunk", chunk),
             max_sequences=values.whole("sequences", sequences),
             n_threads=values.whole("threads", threads),
+            draft=values.option("draft", draft, header.DRAFTS),
+            draft_depth=values.whole("draft_depth", draft_depth),
             gpu_memory=values.whole("gpu_memory", gpu_memory, 0, 2**60),
             kv_memory=values.whole("kv_memory", kv_memory, 0, 2**60),
             cache_memory=values.whole("cache_memory", cache_memory, 0, 2**60),
@@ -92,7 +97,15 @@ class LLM:
             cache_dir_size=values.whole("cache_dir_size", cache_dir_size, 0, 2**60),
             on_notice=LOG_NOTICE,
         )
-        self._engine = Engine(functools.partial(open_model, model, shape, lora, chat_template, yarn), options)
+        files = header.ModelOptions(
+            yarn_factor=0 if yarn is None else values.real("yarn", yarn, 1, 1024),
+            lora=encode_path("lora", lora),
+            chat_template=encode_path("chat_template", chat_template),
+            mtp=encode_path("mtp", mtp),
+            no_mtp=draft in ("off", "lookup"),
+            on_notice=LOG_NOTICE,
+        )
+        self._engine = Engine(functools.partial(open_model, model, shape, files), options)
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._finalizer.atexit = False
         interruptibly(self._load_first, daemon=True)

@@ -23,6 +23,7 @@ enum {
     MAX_TIMINGS = 48,     /* named stages in a profile */
     MAX_CHUNK = 32768,    /* rows in one pass */
     MAX_SEQUENCES = 1024, /* spans in one pass */
+    MAX_TOP_ROWS = 128,
     N_FENCES = 2,
     MAX_CONTEXT = 1 << 24 /* positions must be exact in f32 */
 };
@@ -46,12 +47,17 @@ struct span {
     int position;          /* of its first row; at 0 a sequence starts afresh, whatever its memory held */
     int slot;              /* its GDN state */
     const int32_t *pages;  /* host: the KV page of each PAGE_TOKENS positions, up to its last row */
+    int rope_offset;       /* position p turns by row p + rope_offset of the rotary table */
+    /* It has at most MAX_TENTATIVE_ROWS, and they can be taken back: the sequence's next span may start at
+     * any of them. But not before a multiple of backend.state_period that this span's end has reached. */
+    bool is_tentative;
 };
 
 struct batch {
     int n_rows, n_spans;
     const int32_t *tokens; /* host [n_rows]; may be NULL if `embed` is given others */
     const struct span *spans;
+    bool is_draft; /* it meets no offloaded layer */
 };
 
 static inline const struct span *span_of_row(const struct batch *batch, int row) {
@@ -123,6 +129,7 @@ struct workload {
     int n_matrices;
     struct moe_shape moe;
     struct hc_shape hc;
+    int paired_width;   /* of the hidden rows that pair_rows takes */
     int n_pages;        /* of KV: no span names a higher one */
     int n_mapped_pages; /* the last of them, which are in host memory; GPUs only */
 };
@@ -149,7 +156,8 @@ struct attention_layer {
     /* Sparse attention: what select_blocks left. A row with more than n_kept_blocks whole blocks sees only
      * those that are listed, and the tokens after its last whole block. NULL if dense. */
     const int32_t *selected;
-    void *mapped_pages; /* as `pages`, but from the first of the workload's mapped pages on */
+    void *mapped_pages;   /* as `pages`, but from the first of the workload's mapped pages on */
+    bool hides_first_key; /* from the rows that select no blocks; none may be at position 0 */
 };
 
 struct index_layer {
@@ -160,8 +168,7 @@ struct index_layer {
      * [head_size]. Those of blocks that are not yet whole are stale. */
     void *keys;
     size_t page_bytes;
-    /* Slot s keeps the raw keys of its open block at states + s * slot_bytes: activations [block_tokens]
-     * [head_size]. */
+    /* Slot s keeps its last raw keys at states + s * slot_bytes: activations [index_kept_keys][head_size]. */
     void *states;
     size_t slot_bytes;
     void *mapped_keys; /* as `keys`, but from the first of the workload's mapped pages on */
@@ -172,8 +179,19 @@ struct ple_layer {
     const float *key_norm, *query_norm, *conv_norm; /* [n_streams * width] */
     const float *conv; /* [ple_taps][n_streams * width]; the last tap meets the current token */
     float epsilon;
-    /* Slot s keeps the convolution's last inputs at states + s * slot_bytes: activations [ple_history]
-     * [n_streams * width], position p in row p % ple_history. */
+    /* Slot s keeps the convolution's last inputs at states + s * slot_bytes: activations [ple_kept_rows]
+     * [n_streams * width], position p in row p % ple_kept_rows. */
+    void *states;
+    size_t slot_bytes;
+};
+
+/* The draft layer's way in. */
+struct pair_layer {
+    const float *token_norm, *hidden_norm; /* [width], and [n_streams * width] */
+    float epsilon;
+    int width, n_streams;
+    /* Slot s keeps its last hidden rows, normed, at states + s * slot_bytes: activations [DRAFT_KEPT_ROWS]
+     * [n_streams * width]. NULL pairs each row with its own row of `hidden` instead. */
     void *states;
     size_t slot_bytes;
 };
@@ -278,6 +296,10 @@ struct backend_ops {
     /* Two products of as many rows, neither of which reads the other's results. A GPU runs short ones at
      * once. */
     void (*matmul_pair)(struct backend *backend, const struct product_call calls[2], int n_rows);
+    /* As matmul in f32, for at most MAX_TOP_ROWS rows and the first n_outputs of a matrix of one part. They
+     * are all its outputs, or a multiple of 16. */
+    void (*matmul_top)(struct backend *backend, const struct matrix *matrix, int n_outputs, const void *in,
+                       int n_rows, float *out);
     /* From projections (gdn_input_width) to the gated, normed heads (gdn_output_width): convolution, delta
      * rule and gate. Advances each span's state. */
     void (*gdn)(struct backend *backend, const struct gdn_layer *layer, const void *in, void *out);
@@ -285,6 +307,8 @@ struct backend_ops {
      * rope, appending to the pages, causal softmax attention and the sigmoid gate. */
     void (*attention)(struct backend *backend, const struct attention_layer *layer, const void *in,
                       void *out);
+    /* Only what `attention` appends to the pages. A row of `in` is k, then v. */
+    void (*append_kv)(struct backend *backend, const struct attention_layer *layer, const void *in);
     /* Norms and rotates the queries of `in` (index_input_width) in place, and appends the key of each block
      * that the pass completes. If a row of `in` is not finite, its queries become NaN. */
     void (*index)(struct backend *backend, const struct index_layer *layer, void *in);
@@ -321,6 +345,13 @@ struct backend_ops {
      * value: (n_streams + 1) * width activations, which it overwrites. Advances each span's state. */
     void (*ple)(struct backend *backend, const struct ple_layer *layer, void *in, float *streams);
 
+    /* out[row][stream] = the normed embedding, then that stream of the hidden row before, which is normed
+     * over all its streams, and is zeros at position 0. `embeddings` is f32. `hidden` is f32 if it has
+     * several streams, and otherwise activations; it is NULL for spans of one row that leave their slots
+     * alone. */
+    void (*pair_rows)(struct backend *backend, const struct pair_layer *layer, const float *embeddings,
+                      const void *hidden, void *out);
+
     /* to[i] = from[rows[i]], or is left alone if rows[i] is negative. Both are activations; `rows` is on the
      * device. */
     void (*gather_rows)(struct backend *backend, const void *from, const int32_t *rows, int n_rows, int width,
@@ -333,6 +364,8 @@ struct backend_ops {
      * activation saturated since the last call, and to 0 for the others. The flags are there after the next
      * wait; unless they are pinned, the call itself may wait. Products with f32_out never count. */
     void (*take_saturation)(struct backend *backend, int n_rows, uint8_t *flags);
+    /* While this is set, no activation counts. */
+    void (*ignore_saturation)(struct backend *backend, bool ignores);
 
     /* While profiling: charges the work from here to the next mark to `stage`, a string literal, or to none
      * if that is NULL. The times reach backend.stages by the next `sync`. Call it through backend_mark. */
@@ -361,6 +394,8 @@ struct backend {
     bool int8_kv;
     int default_chunk;        /* rows per pass that use the device well */
     int default_logit_rows;   /* the same for the output head */
+    int products_a_byte;      /* about how many it multiplies in the time that it reads a byte of weights */
+    int state_period;         /* positions after which a GDN state changes for good, drafts or not; or 0 */
     size_t driver_bytes;      /* what available_bytes leaves to a GPU's driver */
     size_t n_clamped_weights; /* of those opened so far, to the range of f16 */
 

@@ -58,6 +58,9 @@ static inline int index_query_width(const struct index_shape *shape) {
 static inline int index_input_width(const struct index_shape *shape) {
     return index_query_width(shape) + shape->head_size;
 }
+static inline int index_kept_keys(const struct index_shape *shape) {
+    return shape->block_tokens + MAX_TENTATIVE_ROWS;
+}
 static inline int index_page_blocks(const struct index_shape *shape) {
     return PAGE_TOKENS / shape->block_tokens;
 }
@@ -84,6 +87,9 @@ static inline int hc_low_width(const struct hc_shape *shape) { return shape->ran
 /* Earlier rows that the convolution reaches. */
 static inline int ple_history(const struct hc_shape *shape) {
     return (shape->ple_taps - 1) * shape->ple_dilation;
+}
+static inline int ple_kept_rows(const struct hc_shape *shape) {
+    return ple_history(shape) + MAX_TENTATIVE_ROWS;
 }
 
 #endif

@@ -120,6 +120,7 @@ static idem_status check_device(struct harness *harness, const idem_model *model
     if (!is_gpu) TRY(check_kernel_sets(harness, engine, err));
     check_promise(harness, model, model ? &all : &engine, is_gpu);
     check_crowd(harness, model, model ? &all : &engine, is_gpu && !real_gpu);
+    check_drafts(harness, model, model ? &all : &engine, is_gpu && !real_gpu);
     check_cache(harness, model, model ? &all : &engine, is_gpu && !real_gpu);
     check_endings(harness, model, model ? &all : &engine);
     if (is_gpu) check_memory(harness, model, &engine);

@@ -28,6 +28,8 @@ void check_promise(struct harness *harness, const idem_model *model, const idem_
                    bool is_gpu);
 void check_crowd(struct harness *harness, const idem_model *model, const idem_engine_options *options,
                  bool is_emulated);
+void check_drafts(struct harness *harness, const idem_model *model, const idem_engine_options *options,
+                  bool is_emulated);
 void check_endings(struct harness *harness, const idem_model *model, const idem_engine_options *options);
 void check_cache(struct harness *harness, const idem_model *model, const idem_engine_options *options,
                  bool is_emulated);

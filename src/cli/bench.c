@@ -32,7 +32,7 @@ struct workload {
 };
 
 /* What is measured in a run. */
-enum { PREFILL_SECONDS, STEP_SECONDS, TOTAL_SECONDS, N_TIMES };
+enum { PREFILL_SECONDS, STEP_SECONDS, PASS_SECONDS, TOTAL_SECONDS, N_TIMES };
 
 struct bench {
     const struct options *options;
@@ -40,8 +40,9 @@ struct bench {
     idem_engine *engine;
     int32_t *prompt;
     idem_job **jobs;
-    double *times[N_TIMES];           /* of each repeat */
-    struct traffic traffic[N_PHASES]; /* of the last repeat */
+    double *times[N_TIMES];                   /* of each repeat */
+    struct traffic traffic[N_PHASES];         /* of the last repeat */
+    uint64_t n_passes, n_drafted, n_accepted; /* of its decode */
     struct buffer out;
 };
 
@@ -96,9 +97,26 @@ static void put_traffic(struct bench *bench) {
     if (bench->options->json) json_end(out, '}');
 }
 
+static void put_drafts(struct bench *bench, double pass_seconds) {
+    struct buffer *out = &bench->out;
+    if (!bench->options->json) {
+        buffer_printf(out, "\n    accepted %llu of %llu drafts in %llu passes of %.3f ms",
+                      (unsigned long long)bench->n_accepted, (unsigned long long)bench->n_drafted,
+                      (unsigned long long)bench->n_passes, pass_seconds * 1e3);
+        return;
+    }
+    json_begin(out, "drafts", '{');
+    json_put_int(out, "proposed", (int64_t)bench->n_drafted);
+    json_put_int(out, "accepted", (int64_t)bench->n_accepted);
+    json_put_int(out, "passes", (int64_t)bench->n_passes);
+    json_put_float(out, "pass_ms", (float)(pass_seconds * 1e3));
+    json_end(out, '}');
+}
+
 /* ---- One run ---- */
 
-/* A bound on the tokens that the first sequence generates while the other prompts are being read. */
+/* A bound on the tokens that the first sequence generates while the other prompts are being read, if it gets
+ * one in each pass. */
 static int64_t head_start(const struct options *options, struct workload load) {
     int chunk = options->engine.chunk;
     int prompt_rows = chunk ? MIN(MAX(chunk - load.n_sequences, 1), LEAST_PROMPT_ROWS) : LEAST_PROMPT_ROWS;
@@ -109,6 +127,8 @@ static idem_request make_request(const struct bench *bench, struct workload load
     const struct options *options = bench->options;
     bool truncates = options->top_p != UNSET || options->top_k != UNSET;
     int64_t max_tokens = 1 + load.n_steps + head_start(options, load);
+    /* Drafts may take one sequence far ahead of the others. */
+    if (load.n_sequences > 1 && options->engine.draft != IDEM_DRAFT_OFF) max_tokens *= 1 + IDEM_MAX_DRAFTS;
     idem_request request = {.prompt = bench->prompt,
                             .n_prompt = (size_t)load.n_prompt,
                             .max_tokens = (int32_t)MIN(max_tokens, INT32_MAX),
@@ -182,12 +202,17 @@ static idem_status time_phases(struct bench *bench, struct workload load, bool p
         TRY(step_until(bench, load, n_wanted, &tally, err));
         ends[phase] = clock_seconds();
         n_generated[phase] = tally.n_generated;
-        bench->traffic[phase] = traffic_between(before, idem_engine_statistics(bench->engine));
+        idem_statistics after = idem_engine_statistics(bench->engine);
+        bench->traffic[phase] = traffic_between(before, after);
+        bench->n_passes = after.n_passes - before.n_passes;
+        bench->n_drafted = after.n_drafted - before.n_drafted;
+        bench->n_accepted = after.n_accepted - before.n_accepted;
         if (profile) put_stages(bench, phase);
     }
     double n_steps = (double)(n_generated[DECODE] - n_generated[PREFILL]) / load.n_sequences;
     times[PREFILL_SECONDS] = ends[PREFILL] - start;
     times[STEP_SECONDS] = load.n_steps ? (ends[DECODE] - ends[PREFILL]) / n_steps : 0;
+    times[PASS_SECONDS] = load.n_steps ? (ends[DECODE] - ends[PREFILL]) / (double)bench->n_passes : 0;
     times[TOTAL_SECONDS] = ends[DECODE] - start;
     return IDEM_OK;
 }
@@ -252,6 +277,7 @@ static idem_status put_row(struct bench *bench, struct workload load, idem_error
         if (load.n_steps)
             buffer_printf(out, " %16.1f %10.3f", load.n_sequences / step_seconds, step_seconds * 1e3);
     }
+    if (bench->n_drafted) put_drafts(bench, times[PASS_SECONDS]);
     if (idem_engine_describe(bench->engine)->streamed_bytes) put_traffic(bench);
     if (options->profile) TRY(put_profile(bench, load, err));
     if (options->json) json_end(out, '}');
@@ -305,7 +331,8 @@ static idem_status size_engine(const struct options *options, const idem_model_i
     int64_t share = ROUND_UP(length + CEIL_DIV(head_start(options, most), 2), PAGE_TOKENS) + PAGE_TOKENS;
     int64_t needed = most.n_sequences == 1 ? length : most.n_sequences * share;
     if (!engine->context) engine->context = (int32_t)MIN(needed, INT32_MAX);
-    engine->max_sequences = most.n_sequences;
+    /* Drafts that cross a chunk of the recurrence need a spare state. */
+    engine->max_sequences = most.n_sequences + (most.n_sequences == 1 && engine->draft != IDEM_DRAFT_OFF);
     engine->no_cache = true;
     return IDEM_OK;
 }

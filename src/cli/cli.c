@@ -47,6 +47,8 @@ idem_status load_model(const struct options *options, idem_model **model, idem_e
     const idem_model_options model_options = {.yarn_factor = options->yarn,
                                               .lora = options->lora,
                                               .chat_template = options->chat_template,
+                                              .mtp = options->mtp,
+                                              .no_mtp = !options_may_use_mtp(options),
                                               .on_download = progress_update,
                                               .on_notice = progress_notice,
                                               .user = &progress};
@@ -61,6 +63,9 @@ int open_model(const struct options *options, idem_model **model) {
     if (!options->model && !options->shape) return EXIT_SUCCESS;
     idem_error err;
     idem_status status = load_model(options, model, &err);
+    if (status == IDEM_OK && options->engine.draft == IDEM_DRAFT_AUTO &&
+        idem_model_describe(*model)->mtp_problem)
+        notice("going on without the draft layer: %s", idem_model_describe(*model)->mtp_problem);
     if (!options->shape) return exit_status(status, &err);
     if (status == IDEM_OK) notice("the weights of %s are random: its output means nothing", options->shape);
     return exit_status_of_options(status, &err);

@@ -23,6 +23,7 @@ struct option_spec {
 #define AT(field) offsetof(struct options, field)
 #define IN(command) (1U << (command))
 #define ALL (IN(N_COMMANDS) - 1)
+#define GENERATING (IN(RUN) | IN(SERVE) | IN(BENCH) | IN(CHECK) | IN(INFO))
 #define MATH_MODES "auto|f32|f16|bf16|int8"
 #define MAX_TOKENS (1 << 24)
 
@@ -88,6 +89,12 @@ static const struct option_spec OPTIONS[] = {
     {"lora", "DIR", ALL, TEXT, AT(lora), .help = "a PEFT adapter to merge into the model's weights"},
     {"chat-template", "FILE", IN(RUN) | IN(SCORE) | IN(VERIFY) | IN(SERVE) | IN(INFO), TEXT, AT(chat_template),
      .help = "a Jinja template in place of the model's own"},
+    {"draft", "auto|off|lookup|mtp", IN(BENCH), CHOICE, AT(engine.draft),
+     .help = "default: off, since replies to random prompts repeat themselves"},
+    {"draft", "auto|off|lookup|mtp", GENERATING, CHOICE, AT(engine.draft), .help = "where tokens that are guessed ahead come from"},
+    {"draft-depth", "N", GENERATING, INTEGER, AT(engine.draft_depth), "most of them in one pass (default: 7, and 3 with mtp)",
+     1, IDEM_MAX_DRAFTS},
+    {"mtp", "FILE", GENERATING, TEXT, AT(mtp), .help = "the draft layer's GGUF file (default: the model's own)"},
     {"cache-dir", "DIR", IN(RUN) | IN(SERVE), TEXT, AT(engine.cache_dir),
      .help = "keep long prefixes in this folder, for later runs and replicas"},
     {"cache-dir-size", "SIZE", IN(RUN) | IN(SERVE), SIZE, AT(engine.cache_dir_size),
@@ -310,6 +317,8 @@ static idem_status check_combination(const struct command *command, const struct
         problem = "give --cache-dir or --no-cache, not both";
     else if (options->engine.cache_dir_size && !options->engine.cache_dir)
         problem = "--cache-dir-size needs --cache-dir";
+    else if (options->mtp && !options_may_use_mtp(options))
+        problem = "--mtp is for --draft auto or mtp";
     else if (options->split.count > IDEM_MAX_DEVICES)
         problem = "--split has more counts than there can be devices";
     return problem ? FAIL(err, IDEM_ERR_ARGUMENT, "%s", problem) : IDEM_OK;
@@ -332,6 +341,8 @@ idem_status options_parse(enum command_id id, const struct command *command, cha
                                 .thinking_budget = UNSET,
                                 .compare = UNSET,
                                 .compare_kv = UNSET,
+                                .engine.draft =
+                                    IN(id) & GENERATING && id != BENCH ? IDEM_DRAFT_AUTO : IDEM_DRAFT_OFF,
                                 .engine.on_notice = print_notice,
                                 .host = "127.0.0.1",
                                 .port = 8080,

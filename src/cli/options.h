@@ -27,7 +27,7 @@ struct seed {
 /* Where zero is a value that can be given, an option that was not given is UNSET. */
 struct options {
     const char *operand; /* PROMPT or FILE */
-    const char *model, *shape, *lora, *chat_template;
+    const char *model, *shape, *lora, *chat_template, *mtp;
     double yarn;
     idem_engine_options engine;
     struct int_list split; /* on its way to `engine` */
@@ -63,6 +63,10 @@ struct options {
 
 static inline bool options_compare(const struct options *options) {
     return options->compare != UNSET || options->compare_kv != UNSET || options->compare_model;
+}
+
+static inline bool options_may_use_mtp(const struct options *options) {
+    return options->engine.draft == IDEM_DRAFT_AUTO || options->engine.draft == IDEM_DRAFT_MTP;
 }
 
 struct command {

@@ -100,12 +100,15 @@ static void report(const struct stream *stream, const idem_result *result) {
         notice("the reply ended inside its reasoning; allow more tokens, or give --think off");
     notice_saturation(result->n_saturated);
     if (n_read == 0) return;
-    char reused[48] = "", speed[48] = "";
+    char reused[48] = "", speed[48] = "", drafts[80] = "";
     if (result->n_cached) snprintf(reused, sizeof reused, "reused %zu tokens, ", result->n_cached);
     if (n_generated > 1)
         snprintf(speed, sizeof speed, " at %.1f tokens/s", (double)(n_generated - 1) / decode_seconds);
-    notice("%sread %zu tokens at %.1f tokens/s, generated %zu%s", reused, n_read,
-           (double)n_read / stream->prefill_seconds, n_generated, speed);
+    if (result->n_drafted)
+        snprintf(drafts, sizeof drafts, ", accepted %zu of %zu drafts", result->n_accepted,
+                 result->n_drafted);
+    notice("%sread %zu tokens at %.1f tokens/s, generated %zu%s%s", reused, n_read,
+           (double)n_read / stream->prefill_seconds, n_generated, speed, drafts);
 }
 
 /* Frees the ids. */

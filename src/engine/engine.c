@@ -10,6 +10,7 @@
 #include "base/float_environment.h"
 #include "engine/cache/disk_cache.h"
 #include "engine/devices.h"
+#include "engine/draft/mtp.h"
 #include "engine/fingerprint.h"
 #include "engine/plan/plan.h"
 #include "engine/sample/mask.h"
@@ -32,6 +33,7 @@ struct idem_engine {
     struct engine_limits limits;
     struct cache cache;
     struct scheduler scheduler;
+    struct mtp mtp;
     struct readout readouts[N_FENCES]; /* of the last pass, and of the one before */
     struct readout *in_flight;         /* between steps: that of a pass that was queued ahead, or NULL */
     bool runs_ahead;
@@ -63,6 +65,7 @@ static idem_status load(idem_engine *engine, idem_error *err) {
     TRY(cache_open(&engine->cache, engine->model, memories, pipeline->n_ranks, &engine->limits, err));
     if (engine->folder) TRY(load_disk_cache(engine, err));
     TRY(scheduler_open(&engine->scheduler, &engine->cache, &engine->limits, err));
+    TRY(mtp_open(&engine->mtp, engine->model, pipeline, &engine->limits.drafts, err));
     for (int i = 0; i < N_FENCES; i++)
         TRY(readout_open(&engine->readouts[i], engine->model, pipeline, limits, i, err));
     /* N-grams are looked up by the host, and the first of several devices gets its tokens from the host. */
@@ -80,6 +83,7 @@ static idem_status plan_and_load(idem_engine *engine, idem_error *err) {
 /* Leaves an engine that has no model, whether or not loading succeeded. */
 static void unload(idem_engine *engine) {
     for (int i = 0; i < N_FENCES; i++) readout_close(&engine->readouts[i]);
+    mtp_close(&engine->mtp);
     scheduler_close(&engine->scheduler);
     cache_close(&engine->cache);
     pipeline_close(&engine->pipeline);
@@ -196,7 +200,10 @@ static idem_status run_pass(idem_engine *engine, idem_error *err) {
     engine->in_flight = NULL;
     if (!readout) {
         readout = engine->readouts;
-        TRY(submit(engine, readout, scheduler_pack(&engine->scheduler), err));
+        const struct pass *packed = scheduler_pack(&engine->scheduler);
+        TRY(mtp_draft(&engine->mtp, packed, err));
+        scheduler_seal(&engine->scheduler);
+        TRY(submit(engine, readout, packed, err));
     }
     if (!readout->is_queued) TRY(readout_queue(readout, err));
     TRY(submit_next(engine, readout, err));
@@ -242,6 +249,8 @@ static void add_work(idem_statistics *sum, const idem_statistics *more) {
     sum->n_read += more->n_read;
     sum->n_generated += more->n_generated;
     sum->n_preemptions += more->n_preemptions;
+    sum->n_drafted += more->n_drafted;
+    sum->n_accepted += more->n_accepted;
     sum->n_reused += more->n_reused;
     sum->n_evictions += more->n_evictions;
     sum->n_spills += more->n_spills;

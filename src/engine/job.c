@@ -204,7 +204,8 @@ void job_record(idem_job *job, size_t position, float logit, const struct logit_
 /* For the token after this one. */
 static idem_status make_ready(idem_job *job, int32_t id, idem_error *err) {
     TRY(biases_count(&job->biases, id, err));
-    return job->result.n_tokens < job->capacity ? IDEM_OK : grow(job, err);
+    bool has_room = job->capacity >= MIN(job->result.n_tokens + 1 + IDEM_MAX_DRAFTS, job->max_length);
+    return has_room ? IDEM_OK : grow(job, err);
 }
 
 void job_append(idem_job *job, const idem_model *model, int32_t id) {

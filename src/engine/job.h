@@ -4,6 +4,7 @@
 
 #include <sys/queue.h>
 
+#include "engine/draft/lookup.h"
 #include "engine/sample/penalties.h"
 #include "model/model.h"
 
@@ -15,6 +16,7 @@ struct place {
     struct node *awaited; /* the same, among the nodes that a running job is yet to read */
     struct node *cursor;  /* while it runs: what it has read is in the tree up to here */
     struct block *state;  /* the same: its recurrent state, if the model has one */
+    struct block *guard;  /* during a tentative span: a copy of that from before it, or NULL */
     struct fetch *fetch;  /* while it runs, but waits for the disk (disk_cache.h) */
     /* Positions. */
     int fork;                   /* where it left the tree that it found */
@@ -22,6 +24,24 @@ struct place {
     int last_snapshot;
     int point;                  /* where its span in this pass stops for a snapshot, or 0 */
     int last_saved, save_point; /* the same two, among the snapshots for the disk */
+};
+
+/* Recent drafts, the older ones counting for less. */
+struct acceptance {
+    float n_right, n_tried;
+};
+
+/* A job's drafts follow its tokens in `ids`. */
+struct drafts {
+    struct lookup lookup;
+    struct acceptance mtp;
+    bool rests;   /* its last span gave no token, so the next has no drafts */
+    bool rereads; /* its unread tokens were all in its last span, which had to be taken back whole */
+    /* Of this pass. */
+    int start, count; /* a position, which was n_tokens */
+    int n_accepted;
+    bool are_from_mtp;
+    bool are_live; /* none has been found wrong yet */
 };
 
 struct idem_job {
@@ -32,8 +52,8 @@ struct idem_job {
     int32_t *stop_token_ids; /* sorted */
     size_t max_length;       /* the prompt and all that may be generated */
 
-    /* Its arrays, and the cache's below, have room for `capacity` tokens: one more than it has, if it may
-     * grow. */
+    /* Its arrays, and the cache's below, have room for `capacity` tokens: as many more than it has as
+     * one pass can add. */
     size_t capacity;
     idem_result result; /* its arrays are these */
     int32_t *ids;
@@ -54,6 +74,8 @@ struct idem_job {
     size_t n_counted;    /* of the reply's tokens, in the biases */
     bool has_left_masks; /* one of them was outside its mask */
     bool ends_in_stop;
+
+    struct drafts drafts;
 
     /* The scheduler's. A job is in one of its queues until it is done, unless it is paused. */
     TAILQ_ENTRY(idem_job) link;
@@ -87,6 +109,8 @@ static inline bool job_reads(const idem_job *job, size_t position) {
     if (position < (size_t)job->next_read) return false;
     return position < job->max_length || (position == job->result.n_prompt && job->request.n_last_ids);
 }
+
+static inline int job_unread(const idem_job *job) { return (int)job->result.n_tokens - job->position; }
 
 /* Records the logprobs at a position, where the job's own token has `logit`. */
 void job_record(idem_job *job, size_t position, float logit, const struct logit_summary *summary);

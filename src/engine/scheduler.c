@@ -21,6 +21,7 @@ idem_status scheduler_open(struct scheduler *scheduler, struct cache *cache,
                                     .max_rows = limits->forward.max_rows,
                                     .max_running = limits->forward.max_sequences,
                                     .pacing = limits->pacing,
+                                    .drafts.rules = limits->drafts,
                                     .pass = scheduler->passes};
     TAILQ_INIT(&scheduler->waiting);
     TAILQ_INIT(&scheduler->running);
@@ -92,6 +93,7 @@ static void preempt(struct scheduler *scheduler, idem_job *job) {
     cache_stop(scheduler->cache, job);
     change_queue(scheduler, job);
     job->is_parked = false; /* it will read its last row again */
+    job->drafts.rereads = false;
     scheduler->statistics.n_preemptions++;
 }
 
@@ -139,13 +141,11 @@ idem_job *scheduler_any(const struct scheduler *scheduler) {
 
 /* ---- Starting jobs ---- */
 
-static int n_unread(const idem_job *job) { return (int)job->result.n_tokens - job->position; }
-
 /* The pages that are left once the running jobs have read the tokens that they have. */
 static int spare_pages(const struct scheduler *scheduler) {
     int n_spare = space_room(&scheduler->cache->space, KV_BLOCK);
     for (const idem_job *job = TAILQ_FIRST(&scheduler->running); job; job = TAILQ_NEXT(job, link))
-        n_spare -= CEIL_DIV((int)job->result.n_tokens, PAGE_TOKENS) - job->n_pages;
+        n_spare -= MAX(CEIL_DIV((int)job->result.n_tokens, PAGE_TOKENS) - job->n_pages, 0);
     return n_spare;
 }
 
@@ -200,13 +200,13 @@ static void start_jobs(struct scheduler *scheduler) {
 
 static int compare_unread(const void *a, const void *b) {
     const idem_job *x = *(idem_job *const *)a, *y = *(idem_job *const *)b;
-    if (n_unread(x) != n_unread(y)) return n_unread(x) - n_unread(y);
+    if (job_unread(x) != job_unread(y)) return job_unread(x) - job_unread(y);
     return x->serial < y->serial ? -1 : 1;
 }
 
 static int rows_within(const struct scheduler *scheduler, idem_job *job, int max_rows) {
     if (max_rows <= 0 || job->is_parked || job->place.fetch) return 0;
-    return cache_cut(scheduler->cache, job, job->position + MIN(n_unread(job), max_rows)) - job->position;
+    return cache_cut(scheduler->cache, job, job->position + MIN(job_unread(job), max_rows)) - job->position;
 }
 
 /* What is left of a pass. Work is counted in rows at the start of a prompt. */
@@ -228,13 +228,15 @@ static struct room fit_prompt(const struct scheduler *scheduler, idem_job *job, 
     return (struct room){job->n_rows, job->n_rows * work};
 }
 
+static bool reads_prompt(const idem_job *job) { return job_unread(job) > 1 && !job->drafts.rereads; }
+
 static void share_rows(struct scheduler *scheduler) {
     idem_job **jobs = scheduler->pass->jobs, *oldest_prompt = NULL;
     int n_jobs = 0, n_replies = 0;
     for (idem_job *job = TAILQ_FIRST(&scheduler->running); job; job = TAILQ_NEXT(job, link)) {
         jobs[n_jobs++] = job;
-        n_replies += n_unread(job) <= 1 && job->max_length > job->result.n_prompt;
-        if (!oldest_prompt && n_unread(job) > 1 && !job->place.fetch) oldest_prompt = job;
+        n_replies += !reads_prompt(job) && job->max_length > job->result.n_prompt;
+        if (!oldest_prompt && reads_prompt(job) && !job->place.fetch) oldest_prompt = job;
     }
     qsort(jobs, (size_t)n_jobs, sizeof(idem_job *), compare_unread);
     struct room left = {scheduler->max_rows, INFINITY}, kept = {0};
@@ -243,7 +245,7 @@ static void share_rows(struct scheduler *scheduler) {
     if (oldest_prompt) kept = fit_prompt(scheduler, oldest_prompt, share, 1);
     for (int i = 0; i < n_jobs; i++) {
         idem_job *job = jobs[i];
-        if (n_unread(job) > 1) {
+        if (reads_prompt(job)) {
             if (job == oldest_prompt) kept = (struct room){0};
             struct room room = {left.n_rows - kept.n_rows, left.work - kept.work};
             left.work -= fit_prompt(scheduler, job, room, job == oldest_prompt).work;
@@ -268,6 +270,37 @@ static void find_pages(struct scheduler *scheduler, idem_job *job) {
     }
 }
 
+/* Cuts a job's drafts to what its memory allows, and returns how many are left. */
+static int fit_drafts(struct scheduler *scheduler, idem_job *job, int count) {
+    struct cache *cache = scheduler->cache;
+    int start = (int)job->result.n_tokens, end = cache_cut(cache, job, start + count);
+    if (end > job->n_pages * PAGE_TOKENS && space_room(&cache->space, KV_BLOCK) > 0) cache_grow(cache, job);
+    end = MIN(end, job->n_pages * PAGE_TOKENS);
+    if (end > start) end = cache_guard(cache, job, end);
+    return MAX(end - start, 0);
+}
+
+static void add_drafts(struct scheduler *scheduler, idem_job *const *jobs, int n_jobs) {
+    const struct draft_rules *rules = &scheduler->drafts.rules;
+    struct depths depths = policy_depths(&scheduler->drafts, jobs, n_jobs);
+    int n_rows_left = scheduler->max_rows, n_mtp_jobs = 0;
+    for (int i = 0; i < n_jobs; i++) n_rows_left -= jobs[i]->n_rows;
+    for (int i = 0; i < n_jobs; i++) {
+        idem_job *job = jobs[i];
+        int room = job->n_rows == job_unread(job) ? MIN(rules->max_rows - job->n_rows, n_rows_left) : 0;
+        if (n_mtp_jobs == rules->max_mtp_jobs) depths.mtp = 0;
+        int count = policy_draft(&scheduler->drafts, depths, job, room);
+        if (count) count = fit_drafts(scheduler, job, count);
+        job->drafts.start = (int)job->result.n_tokens;
+        job->drafts.count = count;
+        job->drafts.are_live = count > 0;
+        job->drafts.rests = false;
+        job->n_rows += count;
+        n_rows_left -= count;
+        n_mtp_jobs += count && job->drafts.are_from_mtp;
+    }
+}
+
 /* Takes turns between the two passes, since the last may not be over. */
 static struct pass *begin_pass(struct scheduler *scheduler, const int32_t *tokens) {
     struct pass *pass = &scheduler->passes[scheduler->pass == scheduler->passes];
@@ -281,16 +314,14 @@ static struct pass *begin_pass(struct scheduler *scheduler, const int32_t *token
 static void add_span(struct scheduler *scheduler, idem_job *job) {
     struct pass *pass = scheduler->pass;
     struct batch *batch = &pass->batch;
-    if (batch->tokens)
-        memcpy(scheduler->tokens + batch->n_rows, job->ids + job->position,
-               (size_t)job->n_rows * sizeof *job->ids);
     pass->jobs[batch->n_spans] = job;
     pass->sequences[batch->n_spans] = job->ids;
     pass->spans[batch->n_spans++] = (struct span){.first_row = batch->n_rows,
                                                   .n_rows = job->n_rows,
                                                   .position = job->position,
                                                   .slot = job->slot,
-                                                  .pages = job->pages};
+                                                  .pages = job->pages,
+                                                  .is_tentative = job->drafts.count > 0};
     batch->n_rows += job->n_rows;
 }
 
@@ -307,20 +338,32 @@ const struct pass *scheduler_pack(struct scheduler *scheduler) {
     start_jobs(scheduler);
     scheduler->has_changed = false;
     share_rows(scheduler);
+    int n_jobs = 0;
     for (idem_job *job = TAILQ_FIRST(&scheduler->running); job; job = TAILQ_NEXT(job, link)) {
         find_pages(scheduler, job);
-        if (job->n_rows) add_span(scheduler, job);
+        if (job->n_rows) pass->jobs[n_jobs++] = job;
     }
     idem_job *oldest = TAILQ_FIRST(&scheduler->running);
     assert(oldest);
-    if (pass->batch.n_rows == 0 && !oldest->is_parked && !oldest->place.fetch) {
+    if (n_jobs == 0 && !oldest->is_parked && !oldest->place.fetch) {
         oldest->n_rows = rows_within(scheduler, oldest, scheduler->max_rows);
         find_pages(scheduler, oldest);
-        add_span(scheduler, oldest);
+        pass->jobs[n_jobs++] = oldest;
     }
+    add_drafts(scheduler, pass->jobs, n_jobs);
+    for (int i = 0; i < n_jobs; i++) add_span(scheduler, pass->jobs[i]);
     for (idem_job *job = oldest; job; job = TAILQ_NEXT(job, link))
         if (job->is_parked) pass->parked[pass->n_parked++] = job;
     return end_pass(scheduler);
+}
+
+void scheduler_seal(struct scheduler *scheduler) {
+    const struct pass *pass = scheduler->pass;
+    for (int i = 0; i < pass->batch.n_spans; i++) {
+        const struct span *span = &pass->spans[i];
+        memcpy(scheduler->tokens + span->first_row, pass->jobs[i]->ids + span->position,
+               (size_t)span->n_rows * sizeof *scheduler->tokens);
+    }
 }
 
 /* ---- Following a pass ---- */
@@ -334,12 +377,13 @@ static bool can_follow(const struct scheduler *scheduler) {
     int n_new_pages = 0;
     for (int i = 0; i < last->batch.n_spans; i++) {
         const idem_job *job = last->jobs[i];
-        if (job->yields) return false;
+        if (job->yields || job->drafts.count) return false;
         int end = job->position + job->n_rows;
         if ((size_t)end + 1 == job->max_length || !cache_is_idle(scheduler->cache, job, end)) return false;
         n_new_pages += end == job->n_pages * PAGE_TOKENS;
     }
-    return n_new_pages <= space_room(&scheduler->cache->space, KV_BLOCK);
+    return n_new_pages <= space_room(&scheduler->cache->space, KV_BLOCK) &&
+           !policy_wants_drafts(&scheduler->drafts, last->jobs, last->batch.n_spans);
 }
 
 const struct pass *scheduler_follow(struct scheduler *scheduler) {
@@ -365,12 +409,32 @@ static void count_read(idem_job *job, int end) {
     if (!result->finish && result->n_read == job->max_length) job_finish_reading(job);
 }
 
+/* Takes back the rows of a tentative span from the job's last token on, or all if it gave no token. Returns
+ * where the job's memory then ends. */
+static int settle_drafts(struct scheduler *scheduler, idem_job *job) {
+    struct drafts *drafts = &job->drafts;
+    int n_tokens = (int)job->result.n_tokens;
+    drafts->rests = n_tokens == drafts->start;
+    job->result.n_drafted += (size_t)drafts->count;
+    job->result.n_accepted += (size_t)drafts->n_accepted;
+    scheduler->statistics.n_drafted += (uint64_t)drafts->count;
+    scheduler->statistics.n_accepted += (uint64_t)drafts->n_accepted;
+    if (!drafts->rests) count_read(job, n_tokens - 1);
+    return cache_take_back(scheduler->cache, job, drafts->rests ? job->position : n_tokens - 1);
+}
+
 void scheduler_advance(struct scheduler *scheduler, const struct pass *pass) {
     scheduler->statistics.n_passes += pass->batch.n_rows > 0;
-    scheduler->statistics.n_read += (uint64_t)pass->batch.n_rows;
+    policy_end_pass(&scheduler->drafts);
     for (int i = 0; i < pass->batch.n_spans; i++) {
         idem_job *job = pass->jobs[i];
-        int end = pass->spans[i].position + pass->spans[i].n_rows;
+        const struct span *span = &pass->spans[i];
+        int end = span->is_tentative ? settle_drafts(scheduler, job) : span->position + span->n_rows;
+        scheduler->statistics.n_read += (uint64_t)(end - span->position);
+        policy_learn(&scheduler->drafts, job);
+        job->drafts.rereads =
+            (span->is_tentative || job->drafts.rereads) && end + 1 < (int)job->result.n_tokens;
+        job->drafts.count = job->drafts.n_accepted = 0;
         if (!job->lingers) count_read(job, end);
         if (pass->is_followed) {
             if (job->result.finish) scheduler_linger(scheduler, job);

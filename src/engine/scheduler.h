@@ -7,11 +7,15 @@
  * is bounded, so that replies keep flowing.
  *
  * A pass in which every job only generates can be followed before it is over: the next pass has the same
- * jobs, one position on, and reads the tokens that the device drew. */
+ * jobs, one position on, and reads the tokens that the device drew.
+ *
+ * Drafts take only the rows and pages that are left. A span with drafts is tentative: after the pass, the job
+ * keeps the rows up to its last token. */
 #ifndef IDEM_ENGINE_SCHEDULER_H
 #define IDEM_ENGINE_SCHEDULER_H
 
 #include "engine/cache/prefix_cache.h"
+#include "engine/draft/policy.h"
 
 TAILQ_HEAD(job_queue, idem_job);
 
@@ -30,6 +34,7 @@ struct scheduler {
     struct job_queue waiting, running; /* both oldest first */
     int max_rows, max_running;
     struct pacing pacing;
+    struct draft_policy drafts;
     uint64_t n_jobs;
     int n_paused;               /* jobs that are in neither queue */
     int n_lingering;            /* of the running jobs */
@@ -56,8 +61,10 @@ void scheduler_resume(struct scheduler *scheduler, idem_job *job);
 idem_job *scheduler_any(const struct scheduler *scheduler);
 
 /* Packs the next pass, once the last is over. It has rows unless the jobs that could run are parked, or
- * wait for the disk. */
+ * wait for the disk. Its batch has tokens only after scheduler_seal, by when the jobs must have their drafts
+ * from the draft layer. */
 const struct pass *scheduler_pack(struct scheduler *scheduler);
+void scheduler_seal(struct scheduler *scheduler);
 /* While the last pass is not over, if the device will draw a token for each of its rows: makes the pass that
  * follows it. NULL if the next pass must be packed, or the cache must act between the two. */
 const struct pass *scheduler_follow(struct scheduler *scheduler);

@@ -16,6 +16,8 @@ static size_t layer_vector_bytes(const struct layer_weights *layer) {
 static size_t vector_bytes(const idem_model *model) {
     size_t n_bytes = layer_vector_bytes(&model->final);
     for (int i = 0; i < model->config.n_layers; i++) n_bytes += layer_vector_bytes(&model->layers[i]);
+    if (model->draft)
+        n_bytes += layer_vector_bytes(&model->draft->layer) + layer_vector_bytes(&model->draft->ends);
     return n_bytes;
 }
 
@@ -57,6 +59,19 @@ static size_t kept_matrix_bytes(const struct layer_weights *host, struct device_
     return n_bytes;
 }
 
+static bool needs_draft_embedding(const idem_model *model) {
+    return !model->embedding.n_parts && model->draft->embedding.n_parts;
+}
+
+/* The draft layer is never offloaded. */
+static size_t draft_bytes(const idem_model *model, const struct backend *backend) {
+    const struct draft_weights *draft = model->draft;
+    if (!draft) return 0;
+    return kept_matrix_bytes(&draft->layer, (struct device_layer){0}, backend) +
+           kept_matrix_bytes(&draft->ends, (struct device_layer){0}, backend) +
+           (needs_draft_embedding(model) ? backend->ops->matrix_bytes(backend, &draft->embedding) : 0);
+}
+
 static size_t kept_bytes(const idem_model *model, const struct backend *backend, struct placement placement) {
     size_t n_bytes = vector_bytes(model);
     if (model->embedding.n_parts) n_bytes += backend->ops->matrix_bytes(backend, &model->embedding);
@@ -76,7 +91,7 @@ idem_status device_weights_measure(const idem_model *model, const struct backend
         *bytes = backend->ops->offload_bytes(backend, specs, count);
         free(specs);
     }
-    bytes->device += kept_bytes(model, backend, placement);
+    bytes->device += kept_bytes(model, backend, placement) + draft_bytes(model, backend);
     return IDEM_OK;
 }
 
@@ -114,6 +129,16 @@ static void close_layer(struct device_layer *layer, struct backend *backend) {
     if (layer->experts && !layer->offloads_experts) backend->ops->experts_close(backend, layer->experts);
 }
 
+static idem_status open_draft(struct device_weights *weights, const idem_model *model,
+                              struct backend *backend, uint8_t **next_vector, idem_error *err) {
+    TRY(open_layer(&weights->draft, &model->draft->layer, backend, next_vector, err));
+    TRY(open_layer(&weights->draft_ends, &model->draft->ends, backend, next_vector, err));
+    if (needs_draft_embedding(model))
+        return backend->ops->matrix_open(backend, &model->draft->embedding, &weights->draft_embedding, err);
+    weights->draft_embedding = weights->embedding ? weights->embedding : weights->head;
+    return IDEM_OK;
+}
+
 idem_status device_weights_open(struct device_weights *weights, const idem_model *model,
                                 struct backend *backend, struct placement placement, idem_error *err) {
     const struct backend_ops *ops = backend->ops;
@@ -131,15 +156,21 @@ idem_status device_weights_open(struct device_weights *weights, const idem_model
         TRY(open_layer(&weights->layers[i], &model->layers[i], backend, &next_vector, err));
     TRY(open_layer(&weights->final, &model->final, backend, &next_vector, err));
     if (!model->head.n_parts) return IDEM_OK;
-    if (!model->tied) return ops->matrix_open(backend, &model->head, &weights->head, err);
-    weights->head = weights->embedding;
-    return IDEM_OK;
+    if (model->tied)
+        weights->head = weights->embedding;
+    else
+        TRY(ops->matrix_open(backend, &model->head, &weights->head, err));
+    return model->draft ? open_draft(weights, model, backend, &next_vector, err) : IDEM_OK;
 }
 
 void device_weights_close(struct device_weights *weights, struct backend *backend) {
     const struct backend_ops *ops = backend->ops;
     for (int i = 0; i < weights->n_layers; i++) close_layer(&weights->layers[i], backend);
     close_layer(&weights->final, backend);
+    close_layer(&weights->draft, backend);
+    close_layer(&weights->draft_ends, backend);
+    if (weights->draft_embedding != weights->embedding && weights->draft_embedding != weights->head)
+        ops->matrix_close(backend, weights->draft_embedding);
     if (weights->head != weights->embedding) ops->matrix_close(backend, weights->head);
     ops->matrix_close(backend, weights->embedding);
     if (ops->offload_close) ops->offload_close(backend);

@@ -16,7 +16,9 @@ struct device_weights {
     struct device_layer *layers, final;
     int n_layers;
     struct matrix *embedding, *head; /* one matrix in a tied model */
-    void *vectors;                   /* the allocation that holds every vector */
+    struct device_layer draft, draft_ends;
+    struct matrix *draft_embedding; /* one of those two, unless a slice has neither */
+    void *vectors;                  /* the allocation that holds every vector */
 };
 
 static inline bool layer_is_offloaded(const struct device_layer *layer) {

@@ -26,10 +26,11 @@ void forward_pass(struct forward *forward, const struct batch *batch, const int3
     backend_mark(backend, "embed");
     backend->ops->begin_pass(backend, batch);
     if (forward->weights.embedding) embed(forward, batch);
-    if (!forward->weights.head) read = all;
+    if (!forward->weights.head || model->draft) read = all;
     for (int i = 0; i < n_layers; i++)
         forward_layer(forward, i, batch, sequences, i + 1 < n_layers ? all : read);
-    if (forward->weights.head) forward_finish(forward, read);
+    if (forward->weights.head) forward_finish(forward, &forward->weights.final, read);
+    if (model->draft) forward_feed_draft(forward, batch);
 }
 
 size_t forward_carried_bytes(const struct forward *forward, int n_rows) {

@@ -29,6 +29,7 @@ struct forward_memory {
     void *mapped_pages;
     struct backend *backend;
     void *mapped_on_host; /* the host's address of the mapped pages */
+    size_t trunk_bytes;   /* of a slot: all but the draft layer's parts, which come last */
 };
 
 struct forward;
@@ -66,6 +67,17 @@ void forward_sample(struct forward *forward, int n_rows, int n_ids, bool has_top
 void forward_fetch_logits(struct forward *forward, int index, float *host);
 /* Queues the download of a row as the head would take it, after the final norm, as activations. */
 void forward_hidden(struct forward *forward, int row, void *pinned);
+
+/* Drafting, between passes, for a model with a draft layer. Its lists and its tokens are
+ * [step][max_drafting]. */
+static inline int max_drafting(const struct forward_limits *limits) {
+    return MIN(MIN(limits->max_logit_rows, limits->max_sequences), MAX_TOP_ROWS);
+}
+/* Queues one step, which draws among the first n_ids tokens. Each span is one row. In step 0 that is a
+ * sequence's first unread token. A later step has no tokens: it goes on with the first spans of the one
+ * before. */
+void forward_draft(struct forward *forward, const struct batch *batch, int step, int n_ids);
+void forward_fetch_drafts(struct forward *forward, int n_steps, int32_t *pinned);
 
 /* For a slice of a model (pipeline.h). Without the embedding, a pass starts from the rows that
  * forward_receive brought. Without the head, it leaves all its rows to forward_send. Both are done with

@@ -17,6 +17,14 @@ static struct inlet ffn_inlet(const struct device_layer *layer) {
     return (struct inlet){layer->vectors[FFN_NORM], layer->matrices[FFN_HC_DOWN], layer->matrices[FFN_HC_UP]};
 }
 
+static bool is_draft(const struct forward *forward, int index) {
+    return index == forward->model->config.n_layers;
+}
+
+static const struct device_layer *device_layer(const struct forward *forward, int index) {
+    return is_draft(forward, index) ? &forward->weights.draft : &forward->weights.layers[index];
+}
+
 static void *activations(const struct forward *forward, enum array name, int width, struct row_range rows) {
     return (uint8_t *)array(forward, name) +
            (size_t)rows.first * activation_row_bytes(forward->backend, width);
@@ -37,13 +45,13 @@ static void multiply(struct forward *forward, const char *stage, const struct ma
 }
 
 /* Adds the last block's output to the residual, if it has not been added, and makes the next one's input. */
-static void read_residual(struct forward *forward, struct inlet inlet, bool has_delta,
-                          struct row_range rows) {
+static void read_residual(struct forward *forward, struct inlet inlet, bool has_delta, struct row_range rows,
+                          enum array to) {
     struct backend *backend = forward->backend;
     const struct model_config *config = &forward->model->config;
     float *residual = f32_rows(forward, RESIDUAL, residual_width(config), rows);
     const void *delta = has_delta ? hidden_rows(forward, DELTA, rows) : NULL;
-    void *out = hidden_rows(forward, NORMED, rows), *wide = array(forward, WIDE);
+    void *out = hidden_rows(forward, to, rows), *wide = array(forward, WIDE);
     backend_mark(backend, "norm");
     if (!config->hc.width) {
         backend->ops->add_norm(backend, residual, delta, inlet.norm, config->epsilon, rows.count,
@@ -60,7 +68,7 @@ static void read_residual(struct forward *forward, struct inlet inlet, bool has_
 
 /* Is there a layer before this one, here or on another device? */
 static bool follows_layer(const struct forward *forward, int index) {
-    return index > 0 || !forward->weights.embedding;
+    return !is_draft(forward, index) && (index > 0 || !forward->weights.embedding);
 }
 
 /* The host decodes the table's rows while a GPU is still at work on the earlier layers. */
@@ -68,7 +76,7 @@ static void add_ngrams(struct forward *forward, int index, const struct batch *b
                        const int32_t *const *sequences) {
     struct backend *backend = forward->backend;
     const struct model_config *config = &forward->model->config;
-    const struct device_layer *layer = &forward->weights.layers[index];
+    const struct device_layer *layer = device_layer(forward, index);
     const struct ple_layer ple = {
         .key_norm = layer->vectors[PLE_KEY_NORM],
         .query_norm = layer->vectors[PLE_QUERY_NORM],
@@ -95,7 +103,7 @@ static void add_ngrams(struct forward *forward, int index, const struct batch *b
 }
 
 static void mix_gdn(struct forward *forward, int index, int n_rows) {
-    const struct device_layer *layer = &forward->weights.layers[index];
+    const struct device_layer *layer = device_layer(forward, index);
     const struct gdn_layer gdn = {
         .conv = layer->vectors[GDN_CONV],
         .decay = layer->vectors[GDN_DECAY],
@@ -111,9 +119,9 @@ static void mix_gdn(struct forward *forward, int index, int n_rows) {
     forward->backend->ops->gdn(forward->backend, &gdn, array(forward, WIDE), array(forward, HEADS));
 }
 
-static void select_blocks(struct forward *forward, int index, int n_rows) {
+static struct index_layer index_rows(struct forward *forward, int index, const void *in, int n_rows) {
     struct backend *backend = forward->backend;
-    const struct device_layer *layer = &forward->weights.layers[index];
+    const struct device_layer *layer = device_layer(forward, index);
     const struct index_layer indexer = {
         .q_norm = layer->vectors[INDEX_Q_NORM],
         .k_norm = layer->vectors[INDEX_K_NORM],
@@ -125,17 +133,16 @@ static void select_blocks(struct forward *forward, int index, int n_rows) {
         .states = forward->slots + forward->places[index].mixer,
         .slot_bytes = forward->layout.slot_bytes,
     };
-    multiply(forward, "index in", layer->matrices[INDEX_IN], array(forward, NORMED), n_rows,
-             array(forward, WIDE), false);
+    multiply(forward, "index in", layer->matrices[INDEX_IN], in, n_rows, array(forward, WIDE), false);
     backend_mark(backend, "index");
     backend->ops->index(backend, &indexer, array(forward, WIDE));
-    backend_mark(backend, "select");
-    backend->ops->select_blocks(backend, &indexer, array(forward, WIDE), array(forward, SELECTED), NULL, 0);
+    return indexer;
 }
 
-static void mix_attention(struct forward *forward, int index, int n_rows) {
-    const struct device_layer *layer = &forward->weights.layers[index];
-    const struct attention_layer attention = {
+/* The draft layer's row at position 0 has no hidden row to pair with, and was never trained. */
+static struct attention_layer describe_attention(const struct forward *forward, int index) {
+    const struct device_layer *layer = device_layer(forward, index);
+    return (struct attention_layer){
         .q_norm = layer->vectors[Q_NORM],
         .k_norm = layer->vectors[K_NORM],
         .epsilon = forward->model->config.epsilon,
@@ -143,14 +150,36 @@ static void mix_attention(struct forward *forward, int index, int n_rows) {
         .pages = forward->pages + forward->places[index].kv,
         .mapped_pages = mapped_part(forward, forward->places[index].kv),
         .page_bytes = forward->layout.page_bytes,
-        .selected = layer->matrices[INDEX_IN] ? array(forward, SELECTED) : NULL,
+        .hides_first_key = is_draft(forward, index),
     };
-    if (attention.selected) select_blocks(forward, index, n_rows);
+}
+
+static void mix_attention(struct forward *forward, int index, int n_rows) {
+    struct backend *backend = forward->backend;
+    const struct device_layer *layer = device_layer(forward, index);
+    struct attention_layer attention = describe_attention(forward, index);
+    if (layer->matrices[INDEX_IN]) {
+        const struct index_layer indexer = index_rows(forward, index, array(forward, NORMED), n_rows);
+        backend_mark(backend, "select");
+        backend->ops->select_blocks(backend, &indexer, array(forward, WIDE), array(forward, SELECTED), NULL,
+                                    0);
+        attention.selected = array(forward, SELECTED);
+    }
     multiply(forward, "attention in", layer->matrices[MIXER_IN], array(forward, NORMED), n_rows,
              array(forward, WIDE), false);
-    backend_mark(forward->backend, "attention");
-    forward->backend->ops->attention(forward->backend, &attention, array(forward, WIDE),
-                                     array(forward, HEADS));
+    backend_mark(backend, "attention");
+    backend->ops->attention(backend, &attention, array(forward, WIDE), array(forward, HEADS));
+}
+
+void forward_draft_keys(struct forward *forward, int n_rows) {
+    const struct device_weights *weights = &forward->weights;
+    int index = forward->model->config.n_layers;
+    const struct attention_layer attention = describe_attention(forward, index);
+    read_residual(forward, mixer_inlet(&weights->draft), false, (struct row_range){0, n_rows}, DELTA);
+    if (weights->draft.matrices[INDEX_IN]) index_rows(forward, index, array(forward, DELTA), n_rows);
+    multiply(forward, "draft keys", weights->draft_ends.matrices[DRAFT_KV], array(forward, DELTA), n_rows,
+             array(forward, WIDE), false);
+    forward->backend->ops->append_kv(forward->backend, &attention, array(forward, WIDE));
 }
 
 static void feed_forward(struct forward *forward, const struct device_layer *layer, struct row_range rows) {
@@ -173,13 +202,15 @@ static void feed_forward(struct forward *forward, const struct device_layer *lay
 
 void forward_layer(struct forward *forward, int index, const struct batch *batch,
                    const int32_t *const *sequences, struct row_range kept) {
-    const struct layer_weights *host = &forward->model->layers[index];
-    const struct device_layer *layer = &forward->weights.layers[index];
+    const idem_model *model = forward->model;
+    const struct layer_weights *host =
+        is_draft(forward, index) ? &model->draft->layer : &model->layers[index];
+    const struct device_layer *layer = device_layer(forward, index);
     struct backend *backend = forward->backend;
     if (layer_is_offloaded(layer)) backend->ops->enter_layer(backend);
     if (host->ngrams) add_ngrams(forward, index, batch, sequences);
     read_residual(forward, mixer_inlet(layer), follows_layer(forward, index) && !host->ngrams,
-                  (struct row_range){0, batch->n_rows});
+                  (struct row_range){0, batch->n_rows}, NORMED);
     if (host->kind == MIXER_GDN)
         mix_gdn(forward, index, batch->n_rows);
     else
@@ -187,11 +218,11 @@ void forward_layer(struct forward *forward, int index, const struct batch *batch
     const void *heads = activations(forward, HEADS, host->matrices[MIXER_OUT].parts[0].n_cols, kept);
     multiply(forward, "mixer out", layer->matrices[MIXER_OUT], heads, kept.count,
              hidden_rows(forward, DELTA, kept), false);
-    read_residual(forward, ffn_inlet(layer), true, kept);
+    read_residual(forward, ffn_inlet(layer), true, kept, NORMED);
     feed_forward(forward, layer, kept);
     if (layer_is_offloaded(layer)) backend->ops->leave_layer(backend);
 }
 
-void forward_finish(struct forward *forward, struct row_range rows) {
-    read_residual(forward, mixer_inlet(&forward->weights.final), true, rows);
+void forward_finish(struct forward *forward, const struct device_layer *ends, struct row_range rows) {
+    read_residual(forward, mixer_inlet(ends), true, rows, NORMED);
 }

@@ -20,11 +20,11 @@ static struct layer_place place_layer(const struct model_config *config, const s
     if (layer->matrices[INDEX_IN].n_parts) {
         size_t key_bytes = activation_row_bytes(backend, config->index.head_size);
         place.block_keys = append(&layout->page_bytes, (size_t)index_page_blocks(&config->index) * key_bytes);
-        place.mixer = append(&layout->slot_bytes, (size_t)config->index.block_tokens * key_bytes);
+        place.mixer = append(&layout->slot_bytes, (size_t)index_kept_keys(&config->index) * key_bytes);
     }
     if (layer->ngrams) {
         size_t row_bytes = activation_row_bytes(backend, residual_width(config));
-        place.ple_history = append(&layout->slot_bytes, (size_t)ple_history(&config->hc) * row_bytes);
+        place.ple_history = append(&layout->slot_bytes, (size_t)ple_kept_rows(&config->hc) * row_bytes);
     }
     return place;
 }
@@ -35,6 +35,7 @@ static size_t f32_row_bytes(int width) { return (size_t)row_stride(width) * size
 size_t forward_list_bytes(const idem_model *model, const struct forward_limits *limits) {
     size_t n_rows = (size_t)limits->max_logit_rows, n_vocab = (size_t)model->config.n_vocab;
     size_t n_masks = MIN(n_rows, (size_t)limits->max_sequences);
+    n_rows = MAX(n_rows, model->draft ? IDEM_MAX_DRAFTS * (size_t)max_drafting(limits) : 0);
     return n_rows * (sizeof(struct sample_row) + sizeof(int32_t)) +
            n_masks * mask_words(model->config.n_vocab) * sizeof(uint32_t) +
            n_vocab * sizeof(struct adjustment);
@@ -47,14 +48,21 @@ static struct layout lay_out(const idem_model *model, const struct backend *back
     struct layout layout = {0};
     int wide = MAX(config->ffn_size, config->hc.width * config->hc.n_streams),
         heads = ngram_width(&config->ngrams);
-    for (int i = 0; i < config->n_layers; i++) {
-        const struct matrix_spec *matrices = model->layers[i].matrices;
-        wide = MAX(wide, matrix_spec_outputs(&matrices[MIXER_IN]));
-        wide = MAX(wide, matrix_spec_outputs(&matrices[INDEX_IN]));
-        wide = MAX(wide, matrix_spec_outputs(&matrices[PLE_IN]));
-        heads = MAX(heads, matrices[MIXER_OUT].parts[0].n_cols);
-        struct layer_place place = place_layer(config, &model->layers[i], backend, &layout);
+    for (int i = 0; i < config->n_layers + (model->draft != NULL); i++) {
+        const struct layer_weights *layer = i < config->n_layers ? &model->layers[i] : &model->draft->layer;
+        if (i == config->n_layers) {
+            append(&layout.slot_bytes,
+                   DRAFT_KEPT_ROWS * activation_row_bytes(backend, residual_width(config)));
+            wide = MAX(wide, 2 * residual_width(config));
+            heads = MAX(heads, 2 * config->hidden_size);
+        }
+        wide = MAX(wide, matrix_spec_outputs(&layer->matrices[MIXER_IN]));
+        wide = MAX(wide, matrix_spec_outputs(&layer->matrices[INDEX_IN]));
+        wide = MAX(wide, matrix_spec_outputs(&layer->matrices[PLE_IN]));
+        heads = MAX(heads, layer->matrices[MIXER_OUT].parts[0].n_cols);
+        struct layer_place place = place_layer(config, layer, backend, &layout);
         if (places) places[i] = place;
+        if (i < config->n_layers) layout.trunk_bytes = layout.slot_bytes;
     }
     size_t n_rows = (size_t)limits->max_rows, n_logit_rows = (size_t)limits->max_logit_rows;
     size_t hidden_bytes = activation_row_bytes(backend, config->hidden_size);
@@ -78,7 +86,7 @@ static struct layout lay_out(const idem_model *model, const struct backend *back
         [LOGITS] = n_logit_rows * f32_row_bytes(config->n_vocab),
         [LISTS] = n_logit_rows ? forward_list_bytes(model, limits) : 0,
         [SUMMARIES] = n_logit_rows * sizeof(struct logit_summary),
-        [DRAWN] = n_logit_rows * sizeof(int32_t),
+        [DRAWN] = n_logit_rows * (model->draft ? IDEM_MAX_DRAFTS : 1) * sizeof(int32_t),
     };
     for (int i = 0; i < N_ARRAYS; i++) layout.offsets[i] = append(&layout.array_bytes, sizes[i]);
     return layout;
@@ -96,12 +104,16 @@ static struct matrix_spec *describe_workload(const idem_model *model, const stru
                                              struct workload *workload) {
     const struct model_config *config = &model->config;
     struct matrix_spec *matrices =
-        malloc((N_LAYER_MATRICES * ((size_t)config->n_layers + 1) + 1) * sizeof *matrices);
+        malloc((N_LAYER_MATRICES * ((size_t)config->n_layers + 3) + 1) * sizeof *matrices);
     if (!matrices) return NULL;
     int n_matrices = 0;
     for (int i = 0; i < config->n_layers; i++)
         n_matrices += list_matrices(&model->layers[i], matrices + n_matrices);
     n_matrices += list_matrices(&model->final, matrices + n_matrices);
+    if (model->draft) {
+        n_matrices += list_matrices(&model->draft->layer, matrices + n_matrices);
+        n_matrices += list_matrices(&model->draft->ends, matrices + n_matrices);
+    }
     if (model->head.n_parts) matrices[n_matrices++] = model->head;
     *workload = (struct workload){
         .max_rows = limits->max_rows,
@@ -116,9 +128,10 @@ static struct matrix_spec *describe_workload(const idem_model *model, const stru
         .n_matrices = n_matrices,
         .moe = config->moe,
         .hc = config->hc,
+        .paired_width = model->draft ? residual_width(config) : 0,
     };
     for (int i = 0; i < config->n_layers; i++) {
-        if (model->layers[i].kind != MIXER_ATTENTION) continue; /* a slice may have none */
+        if (model->layers[i].kind != MIXER_ATTENTION && !model->draft) continue; /* a slice may have none */
         workload->n_pages = limits->n_pages;
         workload->n_mapped_pages = limits->n_mapped_pages;
     }
@@ -157,7 +170,7 @@ static idem_status take_memory(struct forward *forward, const struct forward_lim
     struct backend *backend = forward->backend;
     const struct model_config *config = &forward->model->config;
     const struct layout *layout = &forward->layout;
-    forward->places = malloc((size_t)config->n_layers * sizeof *forward->places);
+    forward->places = malloc(((size_t)config->n_layers + 1) * sizeof *forward->places);
     if (!forward->places) return FAIL_NO_MEMORY(err, "the layers");
     forward->layout = lay_out(forward->model, backend, limits, forward->places);
     if (config->ngrams.size) {
@@ -186,7 +199,7 @@ idem_status forward_open(const idem_model *model, struct backend *backend,
                          const struct forward_limits *limits, struct forward **out, idem_error *err) {
     struct forward *forward = *out = malloc(sizeof *forward);
     if (!forward) return FAIL_NO_MEMORY(err, "the forward pass");
-    *forward = (struct forward){.model = model, .backend = backend};
+    *forward = (struct forward){.model = model, .backend = backend, .limits = *limits};
     idem_status status = take_memory(forward, limits, err);
     if (status != IDEM_OK) {
         forward_close(forward);
@@ -216,5 +229,6 @@ struct forward_memory forward_memory(const struct forward *forward) {
                                    forward->layout.slot_bytes,
                                    forward->mapped_pages.device,
                                    forward->backend,
-                                   forward->mapped_pages.host};
+                                   forward->mapped_pages.host,
+                                   forward->layout.trunk_bytes};
 }

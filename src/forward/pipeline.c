@@ -21,6 +21,7 @@ idem_model model_slice(const idem_model *model, int first_layer, int n_layers) {
     if (first_layer + n_layers < model->config.n_layers) {
         slice.head = (struct matrix_spec){0};
         slice.final = (struct layer_weights){0};
+        slice.draft = NULL;
     }
     return slice;
 }
@@ -29,7 +30,7 @@ idem_model model_slice(const idem_model *model, int first_layer, int n_layers) {
 
 static idem_status take_host_memory(struct pipeline *pipeline, idem_error *err) {
     const struct forward_limits *limits = &pipeline_last(pipeline)->limits;
-    size_t n_microbatches = (size_t)CEIL_DIV(limits->max_pass_rows, limits->max_rows);
+    size_t n_microbatches = 2 * (size_t)CEIL_DIV(limits->max_pass_rows, limits->max_rows);
     size_t n_spans = n_microbatches + (size_t)limits->max_sequences;
     pipeline->microbatches = malloc(n_microbatches * sizeof *pipeline->microbatches);
     pipeline->spans = malloc(n_spans * sizeof *pipeline->spans);
@@ -74,7 +75,8 @@ void pipeline_close(struct pipeline *pipeline) {
 
 /* ---- A pass ---- */
 
-/* The fewest microbatches, as even as whole pages allow. Returns how many. */
+/* The fewest microbatches, as even as whole pages allow. A tentative span stays whole, which at worst doubles
+ * their number. Returns that. */
 static int cut_microbatches(struct pipeline *pipeline, const struct batch *batch,
                             const int32_t *const *sequences) {
     int max_rows = pipeline->ranks[0].limits.max_rows, n_microbatches = 0, n_spans = 0;
@@ -83,16 +85,17 @@ static int cut_microbatches(struct pipeline *pipeline, const struct batch *batch
     struct microbatch *microbatch = NULL;
     for (int i = 0; i < batch->n_spans; i++) {
         for (struct span rest = batch->spans[i]; rest.n_rows > 0; n_spans++) {
-            if (!microbatch || microbatch->batch.n_rows == size) {
+            if (!microbatch || microbatch->batch.n_rows + (rest.is_tentative ? rest.n_rows : 1) > size) {
                 microbatch = &pipeline->microbatches[n_microbatches++];
-                *microbatch =
-                    (struct microbatch){{0, 0, batch->tokens + rest.first_row, pipeline->spans + n_spans},
-                                        pipeline->sequences + n_spans,
-                                        rest.first_row};
+                *microbatch = (struct microbatch){
+                    {.tokens = batch->tokens + rest.first_row, .spans = pipeline->spans + n_spans},
+                    pipeline->sequences + n_spans,
+                    rest.first_row};
             }
             int n_rows = MIN(rest.n_rows, size - microbatch->batch.n_rows);
-            pipeline->spans[n_spans] =
-                (struct span){microbatch->batch.n_rows, n_rows, rest.position, rest.slot, rest.pages};
+            pipeline->spans[n_spans] = rest;
+            pipeline->spans[n_spans].first_row = microbatch->batch.n_rows;
+            pipeline->spans[n_spans].n_rows = n_rows;
             pipeline->sequences[n_spans] = sequences[i];
             microbatch->batch.n_rows += n_rows;
             microbatch->batch.n_spans++;

@@ -1,5 +1,5 @@
 /* What the files of the forward pass share: memory.c takes the memory, layer.c queues a
- * layer, and forward.c a pass and the head. */
+ * layer, forward.c a pass and the head, and draft.c the draft layer. */
 #ifndef IDEM_FORWARD_STATE_H
 #define IDEM_FORWARD_STATE_H
 
@@ -15,7 +15,7 @@ enum array {
     LOW,       /* f32 [rows][hc_low_width]: the down-projection that goes with DELTA */
     NORMED,    /* [rows][hidden]: a block's input; after a pass, the head's */
     WIDE,      /* projections, a SwiGLU's outputs, or the normed streams */
-    HEADS,     /* a mixer's heads, or the n-gram embeddings */
+    HEADS,     /* a mixer's heads, the n-gram embeddings, or the draft layer's embeddings in f32 */
     ROUTES,    /* f32 [rows][n_experts + 1] */
     SELECTED,  /* int32 [rows][n_kept_blocks] */
     KEPT,      /* [pass rows][hidden]: the head's input, if a pass comes as several batches */
@@ -23,7 +23,7 @@ enum array {
     LOGITS,    /* f32 [logit rows][vocab] */
     LISTS,     /* what sampling is asked; see forward_send_lists */
     SUMMARIES, /* struct logit_summary [logit rows] */
-    DRAWN,     /* int32 [logit rows]: tokens */
+    DRAWN,     /* int32 [logit rows]: tokens; or [draft step][logit rows] */
     N_ARRAYS
 };
 
@@ -37,6 +37,7 @@ struct layer_place {
  * state, each in one contiguous range, so that it can be copied whole. */
 struct layout {
     size_t page_bytes, slot_bytes;
+    size_t trunk_bytes; /* of a slot, before the draft layer's parts. The first of those is for pair_rows. */
     size_t offsets[N_ARRAYS], array_bytes;
     size_t carried_row_bytes[LOW + 1];
     enum array head_input;
@@ -46,7 +47,8 @@ struct forward {
     const idem_model *model;
     struct backend *backend;
     struct layout layout;
-    struct layer_place *places; /* [n_layers] */
+    struct forward_limits limits;
+    struct layer_place *places; /* [n_layers], and then the draft layer's */
     struct device_weights weights;
     struct rope rope;
     uint8_t *pages, *slots, *arrays; /* device */
@@ -67,10 +69,15 @@ struct row_range {
     int first, count;
 };
 
-/* Queues one layer. The rows before `kept` stop once they have fed its mixer. */
+/* Queues one layer; the draft layer is number n_layers. The rows before `kept` stop once they have fed its
+ * mixer. */
 void forward_layer(struct forward *forward, int index, const struct batch *batch,
                    const int32_t *const *sequences, struct row_range kept);
 /* Queues what follows the last layer, up to the head's input. */
-void forward_finish(struct forward *forward, struct row_range rows);
+void forward_finish(struct forward *forward, const struct device_layer *ends, struct row_range rows);
+/* Queues as much of the draft layer as later rows need: its keys and values. It leaves NORMED alone. */
+void forward_draft_keys(struct forward *forward, int n_rows);
+/* After a whole pass: gives the draft layer its rows. */
+void forward_feed_draft(struct forward *forward, const struct batch *batch);
 
 #endif

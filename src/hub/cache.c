@@ -101,8 +101,7 @@ idem_status cache_write_tree(const struct repo *repo, const struct listing *list
     return status;
 }
 
-/* Lists what is under `folder` by its path less the first n_root_bytes. */
-static bool scan_folder(const char *folder, size_t n_root_bytes, int depth, struct listing *listing) {
+bool cache_scan_folder(const char *folder, size_t n_root_bytes, int depth, struct listing *listing) {
     DIR *entries = opendir(folder);
     bool ok = entries != NULL;
     for (const struct dirent *item; ok && (item = readdir(entries));) {
@@ -113,8 +112,8 @@ static bool scan_folder(const char *folder, size_t n_root_bytes, int depth, stru
             continue;
         struct listing_entry entry = {.path = path + n_root_bytes, .size = info.st_size};
         if (S_ISREG(info.st_mode)) ok = listing_add(listing, &entry, "", NULL) == IDEM_OK;
-        if (S_ISDIR(info.st_mode) && depth < MAX_SCAN_DEPTH)
-            ok = scan_folder(path, n_root_bytes, depth + 1, listing);
+        if (S_ISDIR(info.st_mode) && depth > 0)
+            ok = cache_scan_folder(path, n_root_bytes, depth - 1, listing);
     }
     if (entries) closedir(entries);
     return ok;
@@ -123,7 +122,7 @@ static bool scan_folder(const char *folder, size_t n_root_bytes, int depth, stru
 bool cache_scan_snapshot(const struct repo *repo, struct listing *listing) {
     char path[PATH_MAX];
     return cache_path(repo, listing, NULL, path, NULL) == IDEM_OK &&
-           scan_folder(path, strlen(path) + 1, 0, listing);
+           cache_scan_folder(path, strlen(path) + 1, MAX_SCAN_DEPTH, listing);
 }
 
 bool cache_next_snapshot(const struct repo *repo, struct listing *listing) {

@@ -20,6 +20,9 @@ bool cache_read_ref(const struct repo *repo, struct listing *listing);      /* s
 bool cache_read_tree(const struct repo *repo, struct listing *listing);     /* lists the commit's files */
 bool cache_scan_snapshot(const struct repo *repo, struct listing *listing); /* lists those that are here */
 
+/* Lists the files down to `depth` folders under `folder`, each by its path less the first n_root_bytes. */
+bool cache_scan_folder(const char *folder, size_t n_root_bytes, int depth, struct listing *listing);
+
 /* Sets the commit to that of the first snapshot whose name sorts after it. False if there is none. */
 bool cache_next_snapshot(const struct repo *repo, struct listing *listing);
 

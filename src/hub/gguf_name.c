@@ -10,7 +10,7 @@ static bool starts_with(const char *text, const char *start) {
     return strncasecmp(text, start, strlen(start)) == 0;
 }
 
-static bool is_type(const char *word) {
+bool gguf_word_is_type(const char *word) {
     static const char *const FAMILIES[] = {"Q", "IQ", "TQ", "F", "BF", "FP", "MXFP", "NVFP"};
     for (size_t i = 0; i < COUNT_OF(FAMILIES); i++)
         if (starts_with(word, FAMILIES[i]) && strspn(word + strlen(FAMILIES[i]), DIGITS)) return true;
@@ -22,7 +22,7 @@ static void find_type(struct gguf_name *name) {
     for (const char *word = name->stem; *word; word += strspn(word, WORD_BREAKS)) {
         const char *type = starts_with(word, "UD-") ? word + strlen("UD-") : word;
         const char *end = type + strcspn(type, WORD_BREAKS);
-        if (is_type(type)) {
+        if (gguf_word_is_type(type)) {
             name->type_start = (size_t)(word - name->stem);
             name->type_end = (size_t)(end - name->stem);
         }

@@ -23,6 +23,9 @@ struct gguf_name {
 /* False unless the file may be a GGUF model, or the first part of one. */
 bool gguf_name_parse(const struct hub_file *file, struct gguf_name *name);
 
+/* Does the text start with a type, as "Q4_K_M.gguf" does? */
+bool gguf_word_is_type(const char *word);
+
 /* How well a model answers to a tag, in either case. */
 enum tag_match { MATCHES_NOT, MATCHES_WORDS, MATCHES_TYPE, MATCHES_STEM, MATCHES_PATH };
 enum tag_match gguf_name_match(const struct gguf_name *name, const char *tag);

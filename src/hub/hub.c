@@ -11,6 +11,7 @@
 #include "hub/disk.h"
 #include "hub/http.h"
 #include "hub/notify.h"
+#include "hub/sides.h"
 
 /* ---- Names ---- */
 
@@ -142,6 +143,60 @@ idem_status hub_fetch(const char *name, const idem_model_options *options, char 
     TRY(hub_settings_read(&repo.settings, err));
     char found[PATH_MAX];
     TRY(fetch(&repo, found, err));
+    *path = strdup(found);
+    return *path ? IDEM_OK : FAIL_NO_MEMORY(err, "a path");
+}
+
+/* ---- Side files ---- */
+
+/* It comes from the model's own snapshot, however far the hub has moved on. */
+static idem_status fetch_side(struct repo *repo, struct listing *listing, const char *model_path,
+                              enum side_file kind, char path[PATH_MAX], idem_error *err) {
+    TRY(hub_settings_read(&repo->settings, err));
+    TRY(cache_path(repo, listing, NULL, path, err));
+    char commit[SHA1_DIGITS + 1];
+    snprintf(commit, sizeof commit, "%s", model_path + strlen(path));
+    path[0] = '\0';
+    if (!listing_set_commit(listing, commit)) return IDEM_OK;
+    if (!cache_read_tree(repo, listing)) cache_scan_snapshot(repo, listing);
+    const struct hub_file *file = choose_side(listing, model_path, kind, true);
+    if (!file) return IDEM_OK;
+    if (cache_provide(repo, listing, file, NULL) != IDEM_OK) {
+        if (repo->settings.offline)
+            return FAIL(err, IDEM_ERR_NETWORK,
+                        "%s: %s is not in the cache, and HF_HUB_OFFLINE forbids downloading it", repo->id,
+                        file->path);
+        repo->has_fallback = true;
+        TRY(http_open(&repo->settings, &repo->options, &repo->http, err));
+        TRY(cache_provide(repo, listing, file, err));
+    }
+    return cache_path(repo, listing, file, path, err);
+}
+
+static idem_status find_local_side(struct listing *listing, const char *model_path, enum side_file kind,
+                                   char path[PATH_MAX], idem_error *err) {
+    const char *slash = strrchr(model_path, '/');
+    char folder[PATH_MAX], drafts[PATH_MAX];
+    TRY(disk_path(folder, err, "%.*s", slash ? (int)(slash - model_path) : 1, slash ? model_path : "."));
+    TRY(disk_path(drafts, err, "%s/MTP", folder));
+    cache_scan_folder(folder, strlen(folder) + 1, 0, listing);
+    if (kind == SIDE_DRAFT) cache_scan_folder(drafts, strlen(folder) + 1, 0, listing);
+    const struct hub_file *file = choose_side(listing, model_path, kind, false);
+    return file ? disk_path(path, err, "%s/%s", folder, file->path) : IDEM_OK;
+}
+
+idem_status hub_find_side(const char *name, const char *model_path, enum side_file kind,
+                          const idem_model_options *options, char **path, idem_error *err) {
+    *path = NULL;
+    struct repo repo = {.options = *options};
+    struct listing listing = {0};
+    char found[PATH_MAX] = "";
+    if (name) set_name(&repo, name);
+    idem_status status = name ? fetch_side(&repo, &listing, model_path, kind, found, err)
+                              : find_local_side(&listing, model_path, kind, found, err);
+    http_close(repo.http);
+    listing_free(&listing);
+    if (status != IDEM_OK || !found[0]) return status;
     *path = strdup(found);
     return *path ? IDEM_OK : FAIL_NO_MEMORY(err, "a path");
 }

@@ -13,4 +13,12 @@ bool hub_is_name(const char *text);
  * without resolving it. A model that is complete in the cache needs no network. `options` may be NULL. */
 idem_status hub_fetch(const char *name, const idem_model_options *options, char **path, idem_error *err);
 
+/* GGUF files that go with a model: its draft layer, and its vision tower. */
+enum side_file { SIDE_DRAFT, SIDE_VISION, N_SIDE_FILES };
+
+/* Sets *path, which the caller frees, to the side file of the GGUF model at model_path, or to NULL if it has
+ * none. `name` is what hub_fetch was given, and the file is then fetched too; or NULL for a local model. */
+idem_status hub_find_side(const char *name, const char *model_path, enum side_file kind,
+                          const idem_model_options *options, char **path, idem_error *err);
+
 #endif

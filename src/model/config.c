@@ -176,5 +176,5 @@ idem_status model_settle_config(const struct loader *loader, const char *source,
         TRY(check_indexer(config, source, err));
         TRY(settle_ngrams(model, source, err));
     }
-    return settle_context(config, source, loader->yarn_factor, err);
+    return settle_context(config, source, loader->options->yarn_factor, err);
 }

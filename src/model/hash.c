@@ -86,7 +86,7 @@ static void add_table(struct hasher *hasher, const struct ngram_table *table) {
 static void add_layer(struct hasher *hasher, const struct layer_weights *layer) {
     const struct experts_spec *experts = &layer->experts;
     add_word(hasher, layer->kind);
-    for (int i = 0; i < N_LAYER_VECTORS; i++) add_vector(hasher, layer->vectors[i]);
+    for (int i = 0; i < DRAFT_TOKEN_NORM; i++) add_vector(hasher, layer->vectors[i]);
     for (int i = 0; i < N_LAYER_MATRICES; i++) add_matrix(hasher, &layer->matrices[i]);
     for (int i = 0; experts->gate && i < experts->shape.n_experts; i++) {
         add_tensor(hasher, &experts->gate[i]);

@@ -10,11 +10,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char *keep_text(idem_model *model, const char *text) {
-    char *copy = model_alloc(model, strlen(text) + 1);
-    return copy ? memcpy(copy, text, strlen(text) + 1) : NULL;
-}
-
 static enum tensor_type largest_type(const uint64_t n_bytes[TYPE_ID_LIMIT]) {
     int largest = 0;
     for (int type = 0; type < TYPE_ID_LIMIT; type++)
@@ -32,7 +27,7 @@ static const char *describe_types(idem_model *model, const uint64_t n_bytes[TYPE
                       permille ? "" : "<", permille / 10, MAX(permille, 1) % 10);
         left[type] = 0;
     }
-    const char *kept = text.failed || !text.data ? NULL : keep_text(model, text.data);
+    const char *kept = text.failed || !text.data ? NULL : model_keep_text(model, text.data);
     buffer_free(&text);
     return kept;
 }
@@ -73,7 +68,7 @@ static idem_status describe(const struct loader *loader, const char *name, idem_
     info->attention_budget = config->attention.n_kept_blocks * config->index.block_tokens;
     for (int type = 0; type < TYPE_ID_LIMIT; type++) info->weight_bytes += loader->type_bytes[type];
     model->weight_type = largest_type(loader->type_bytes);
-    info->name = keep_text(model, name);
+    info->name = model_keep_text(model, name);
     info->types = describe_types(model, loader->type_bytes);
     return info->name && info->types ? IDEM_OK : FAIL_NO_MEMORY(err, "the model's description");
 }
@@ -102,7 +97,7 @@ static idem_status read_chat_template(const char *path, idem_model *model, idem_
     idem_status status = text_file_read(path, &text, err);
     if (status == IDEM_OK && !strchr(text.data, '{'))
         status = FAIL(err, IDEM_ERR_FORMAT, "%s: not a Jinja template, as it has no tag", path);
-    if (status == IDEM_OK) model->info.chat_template = keep_text(model, text.data);
+    if (status == IDEM_OK) model->info.chat_template = model_keep_text(model, text.data);
     if (status == IDEM_OK && !model->info.chat_template) status = FAIL_NO_MEMORY(err, path);
     buffer_free(&text);
     return status;
@@ -121,7 +116,7 @@ static idem_status check_chat_template(const char *path, const idem_model *model
 
 static idem_status load_path(struct loader *loader, const char *path, idem_error *err) {
     idem_model *model = loader->model;
-    model->info.path = keep_text(model, path);
+    model->info.path = model_keep_text(model, path);
     if (!model->info.path) return FAIL_NO_MEMORY(err, "the model's description");
     const char *extension = strrchr(path, '.');
     if (path_is_directory(path))
@@ -141,6 +136,7 @@ static idem_status load_named(struct loader *loader, const char *name, const ide
         return FAIL(err, IDEM_ERR_ARGUMENT,
                     "%s: an address; give the hub name, as owner/repo or owner/repo:Q8_0", name);
     if (path_exists(name) || !hub_is_name(name)) return load_path(loader, name, err);
+    loader->hub_name = name;
     char *path;
     idem_error cause;
     idem_status status = hub_fetch(name, options, &path, &cause);
@@ -159,6 +155,7 @@ static idem_status fill_model(struct loader *loader, const char *name, const ide
     TRY(loader->model->info.random ? load_random(loader, name, err) : load_named(loader, name, options, err));
     if (loader->adapter) TRY(adapter_refuse_leftovers(loader->adapter, err));
     TRY(check_chat_template(options->chat_template, loader->model, err));
+    if (!loader->model->draft && !options->no_mtp) TRY(load_draft_file(loader, err));
     return describe(loader, name, err);
 }
 
@@ -166,12 +163,13 @@ static idem_status load(const char *name, const idem_model_options *options, ide
                         idem_error *err) {
     model->storage = calloc(1, sizeof *model->storage);
     if (!model->storage) return FAIL_NO_MEMORY(err, "the model");
-    struct loader loader = {model, .yarn_factor = options->yarn_factor, .stored = &model->storage->stored};
+    struct loader loader = {model, options, .stored = &model->storage->stored};
     idem_status status = fill_model(&loader, name, options, err);
     /* A file that changed meanwhile is the cause of whatever else went wrong. */
     if (loader.adapter && adapter_check_file(loader.adapter, err) != IDEM_OK) status = IDEM_ERR_IO;
     if (model_check_files(model, err) != IDEM_OK) status = IDEM_ERR_IO;
     tensor_set_forget_tensors(loader.stored);
+    for (int i = 0; i < N_SIDE_FILES; i++) tensor_set_forget_tensors(&model->storage->sides[i]);
     adapter_close(loader.adapter);
     pool_close(loader.pool);
     return status;
@@ -186,6 +184,7 @@ static idem_status open_model(const char *name, bool random, const idem_model_op
     if (chosen.yarn_factor != 0 && !(chosen.yarn_factor >= 1))
         return FAIL(err, IDEM_ERR_ARGUMENT, "the YaRN factor is %g; it must be at least 1",
                     chosen.yarn_factor);
+    if (chosen.mtp && chosen.no_mtp) return FAIL(err, IDEM_ERR_ARGUMENT, "give mtp or no_mtp, not both");
     idem_model *model = calloc(1, sizeof *model);
     if (!model) return FAIL_NO_MEMORY(err, "the model");
     model->info.random = random;

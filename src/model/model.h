@@ -46,6 +46,8 @@ enum layer_vector {
     PLE_QUERY_NORM,
     PLE_CONV_NORM,
     PLE_CONV,
+    DRAFT_TOKEN_NORM,
+    DRAFT_HIDDEN_NORM, /* [residual_width] */
     N_LAYER_VECTORS
 };
 
@@ -61,6 +63,8 @@ enum layer_matrix {
     FFN_HC_UP,
     INDEX_IN, /* the queries, then the raw key */
     PLE_IN,   /* the keys, then the value */
+    DRAFT_IN, /* from a row of pair_rows to a stream of the residual */
+    DRAFT_KV, /* the keys and values of its MIXER_IN again */
     N_LAYER_MATRICES
 };
 
@@ -79,6 +83,14 @@ struct layer_weights {
     struct ngram_table *ngrams;
 };
 
+/* The draft (MTP) layer: an attention layer with a KV of its own. Its row at position p pairs token p with
+ * the model's hidden row p - 1, and predicts token p + 1. */
+struct draft_weights {
+    struct layer_weights layer;
+    struct layer_weights ends;    /* its way in, and as the model's `final` its way out */
+    struct matrix_spec embedding; /* the model's, for a slice that lacks it; no parts if it is the head */
+};
+
 enum { MAX_STOP_IDS = 16 };
 
 struct chat_template;
@@ -95,6 +107,7 @@ struct idem_model {
     bool tied;                    /* head equals embedding */
     struct layer_weights final;   /* the head reads the residual as a mixer does, and these are the weights */
     enum tensor_type weight_type; /* holds most of the bytes, n-gram tables aside */
+    const struct draft_weights *draft; /* NULL without one. It reaches no result, so no hash covers it. */
 
     struct tokenizer *tokenizer;    /* NULL if the files have none */
     struct chat_template *chat;     /* NULL without a tokenizer */

@@ -7,22 +7,29 @@ struct filler {
     idem_model *model; /* the loader's */
     const struct weight_source *source;
     int layer;
+    uint64_t n_bytes;
     idem_status status;
     idem_error *err;
 };
 
-static void count(struct loader *loader, enum tensor_type type, struct weight weight) {
+static bool fills_draft(const struct filler *filler) {
+    return filler->layer == filler->model->config.n_layers;
+}
+
+static void count(struct filler *filler, enum tensor_type type, struct weight weight) {
     size_t n_values = (size_t)weight.n_rows * (size_t)weight.n_cols;
-    loader->model->info.n_parameters += n_values;
-    loader->type_bytes[type] += type_bytes(type, n_values);
+    filler->n_bytes += type_bytes(type, n_values);
+    if (fills_draft(filler)) return;
+    filler->model->info.n_parameters += n_values;
+    filler->loader->type_bytes[type] += type_bytes(type, n_values);
 }
 
 static void take_tensor(struct filler *filler, struct weight weight, struct tensor *out) {
     if (filler->status != IDEM_OK) return;
     filler->status = filler->source->matrix(filler->source->context, weight, out, filler->err);
-    if (filler->status == IDEM_OK && filler->loader->adapter)
+    if (filler->status == IDEM_OK && filler->loader->adapter && !fills_draft(filler))
         filler->status = adapter_merge(filler->loader, weight, out, filler->err);
-    if (filler->status == IDEM_OK) count(filler->loader, out->type, weight);
+    if (filler->status == IDEM_OK) count(filler, out->type, weight);
 }
 
 static void add_part(struct filler *filler, struct matrix_spec *spec, enum role role, int n_rows,
@@ -43,7 +50,7 @@ static float *take_rows(struct filler *filler, enum role role, int n_rows, int n
     float *values = take_memory(filler, (size_t)n_rows * (size_t)n_cols * sizeof *values);
     if (!values) return NULL;
     filler->status = filler->source->vector(filler->source->context, weight, values, filler->err);
-    count(filler->loader, TYPE_F32, weight);
+    count(filler, TYPE_F32, weight);
     return values;
 }
 
@@ -145,6 +152,10 @@ static const struct inlet_roles FINAL_INLET = {
     ROLE_FINAL_NORM, ROLE_FINAL_HC_NORM, ROLE_FINAL_HC_DOWN, ROLE_FINAL_HC_UP,
     N_ROLES,         MIXER_NORM,         MIXER_HC_DOWN,      MIXER_HC_UP};
 
+static const struct inlet_roles DRAFT_INLET = {
+    ROLE_DRAFT_NORM, ROLE_DRAFT_HC_NORM, ROLE_DRAFT_HC_DOWN, ROLE_DRAFT_HC_UP,
+    N_ROLES,         MIXER_NORM,         MIXER_HC_DOWN,      MIXER_HC_UP};
+
 static void fill_inlet(struct filler *filler, struct layer_weights *layer, const struct inlet_roles *roles) {
     const struct hc_shape *shape = &filler->model->config.hc;
     int width = residual_width(&filler->model->config);
@@ -205,4 +216,32 @@ idem_status model_fill_weights(struct loader *loader, const struct weight_source
     for (filler.layer = 0; filler.layer < config->n_layers; filler.layer++)
         fill_layer(&filler, &model->layers[filler.layer]);
     return filler.status;
+}
+
+idem_status model_fill_draft(struct loader *loader, const struct weight_source *source, idem_error *err) {
+    idem_model *model = loader->model;
+    const struct model_config *config = &model->config;
+    struct filler filler = {loader, model, .source = source, .layer = config->n_layers, .err = err};
+    struct draft_weights *draft = take_memory(&filler, sizeof *draft);
+    if (!draft) return filler.status;
+    struct layer_weights *ends = &draft->ends;
+    ends->vectors[DRAFT_TOKEN_NORM] = take_vector(&filler, ROLE_DRAFT_TOKEN_NORM, config->hidden_size);
+    ends->vectors[DRAFT_HIDDEN_NORM] = take_vector(&filler, ROLE_DRAFT_HIDDEN_NORM, residual_width(config));
+    add_part(&filler, &ends->matrices[DRAFT_IN], ROLE_DRAFT_IN, config->hidden_size, 2 * config->hidden_size);
+    draft->layer.kind = MIXER_ATTENTION;
+    fill_layer(&filler, &draft->layer);
+    fill_inlet(&filler, ends, &DRAFT_INLET);
+    TRY(filler.status);
+    const struct tensor *qkv = draft->layer.matrices[MIXER_IN].parts;
+    ends->matrices[DRAFT_KV] = (struct matrix_spec){.parts = {qkv[1], qkv[2]}, .n_parts = 2};
+    if (!model->tied) draft->embedding = model->embedding;
+    model->draft = draft;
+    model->info.mtp_bytes = filler.n_bytes;
+    model->info.mtp_problem = NULL;
+    return IDEM_OK;
+}
+
+idem_status model_excuse_draft(idem_model *model, const idem_error *cause, idem_error *err) {
+    model->info.mtp_problem = model_keep_text(model, cause->message);
+    return model->info.mtp_problem ? IDEM_OK : FAIL_NO_MEMORY(err, "the model's description");
 }

@@ -68,6 +68,8 @@ static void put_engine_metrics(struct buffer *out, const idem_statistics *engine
     put_metric(out, "tokens_read_total", "counter", engine->n_read, "Tokens that went through the model.");
     put_metric(out, "tokens_reused_total", "counter", engine->n_reused, "Prompt tokens from the cache.");
     put_metric(out, "tokens_generated_total", "counter", engine->n_generated, "Tokens generated.");
+    put_metric(out, "draft_proposed_total", "counter", engine->n_drafted, "Drafts that were verified.");
+    put_metric(out, "draft_accepted_total", "counter", engine->n_accepted, "Those that were right.");
     put_metric(out, "preemptions_total", "counter", engine->n_preemptions, "Times that a job gave way.");
     put_metric(out, "evictions_total", "counter", engine->n_evictions, "Pages and snapshots dropped.");
     put_metric(out, "spills_total", "counter", engine->n_spills, "Pages and snapshots moved to the host.");

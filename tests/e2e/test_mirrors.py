@@ -52,7 +52,12 @@ def enum(name):
 
 
 def test_enums_match_the_header():
-    for name, spellings in [("kernels", header.KERNELS), ("math", header.MATHS), ("kv", header.KV_TYPES)]:
+    for name, spellings in [
+        ("kernels", header.KERNELS),
+        ("math", header.MATHS),
+        ("kv", header.KV_TYPES),
+        ("draft", header.DRAFTS),
+    ]:
         assert enum(name) == [f"{name}_{spelling}".upper() for spelling in spellings]
     for name, prefix in [
         ("tags", "TAGS_"),

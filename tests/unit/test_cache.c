@@ -64,7 +64,8 @@ static struct rig *rig_open(const idem_model *model, struct sizes sizes) {
                                          .n_host_pages = sizes.n_mapped ? 0 : 4 * sizes.n_host,
                                          .n_host_slots = sizes.attention_only ? 0 : sizes.n_host,
                                          .pass_rows = sizes.chunk,
-                                         .caches = true};
+                                         .caches = true,
+                                         .drafts.mode = IDEM_DRAFT_OFF};
     rig->pages = calloc((size_t)sizes.n_pages, sizeof *rig->pages);
     rig->slots = calloc((size_t)rig->limits.forward.n_slots, sizeof *rig->slots);
     const idem_engine_options options = {.device = "cpu", .n_threads = 1};
@@ -75,7 +76,7 @@ static struct rig *rig_open(const idem_model *model, struct sizes sizes) {
                                     sizes.attention_only ? 0 : sizeof *rig->slots,
                                     rig->pages + sizes.n_pages - sizes.n_mapped,
                                     rig->backend,
-                                    rig->pages + sizes.n_pages - sizes.n_mapped};
+                                    .mapped_on_host = rig->pages + sizes.n_pages - sizes.n_mapped};
     rig->ops = *rig->backend->ops;
     rig->ops.move_mapped = move_mapped;
     rig->backend->ops = &rig->ops;

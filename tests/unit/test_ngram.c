@@ -63,7 +63,7 @@ static void rows_beyond_four_gibibytes_are_read(void **state) {
     struct pool *pool;
     assert_int_equal(pool_open(2, &pool, NULL), IDEM_OK);
     const int32_t *sequence = TOKENS;
-    struct batch batch = {1, 1, TOKENS + 2, &(struct span){.n_rows = 1, .position = 2}};
+    struct batch batch = {1, 1, TOKENS + 2, .spans = &(struct span){.n_rows = 1, .position = 2}};
     uint16_t halves[N_HEADS][ROW_WIDTH];
     ngram_prefetch(&CONFIG, &table, &batch, &sequence, pool);
     ngram_embed(&CONFIG, &table, &batch, &sequence, pool, TYPE_F16, halves);

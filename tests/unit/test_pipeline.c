@@ -62,7 +62,7 @@ static void rig_open(struct rig *rig) {
 
 static idem_status run_and_close(struct rig *rig) {
     static const int32_t TOKENS[N_ROWS] = {0}, PAGES[] = {0};
-    const struct batch batch = {N_ROWS, 1, TOKENS, &(struct span){.n_rows = N_ROWS, .pages = PAGES}};
+    const struct batch batch = {N_ROWS, 1, TOKENS, .spans = &(struct span){.n_rows = N_ROWS, .pages = PAGES}};
     idem_status status = pipeline_pass(&rig->pipeline, &batch, (const int32_t *[]){TOKENS}, 0, NULL);
     pipeline_close(&rig->pipeline);
     idem_model_close(rig->model);

@@ -119,7 +119,7 @@ static void explicit_sizes_are_kept_or_refused(void **state) {
     struct fixture fixture;
     set_up(&fixture, "9b:q8_0", 0);
     const idem_engine_options options = {
-        .context = 10000, .chunk = 1000, .max_sequences = 7, .cache_memory = GIB};
+        .context = 10000, .chunk = 1000, .max_sequences = 7, .cache_memory = GIB, .draft = IDEM_DRAFT_OFF};
     idem_plan plan;
     idem_error err;
     assert_int_equal(make(&fixture, options, &plan, NULL), IDEM_OK);

@@ -146,8 +146,8 @@ DEVICE void load_queries(const struct attention_args *a, struct assignment job, 
 #endif
 
 /* Adds one tile of keys, the first at position `key`, to the running softmax of the wave's queries. */
-DEVICE void take_tile(struct softmax *s, const struct lean_a *q, const h16 *keys, int key,
-                      const int positions[ACC_SLOTS], float scale, int size) {
+DEVICE void take_tile(const struct attention_args *a, struct softmax *s, const struct lean_a *q,
+                      const h16 *keys, int key, const int positions[ACC_SLOTS], int size) {
     int stride = size + SHARED_PAD;
     struct acc scores[KEY_TILES];
     UNROLL for (int t = 0; t < KEY_TILES; t++) { scores[t] = acc_zero(); }
@@ -158,7 +158,8 @@ DEVICE void take_tile(struct softmax *s, const struct lean_a *q, const h16 *keys
             acc_step(&scores[t], query, load_b(keys + t * TILE * stride + d * TILE, stride));
         }
     }
-    shrink_values(s, weigh_scores(s, scores, KEY_TILES, key, positions, scale), size);
+    hide_first_key(a, scores, key);
+    shrink_values(s, weigh_scores(s, scores, KEY_TILES, key, positions, a->scale), size);
 #if WAVE_RDNA
     take_own_key(s, scores, keys, positions[0] - key, size);
 #endif
@@ -207,8 +208,7 @@ DEVICE void attend(const struct attention_args *a, int size, bool is_int8) {
         filled = (filled + 1) % N_STAGES;
         if (key < job.begin) continue;
         if (key < wave_end)
-            take_tile(&s, q, (const h16 *)shared_memory() + filled * stage_size, key, positions, a->scale,
-                      size);
+            take_tile(a, &s, q, (const h16 *)shared_memory() + filled * stage_size, key, positions, size);
         if (key + ATTENTION_KEYS >= job.end || ((key + ATTENTION_KEYS) & (a->segment_keys - 1)) == 0) {
             end_segment(a, &s, key & -a->segment_keys, size);
             start_segment(&s, size);

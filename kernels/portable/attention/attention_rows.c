@@ -15,7 +15,7 @@ EARLY_KERNEL(attention_prepare, PREPARE_THREADS, 8, attention_args) {
     int first_head = i / size * PREPARE_HEADS;
     struct span_info span = a->batch.spans[a->batch.row_spans[row]];
     int position = span.position + row - span.first_row;
-    struct rotation rotation = find_rotation(a->rope, a->rope_size, col, position);
+    struct rotation rotation = find_rotation(a->rope, a->rope_size, col, position + span.rope_offset);
     h16 *page = kv_page(a, span, 0, position) + panel_place(position % PAGE_TOKENS, col);
     await_earlier_kernels();
     struct words4 raw[PREPARE_HEADS];

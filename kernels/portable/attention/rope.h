@@ -11,13 +11,13 @@ struct rotation {
     struct run cosine, sine; /* the sine with the sign that this half needs */
 };
 
-DEVICE struct rotation find_rotation(const float *rope, int rope_size, int col, int position) {
+DEVICE struct rotation find_rotation(const float *rope, int rope_size, int col, int rope_row) {
     int half = rope_size / 2;
     bool is_first = col < half;
     struct rotation r;
     r.turns = col < rope_size;
     r.partner = lane_index() + (r.turns ? (is_first ? half : -half) / RUN : 0);
-    const float *angles = rope + (size_t)position * rope_size + (r.turns ? 2 * (col % half) : 0);
+    const float *angles = rope + (size_t)rope_row * rope_size + (r.turns ? 2 * (col % half) : 0);
     struct run pairs[2] = {load_run_f32(angles), load_run_f32(angles + RUN)};
     UNROLL for (int e = 0; e < RUN; e++) {
         r.cosine.v[e] = pairs[e / 4].v[e % 4 * 2];

@@ -57,6 +57,14 @@ DEVICE void start_segment(struct softmax *s, int size) {
  * Weights then reach 256, which loses nothing. */
 #define MAX_LAG 8.0f
 
+/* For the tile of keys that starts at `key`. */
+DEVICE void hide_first_key(const struct attention_args *a, struct acc *scores, int key) {
+    if (key >= a->first_key) return;
+    UNROLL for (int e = 0; e < ACC_SIZE; e++) {
+        if (acc_col(e) == 0) scores->v[e] = -INFINITY;
+    }
+}
+
 struct shrink {
     float factor[ACC_SLOTS];
 };

@@ -157,7 +157,7 @@ DEVICE void keep_rows(const struct gdn_args *a, struct scan s, int thread) {
     int own_row = thread / ROW_LANES, col = s.first_col + thread % ROW_LANES * RUN;
     NO_UNROLL for (int kind = leads_key_head(a, s.head) ? 0 : 2; kind < 3; kind++) {
         int head = kind * a->n_key_heads + (kind < 2 ? s.key_head : s.head), last = s.end - 1 - own_row;
-        if (own_row < GDN_CONV_TAPS - 1 && last >= s.span.position)
+        if (own_row < GDN_HISTORY && last >= s.span.position)
             *(struct words4 *)(history_row(a, s.span.slot, last) + head * GDN_HEAD_SIZE + col) =
                 run_at(gdn_input_row(a, s.span, last) + head * GDN_HEAD_SIZE + col);
         for (int row = first_row + own_row; kind > 0 && open + row < s.end; row += ROW_STEP)

@@ -12,7 +12,8 @@ DEVICE int history(const struct ple_args *a) { return (a->n_taps - 1) * a->dilat
 
 /* The slot keeps the convolution's last inputs in a ring, by position. */
 DEVICE h16 *kept_input(const struct ple_args *a, int slot, int position, int stream) {
-    return (h16 *)(a->states + slot * a->slot_bytes) + (position % history(a) * HC_WIDTH + stream) * a->width;
+    int row = position % (history(a) + MAX_TENTATIVE_ROWS);
+    return (h16 *)(a->states + slot * a->slot_bytes) + (row * HC_WIDTH + stream) * a->width;
 }
 
 /* ple_gate: residual += gate * value, where gate = sigmoid(sign(d) sqrt|d|), and d is the dot product of the
@@ -83,7 +84,7 @@ KERNEL(ple_conv, HC_THREADS, 8, ple_args) {
     }
 }
 
-/* ple_keep: saves the inputs that the next pass's convolution will reach. It must follow ple_conv.
+/* ple_keep: saves the inputs that the next pass's convolution may reach. It must follow ple_conv.
  * Grid:   x = distance from the span's last row * HC_WIDTH + residual; y = span.
  * Reads:  the span's last rows of `in`.
  * Writes: their places in the slot's ring. */

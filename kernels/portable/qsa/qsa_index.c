@@ -12,16 +12,17 @@ DEVICE h16 *input_row(const struct index_args *a, int row) {
 }
 
 DEVICE struct run norm_and_rotate(const struct index_args *a, struct run x, const float *weight,
-                                  int position) {
-    struct rotation rotation = find_rotation(a->rope, a->rope_size, lane_col(a), position);
+                                  int rope_row) {
+    struct rotation rotation = find_rotation(a->rope, a->rope_size, lane_col(a), rope_row);
     x = normalize(x, lanes_sum(add_squares(0, x), head_lanes(a)), a->head_size, a->epsilon,
                   weight + lane_col(a));
     return rotate(x, &rotation);
 }
 
-/* This lane's run of a raw key of the sequence's open block, as the slot keeps it. */
+/* This lane's run of one of the sequence's last raw keys, as the slot keeps it. */
 DEVICE h16 *kept_key(const struct index_args *a, struct span_info span, int position) {
-    return (h16 *)(a->states + span.slot * a->slot_bytes) + position % QSA_BLOCK * a->head_size + lane_col(a);
+    return (h16 *)(a->states + span.slot * a->slot_bytes) + position % QSA_KEPT_KEYS * a->head_size +
+           lane_col(a);
 }
 
 /* The same for a position that is either in this pass or in the open block. */
@@ -39,7 +40,8 @@ DEVICE void make_queries(const struct index_args *a, struct span_info span, int 
     UNROLL for (int e = 0; e < RUN; e++) { poison += key.v[e] * 0; }
     NO_UNROLL for (int first = 0; first < width; first += WAVE * RUN) {
         int col = first + lane_index() * RUN;
-        struct run query = norm_and_rotate(a, load_run(queries + col), a->q_norm, position);
+        struct run query =
+            norm_and_rotate(a, load_run(queries + col), a->q_norm, position + span.rope_offset);
         if (col < width) {
             UNROLL for (int e = 0; e < RUN; e++) {
                 poison += query.v[e] * 0;
@@ -64,7 +66,7 @@ DEVICE void make_key(const struct index_args *a, struct span_info span, int firs
         struct run key = load_run(raw_key(a, span, first + i));
         UNROLL for (int e = 0; e < RUN; e++) { mean.v[e] = fmaf(key.v[e], 1.0f / QSA_BLOCK, mean.v[e]); }
     }
-    mean = norm_and_rotate(a, mean, a->k_norm, first);
+    mean = norm_and_rotate(a, mean, a->k_norm, first + span.rope_offset);
     h16 *keys = (h16 *)page_address(&a->keys, a->batch.pages[span.first_page + first / PAGE_TOKENS]);
     if (lane_index() < head_lanes(a))
         store_run(keys + first % PAGE_TOKENS / QSA_BLOCK * a->head_size + lane_col(a), mean,
@@ -76,7 +78,7 @@ DEVICE void make_key(const struct index_args *a, struct span_info span, int firs
  * Reads:  `in`: h16 [n_heads queries, then the raw key][head_size]; the open block's raw keys in the
  *         slot.
  * Writes: the normed and rotated queries in place, all NaN if a query or the raw key is not finite; block
- *         keys to the pages; the new open block's raw keys to the slot; batch.saturated. Only a span's first
+ *         keys to the pages; the span's last raw keys to the slot; batch.saturated. Only a span's first
  *         row touches the slot, so the old keys are read before they are replaced.
  * Order:  a block's key is the mean of its raw keys, by fmaf in order of position. Norms use lanes_sum. */
 KERNEL(index_rows, INDEX_THREADS, 4, index_args) {
@@ -89,6 +91,6 @@ KERNEL(index_rows, INDEX_THREADS, 4, index_args) {
     if ((position == first || row == span.first_row) && first + QSA_BLOCK <= end) make_key(a, span, first);
     wave_sync();
     if (row != span.first_row || lane_index() >= head_lanes(a)) return;
-    for (int open = end - min_int(end % QSA_BLOCK, span.n_rows); open < end; open++)
-        *(struct words4 *)kept_key(a, span, open) = *(const struct words4 *)raw_key(a, span, open);
+    for (int kept = end - min_int(QSA_KEPT_KEYS, span.n_rows); kept < end; kept++)
+        *(struct words4 *)kept_key(a, span, kept) = *(const struct words4 *)raw_key(a, span, kept);
 }

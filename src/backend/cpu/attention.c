@@ -22,7 +22,7 @@ enum { BLOCK_ROWS = 12, MAX_SPLIT_ROWS = 4, MAX_HEAD_SIZE = 256 };
 /* Consecutive rows of one span. */
 struct block {
     const int32_t *pages;
-    int first_row, n_rows, position;
+    int first_row, n_rows, position, rope_offset;
     int n_keys;              /* that the first row sees */
     const int32_t *selected; /* of its only row; NULL if its rows see all */
     bool is_spoilt;
@@ -117,9 +117,9 @@ static const float *input_query(const struct attention *job, int row, int head) 
     return input_row(job, row) + head * job->shape->head_size * (job->shape->gated ? 2 : 1);
 }
 
-void turn_head(const float *rope, int rope_size, int position, float *head) {
+void turn_head(const float *rope, int rope_size, int rope_row, float *head) {
     int half = rope_size / 2;
-    rope += (size_t)position * rope_size;
+    rope += (size_t)rope_row * rope_size;
     for (int i = 0; i < half; i++) {
         float x = head[i], y = head[i + half], cosine = rope[2 * i], sine = rope[2 * i + 1];
         head[i] = fmaf(-y, sine, x * cosine);
@@ -127,14 +127,14 @@ void turn_head(const float *rope, int rope_size, int position, float *head) {
     }
 }
 
-static void norm_and_turn(const struct attention *job, const float *in, const float *norm, int position,
+static void norm_and_turn(const struct attention *job, const float *in, const float *norm, int rope_row,
                           float *out) {
     int head_size = job->shape->head_size;
     if (norm)
         job->cpu->kernels->floats->norm(in, norm, job->layer->epsilon, head_size, out);
     else
         memcpy(out, in, (size_t)head_size * sizeof *out);
-    turn_head(job->layer->rope, job->shape->rope_size, position, out);
+    turn_head(job->layer->rope, job->shape->rope_size, rope_row, out);
 }
 
 static void append_block(void *context, int index, int thread) {
@@ -148,7 +148,7 @@ static void append_block(void *context, int index, int thread) {
             input_row(job, block->first_row + i) + attention_query_width(shape) + kv_head * head_size;
         int position = block->position + i, token = position % PAGE_TOKENS;
         float key[MAX_HEAD_SIZE], *page = page_of(job, block, position, kv_head);
-        norm_and_turn(job, in, job->layer->k_norm, position, key);
+        norm_and_turn(job, in, job->layer->k_norm, position + block->rope_offset, key);
         if (job->cpu->base.int8_kv) {
             int8_page_put(as_int8(job, page), token, key, in + shape->n_kv_heads * head_size);
             continue;
@@ -168,7 +168,7 @@ static void load_queries(const struct attention *job, const struct block *block,
     for (int i = 0; i < block->n_rows * job->group; i++, queries += head_size) {
         int row = i / job->group, head = kv_head * job->group + i % job->group;
         norm_and_turn(job, input_query(job, block->first_row + row, head), job->layer->q_norm,
-                      block->position + row, queries);
+                      block->position + block->rope_offset + row, queries);
         for (int j = 0; j < head_size; j++) queries[j] *= scale;
     }
 }
@@ -222,6 +222,7 @@ static void attend_segment(const struct attention *job, const struct block *bloc
         .group = job->group,
         .head_size = job->shape->head_size,
         .n_keys = MIN(block->n_keys - first_key, SEGMENT_KEYS),
+        .hides_first = index == 0 && job->layer->hides_first_key && !block->selected,
         .scores = space->scores,
         .partials = results.partials,
         .values = results.values,
@@ -306,7 +307,8 @@ static void fold_splits(void *context, int index, int thread) {
 /* The block that starts after `done` rows of a span. A spoilt row takes the first blocks, to no purpose. */
 static struct block cut_block(const struct attention *job, const struct span *span, int done, int max_rows) {
     int position = span->position + done, n_kept = job->shape->n_kept_blocks;
-    struct block block = {span->pages, span->first_row + done, 1, position, .n_keys = position + 1};
+    struct block block = {span->pages, span->first_row + done, 1,
+                          position,    span->rope_offset,      .n_keys = position + 1};
     int n_dense = job->layer->selected ? first_sparse_position(job->cpu) - position : max_rows;
     if (n_dense > 0) {
         int to_segment_end = SEGMENT_KEYS - position % SEGMENT_KEYS;
@@ -330,22 +332,36 @@ static int cut_blocks(const struct attention *job, int max_rows, struct block *b
     return n_blocks;
 }
 
+/* Cuts the batch into blocks, and appends their keys and values. */
+static struct attention append(const struct cpu *cpu, const struct attention_shape *shape,
+                               const struct attention_layer *layer, const void *in, int block_rows) {
+    struct block *blocks = (void *)cpu->scratch;
+    struct attention job = {cpu, shape, layer, in, NULL, blocks, .group = shape->n_heads / shape->n_kv_heads};
+    job.head_bytes = cpu_kv_page_bytes(&cpu->base, shape) / (size_t)shape->n_kv_heads;
+    job.n_blocks = cut_blocks(&job, block_rows, blocks);
+    pool_run(cpu->base.pool, append_block, &job, job.n_blocks * shape->n_kv_heads);
+    return job;
+}
+
+void cpu_append_kv(struct backend *backend, const struct attention_layer *layer, const void *in) {
+    struct attention_shape without_queries = cpu_of(backend)->attention;
+    without_queries.n_heads = 0;
+    append(cpu_of(backend), &without_queries, layer, in, BLOCK_ROWS);
+}
+
 void cpu_attention(struct backend *backend, const struct attention_layer *layer, const void *in, void *out) {
     const struct cpu *cpu = cpu_of(backend);
-    const struct attention_shape *shape = &cpu->attention;
-    struct block *blocks = (void *)cpu->scratch;
     bool split = cpu->batch->n_rows <= MAX_SPLIT_ROWS;
-    struct attention job = {cpu, shape, layer, in, out, blocks, .group = shape->n_heads / shape->n_kv_heads};
-    job.head_bytes = cpu_kv_page_bytes(backend, shape) / (size_t)shape->n_kv_heads;
-    job.n_blocks = cut_blocks(&job, split ? 1 : BLOCK_ROWS, blocks);
-    int n_tasks = job.n_blocks * shape->n_kv_heads;
-    pool_run(backend->pool, append_block, &job, n_tasks);
+    struct attention job = append(cpu, &cpu->attention, layer, in, split ? 1 : BLOCK_ROWS);
+    job.out = out;
+    int n_tasks = job.n_blocks * job.shape->n_kv_heads;
     if (!split) {
         pool_run(backend->pool, attend_block, &job, n_tasks);
         return;
     }
     job.segments = cpu->scratch + blocks_bytes(job.n_blocks);
-    for (int i = 0; i < job.n_blocks; i++) job.n_segments = MAX(job.n_segments, count_segments(&blocks[i]));
+    for (int i = 0; i < job.n_blocks; i++)
+        job.n_segments = MAX(job.n_segments, count_segments(&job.blocks[i]));
     pool_run(backend->pool, attend_split, &job, n_tasks * job.n_segments);
     pool_run(backend->pool, fold_splits, &job, n_tasks);
 }

@@ -24,6 +24,7 @@ struct cpu {
     struct scratch_size scratch_size;
     const char *stage; /* being profiled */
     double stage_start;
+    bool ignores_saturation;
     uint8_t saturated[MAX_CHUNK]; /* by row, since the last take_saturation */
 };
 
@@ -73,6 +74,8 @@ void cpu_matrix_close(struct backend *backend, struct matrix *matrix);
 struct scratch_size cpu_matmul_scratch(const struct backend *backend, const struct workload *workload);
 void cpu_matmul(struct backend *backend, const struct matrix *matrix, const void *in, int n_rows, void *out,
                 bool f32_out);
+void cpu_matmul_top(struct backend *backend, const struct matrix *matrix, int n_outputs, const void *in,
+                    int n_rows, float *out);
 /* Up to BAND_ROWS rows that meet one matrix. The first is a multiple of INPUT_TILE_ROWS. */
 struct band {
     const struct matrix_spec *spec;
@@ -107,6 +110,11 @@ void cpu_hc_mix(struct backend *backend, const struct matrix *up, const float *l
 struct scratch_size cpu_ple_scratch(const struct workload *workload);
 void cpu_ple(struct backend *backend, const struct ple_layer *layer, void *in, float *streams);
 
+/* pair_rows.c */
+struct scratch_size cpu_pair_scratch(const struct workload *workload);
+void cpu_pair_rows(struct backend *backend, const struct pair_layer *layer, const float *embeddings,
+                   const void *hidden, void *out);
+
 /* indexer.c */
 struct scratch_size cpu_select_scratch(const struct workload *workload);
 void cpu_index(struct backend *backend, const struct index_layer *layer, void *in);
@@ -120,6 +128,7 @@ idem_status cpu_alloc(struct backend *backend, size_t n_bytes, void **device, id
 /* In f16 math, flags the row if one of its values will be clamped when it enters a product. */
 void note_saturation(struct cpu *cpu, int row, const float *values, int width);
 void cpu_take_saturation(struct backend *backend, int n_rows, uint8_t *flags);
+void cpu_ignore_saturation(struct backend *backend, bool ignores);
 void cpu_embed(struct backend *backend, const struct matrix *table, const int32_t *tokens, float *x);
 void cpu_add_norm(struct backend *backend, float *x, const void *delta, const float *weight, float epsilon,
                   int n_rows, int width, void *out);
@@ -138,9 +147,10 @@ size_t cpu_gdn_state_bytes(const struct backend *backend, const struct gdn_shape
 void cpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void *in, void *out);
 
 /* attention.c */
-void turn_head(const float *rope, int rope_size, int position, float *head);
+void turn_head(const float *rope, int rope_size, int rope_row, float *head);
 size_t cpu_kv_page_bytes(const struct backend *backend, const struct attention_shape *shape);
 struct scratch_size cpu_attention_scratch(const struct backend *backend, const struct workload *workload);
+void cpu_append_kv(struct backend *backend, const struct attention_layer *layer, const void *in);
 void cpu_attention(struct backend *backend, const struct attention_layer *layer, const void *in, void *out);
 
 #endif

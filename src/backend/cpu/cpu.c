@@ -22,6 +22,7 @@ static struct scratch_size plan_scratch(const struct backend *backend, const str
                                          cpu_moe_scratch(backend, workload),
                                          cpu_hc_scratch(backend, workload),
                                          cpu_ple_scratch(workload),
+                                         cpu_pair_scratch(workload),
                                          cpu_select_scratch(workload),
                                          cpu_sample_scratch(workload)};
     struct scratch_size most = {0};
@@ -137,8 +138,10 @@ static const struct backend_ops OPS = {
     .add_norm = cpu_add_norm,
     .matmul = cpu_matmul,
     .matmul_pair = multiply_pair,
+    .matmul_top = cpu_matmul_top,
     .gdn = cpu_gdn,
     .attention = cpu_attention,
+    .append_kv = cpu_append_kv,
     .index = cpu_index,
     .select_blocks = cpu_select_blocks,
     .moe = cpu_moe,
@@ -147,9 +150,11 @@ static const struct backend_ops OPS = {
     .hc_down = cpu_hc_down,
     .hc_mix = cpu_hc_mix,
     .ple = cpu_ple,
+    .pair_rows = cpu_pair_rows,
     .gather_rows = cpu_gather_rows,
     .sample = cpu_sample,
     .take_saturation = cpu_take_saturation,
+    .ignore_saturation = cpu_ignore_saturation,
     .mark = mark,
 };
 
@@ -195,6 +200,7 @@ idem_status cpu_open(const struct backend_options *options, struct backend **out
         .default_chunk = 256,
         .default_logit_rows = 96,
     };
+    backend->products_a_byte = backend->math == IDEM_MATH_INT8 ? 6 : 3; /* two threads of a Zen 3 */
     char name[96];
     read_processor_name(name, sizeof name);
     snprintf(backend->device, sizeof backend->device, "cpu (%s)", name);

@@ -36,7 +36,7 @@ struct indexing {
 
 static float *kept_key(const struct indexing *job, const struct span *span, int position) {
     void *slot = (uint8_t *)job->layer->states + (size_t)span->slot * job->layer->slot_bytes;
-    return (float *)slot + position % job->shape->block_tokens * job->shape->head_size;
+    return (float *)slot + position % index_kept_keys(job->shape) * job->shape->head_size;
 }
 
 static float *input_row(const struct indexing *job, int row) {
@@ -48,9 +48,9 @@ static const float *raw_key(const struct indexing *job, const struct span *span,
     return input_row(job, span->first_row + position - span->position) + index_query_width(job->shape);
 }
 
-static void norm_and_turn(const struct indexing *job, const float *norm, int position, float *head) {
+static void norm_and_turn(const struct indexing *job, const float *norm, int rope_row, float *head) {
     job->cpu->kernels->floats->norm(head, norm, job->layer->epsilon, job->shape->head_size, head);
-    turn_head(job->layer->rope, job->cpu->attention.rope_size, position, head);
+    turn_head(job->layer->rope, job->cpu->attention.rope_size, rope_row, head);
 }
 
 static void close_block(const struct indexing *job, const struct span *span, int block) {
@@ -60,7 +60,7 @@ static void close_block(const struct indexing *job, const struct span *span, int
     for (int i = 1; i < n_tokens; i++)
         job->cpu->kernels->floats->add(key, raw_key(job, span, first + i), size);
     for (int i = 0; i < size; i++) key[i] *= 1.0f / (float)n_tokens;
-    norm_and_turn(job, job->layer->k_norm, first, key);
+    norm_and_turn(job, job->layer->k_norm, first + span->rope_offset, key);
 }
 
 static void index_row(void *context, int row, int thread) {
@@ -74,7 +74,8 @@ static void index_row(void *context, int row, int thread) {
     for (int i = 0; i < index_input_width(shape); i++) is_finite &= isfinite(queries[i]) != 0;
     for (int i = 0; !is_finite && i < index_query_width(shape); i++) queries[i] = NAN;
     for (int head = 0; head < shape->n_heads; head++)
-        norm_and_turn(job, job->layer->q_norm, position, queries + head * shape->head_size);
+        norm_and_turn(job, job->layer->q_norm, position + span->rope_offset,
+                      queries + head * shape->head_size);
     if ((position + 1) % shape->block_tokens == 0) close_block(job, span, position / shape->block_tokens);
 }
 
@@ -85,7 +86,7 @@ void cpu_index(struct backend *backend, const struct index_layer *layer, void *i
     pool_run(backend->pool, index_row, &job, batch->n_rows);
     for (const struct span *span = batch->spans; span < batch->spans + batch->n_spans; span++) {
         int end = span->position + span->n_rows;
-        for (int position = MAX(end - end % cpu->index.block_tokens, span->position); position < end;
+        for (int position = MAX(end - index_kept_keys(&cpu->index), span->position); position < end;
              position++)
             memcpy(kept_key(&job, span, position), raw_key(&job, span, position),
                    (size_t)cpu->index.head_size * sizeof(float));

@@ -237,6 +237,13 @@ void cpu_matmul(struct backend *backend, const struct matrix *matrix, const void
                          .notes_saturation = !f32_out});
 }
 
+void cpu_matmul_top(struct backend *backend, const struct matrix *matrix, int n_outputs, const void *in,
+                    int n_rows, float *out) {
+    struct matrix top = *matrix;
+    top.spec.parts[0].n_rows = n_outputs;
+    cpu_matmul(backend, &top, in, n_rows, out, true);
+}
+
 void multiply_bands(struct cpu *cpu, const struct band *bands, int n_bands, const float *in, void *converted,
                     float *out) {
     if (!n_bands) return;

@@ -24,7 +24,7 @@ static float *input_row(const struct ple *job, int row) {
 
 static float *history_row(const struct ple *job, const struct span *span, int position) {
     void *slot = (uint8_t *)job->layer->states + (size_t)span->slot * job->layer->slot_bytes;
-    return (float *)slot + (size_t)(position % ple_history(&job->cpu->hc)) * (size_t)job->all_streams;
+    return (float *)slot + (size_t)(position % ple_kept_rows(&job->cpu->hc)) * (size_t)job->all_streams;
 }
 
 /* The square root with the sign of its argument. It keeps 0 and NaN. */
@@ -79,7 +79,7 @@ static void keep_history(void *context, int index, int thread) {
     (void)thread;
     const struct ple *job = context;
     const struct span *span = &job->cpu->batch->spans[index];
-    for (int i = MAX(span->n_rows - ple_history(&job->cpu->hc), 0); i < span->n_rows; i++)
+    for (int i = MAX(span->n_rows - ple_kept_rows(&job->cpu->hc), 0); i < span->n_rows; i++)
         memcpy(history_row(job, span, span->position + i), input_row(job, span->first_row + i),
                (size_t)job->all_streams * sizeof(float));
 }

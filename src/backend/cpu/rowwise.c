@@ -5,7 +5,7 @@
 #include "base/half.h"
 
 void note_saturation(struct cpu *cpu, int row, const float *values, int width) {
-    if (cpu->base.math != IDEM_MATH_F16) return;
+    if (cpu->base.math != IDEM_MATH_F16 || cpu->ignores_saturation) return;
     for (int i = 0; i < width; i++)
         if (fabsf(values[i]) >= F16_OVERFLOW) cpu->saturated[row] = 1;
 }
@@ -14,6 +14,10 @@ void cpu_take_saturation(struct backend *backend, int n_rows, uint8_t *flags) {
     struct cpu *cpu = cpu_of(backend);
     memcpy(flags, cpu->saturated, (size_t)n_rows);
     memset(cpu->saturated, 0, sizeof cpu->saturated);
+}
+
+void cpu_ignore_saturation(struct backend *backend, bool ignores) {
+    cpu_of(backend)->ignores_saturation = ignores;
 }
 
 struct embed {

@@ -54,6 +54,12 @@ static void gpu_take_saturation(struct backend *backend, int n_rows, uint8_t *fl
     card_fill(&gpu->card, gpu->saturated, 0, (size_t)n_rows);
 }
 
+static void gpu_ignore_saturation(struct backend *backend, bool ignores) {
+    struct gpu *gpu = gpu_of(backend);
+    gpu->saturated = gpu->flags + (ignores ? gpu->capacity.n_rows : 0);
+    gpu->pass.batch.saturated = gpu->saturated;
+}
+
 static idem_status gpu_sync(struct backend *backend, idem_error *err) {
     struct gpu *gpu = gpu_of(backend);
     gpu_queue_totals(gpu, AT_SYNC);
@@ -104,8 +110,10 @@ static const struct backend_ops GPU_OPS = {
     .add_norm = gpu_add_norm,
     .matmul = gpu_matmul,
     .matmul_pair = gpu_matmul_pair,
+    .matmul_top = gpu_matmul_top,
     .gdn = gpu_gdn,
     .attention = gpu_attention,
+    .append_kv = gpu_append_kv,
     .index = gpu_index,
     .select_blocks = gpu_select_blocks,
     .moe = gpu_moe,
@@ -114,9 +122,11 @@ static const struct backend_ops GPU_OPS = {
     .hc_down = gpu_hc_down,
     .hc_mix = gpu_hc_mix,
     .ple = gpu_ple,
+    .pair_rows = gpu_pair_rows,
     .gather_rows = gpu_gather_rows,
     .sample = gpu_sample,
     .take_saturation = gpu_take_saturation,
+    .ignore_saturation = gpu_ignore_saturation,
     .mark = gpu_mark,
 };
 
@@ -140,6 +150,8 @@ static void describe(struct gpu *gpu, const struct backend_options *options) {
     b->has_packed_math = set->has_packed_bf16 && b->activation_type == TYPE_BF16;
     b->default_chunk = 4096;
     b->default_logit_rows = 256;
+    b->products_a_byte = set->products_a_byte;
+    b->state_period = GDN_CHUNK;
     card->uses_pdl = set->uses_pdl;
     gpu->budget = options->memory_bytes;
     b->driver_bytes = DRIVER_RESERVE_BYTES;

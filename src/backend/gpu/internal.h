@@ -96,7 +96,9 @@ struct gpu {
     struct hc_shape hc;
     struct capacity capacity;
     struct pass pass;
-    uint8_t *scratch, *saturated;
+    uint8_t *scratch;
+    uint8_t *flags,
+        *saturated;          /* [2][n_rows], of which the second is ignored; and the one that kernels set */
     int32_t *expert_counts;  /* [MAX_EXPERTS] */
     struct offload *offload; /* NULL if all weights are on the card */
     bool has_mapped_pages;
@@ -142,6 +144,8 @@ void gpu_begin_pass(struct backend *backend, const struct batch *batch);
 /* ops/rowwise.c */
 void gpu_add_norm(struct backend *backend, float *x, const void *delta, const float *weight, float epsilon,
                   int n_rows, int width, void *out);
+void gpu_pair_rows(struct backend *backend, const struct pair_layer *layer, const float *embeddings,
+                   const void *hidden, void *out);
 void gpu_gather_rows(struct backend *backend, const void *from, const int32_t *rows, int n_rows, int width,
                      void *to);
 
@@ -181,6 +185,7 @@ void gpu_move_mapped(struct backend *backend, void *to, void *from, size_t n_byt
 size_t gpu_plan_attention(const struct gpu *gpu, const struct workload *workload, struct capacity *capacity);
 /* Lists the pass's items, and after them those that attention_fold finishes. Sets the pass's counts. */
 void gpu_list_attention(struct gpu *gpu, const struct batch *batch, struct attention_item *items);
+void gpu_append_kv(struct backend *backend, const struct attention_layer *layer, const void *in);
 void gpu_attention(struct backend *backend, const struct attention_layer *layer, const void *in, void *out);
 
 /* ops/qsa.c */

@@ -42,6 +42,7 @@ static struct launch nvidia_attention(int head_size, bool reads_int8) {
 static const struct kernel_set NVIDIA = {
     NVIDIA_COMMON,
     .name = "portable",
+    .products_a_byte = 48,
     .gemm = gpu_portable_gemm,
     .gemm_tiles = NVIDIA_TILES,
     .expert_rows = gpu_grouped_rows,
@@ -64,6 +65,7 @@ static const struct kernel_set HOPPER = {
     NVIDIA_COMMON,
     .name = "hopper",
     .uses_pdl = true,
+    .products_a_byte = 128,
     .gemm = gpu_hopper_gemm,
     .quant_gemm = gpu_hopper_quant_gemm,
     .quant_gemm_rows = 512,
@@ -100,6 +102,7 @@ static const char AMD_NOTICE[] =
 /* clang-format off */
 #define RDNA_COMMON                                                       \
     .name = "portable",                                                   \
+    .products_a_byte = 24,                                                \
     .notice = AMD_NOTICE,                                                 \
     .gemm = gpu_portable_gemm,                                            \
     .gemm_tiles = RDNA_TILES,                                             \

@@ -27,6 +27,7 @@ struct kernel_set {
     bool has_bf16, has_packed_bf16;
     bool prefers_int8;     /* for quantized weights */
     bool has_inexact_sums; /* as in struct backend */
+    int products_a_byte;   /* the same; for a card that has not run idem, from its peak rates */
     const char *notice;
 
     /* Products. Constant weights are not the work of a kernel that may still be running. */

@@ -36,17 +36,17 @@ static struct capacity plan(const struct gpu *gpu, const struct workload *worklo
 
 size_t gpu_scratch_bytes(const struct backend *backend, const struct workload *workload) {
     struct capacity c = plan(const_gpu_of(backend), workload);
-    return c.scratch_bytes + c.list_bytes + (size_t)c.n_rows + COUNT_BYTES;
+    return c.scratch_bytes + c.list_bytes + 2 * (size_t)c.n_rows + COUNT_BYTES;
 }
 
 void gpu_release_workload(struct gpu *gpu) {
     card_free(&gpu->card, gpu->scratch);
-    card_free(&gpu->card, gpu->saturated);
+    card_free(&gpu->card, gpu->flags);
     card_free(&gpu->card, gpu->expert_counts);
     card_free(&gpu->card, gpu->pass.device_lists);
     free(gpu->pass.host_lists);
     free(gpu->pass.gather.numbers);
-    gpu->scratch = gpu->saturated = NULL;
+    gpu->scratch = gpu->flags = gpu->saturated = NULL;
     gpu->expert_counts = NULL;
     gpu->pass = (struct pass){0};
 }
@@ -68,7 +68,8 @@ idem_status gpu_prepare(struct backend *backend, const struct workload *workload
     if (!gpu->pass.host_lists || !gpu->pass.gather.numbers)
         return FAIL_NO_MEMORY(err, "the GPU's work lists");
     TRY(card_alloc(&gpu->card, c.list_bytes, (void **)&gpu->pass.device_lists, err));
-    TRY(card_alloc(&gpu->card, (size_t)c.n_rows, (void **)&gpu->saturated, err));
+    TRY(card_alloc(&gpu->card, 2 * (size_t)c.n_rows, (void **)&gpu->flags, err));
+    gpu->saturated = gpu->flags;
     TRY(card_alloc(&gpu->card, COUNT_BYTES, (void **)&gpu->expert_counts, err));
     TRY(card_alloc(&gpu->card, c.scratch_bytes, (void **)&gpu->scratch, err));
     /* Kernels copy the padding of their scratch along with the rest, which a memory checker would report. */
@@ -105,7 +106,8 @@ void gpu_begin_pass(struct backend *backend, const struct batch *batch) {
     int n_chunks = 0, n_pages = 0;
     for (int i = 0; i < batch->n_spans; i++) {
         const struct span *span = &batch->spans[i];
-        spans[i] = (struct span_info){span->first_row, span->n_rows, span->position, span->slot, n_pages, 0};
+        spans[i] = (struct span_info){span->first_row,  span->n_rows, span->position, span->slot, n_pages, 0,
+                                      span->rope_offset};
         for (int row = 0; row < span->n_rows; row++) row_spans[span->first_row + row] = i;
         if (gpu->attention.n_kept_blocks) n_chunks += gpu_list_chunks(spans[i], chunks + n_chunks);
         if (gpu->attention.n_heads) n_pages += CEIL_DIV(span->position + span->n_rows, PAGE_TOKENS);
@@ -136,5 +138,5 @@ void gpu_begin_pass(struct backend *backend, const struct batch *batch) {
     gpu->card.recorder.is_on = is_replayed(gpu, batch);
     gpu->card.recorder.flush_at = 0;
     if (batch->tokens) replay_hurry(&gpu->card);
-    if (gpu->offload) gpu_begin_offload(gpu, batch->n_rows);
+    if (gpu->offload && !batch->is_draft) gpu_begin_offload(gpu, batch->n_rows);
 }

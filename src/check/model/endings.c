@@ -88,6 +88,7 @@ static void play(struct trial *trial, const void *parameters) {
     idem_engine_options options = endings->options;
     options.context = 16 * PAGE_TOKENS;
     options.chunk = 0;
+    options.draft = IDEM_DRAFT_OFF;            /* no pass is queued behind one with drafts */
     options.max_sequences = 2 * N_FIRST_LINES; /* the spare states serve the cache, whatever its memory */
     options.no_cache = true;
     int32_t *stop_id = trial_host(trial, 1, sizeof *stop_id);

@@ -38,6 +38,8 @@ static struct budgets list_budgets(struct trial *trial, const idem_model *model,
     struct backend *backend;
     idem_error err;
     options.gpu_memory = UINT64_MAX;
+    idem_model trunk = *model;
+    trunk.draft = NULL;
     trial_require(trial, plan_open_backend(model, &options, &backend, &err), &err);
     trial_hold(trial, backend, close_backend);
     int n_layers = model->config.n_layers, n_experts = model->config.moe.n_experts;
@@ -50,7 +52,7 @@ static struct budgets list_budgets(struct trial *trial, const idem_model *model,
     size_t least = SIZE_MAX;
     for (size_t i = 0; i < COUNT_OF(placements); i++) {
         struct offload_bytes bytes;
-        trial_require(trial, device_weights_measure(model, backend, placements[i], &bytes, &err), &err);
+        trial_require(trial, device_weights_measure(&trunk, backend, placements[i], &bytes, &err), &err);
         if (bytes.device >= least || bytes.host > planner_host_room(0)) continue;
         least = bytes.device;
         if (i > 0) budgets.weight_bytes[budgets.count++] = least;
@@ -107,6 +109,7 @@ static void shrink_budget(struct trial *trial, const void *parameters) {
     options.context = lengths.long_prompt + N_LINES * PAGE_TOKENS;
     options.max_sequences = N_LINES - 1;
     options.no_cache = true;
+    options.draft = IDEM_DRAFT_LOOKUP; /* the draft layer would give way first */
     struct budgets budgets = list_budgets(trial, model, options);
     if (!budgets.count)
         trial_skip(trial, "the model has too few layers to stream, or the host too little memory");

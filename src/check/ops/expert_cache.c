@@ -69,7 +69,7 @@ static struct offload_counts run_pass(struct trial *trial, const struct subject 
     struct rows want = rows_clone(trial, &in, 0, n_rows), got = rows_clone(trial, &in, 0, n_rows);
     const int32_t *zeros = trial_host(trial, (size_t)n_rows, sizeof *zeros);
     const struct span span = {.n_rows = n_rows, .pages = zeros};
-    const struct batch batch = {n_rows, 1, zeros, &span};
+    const struct batch batch = {n_rows, 1, zeros, .spans = &span};
     struct offload_counts before = ops->count_offload(backend);
     ops->begin_pass(backend, &batch);
     for (int i = 0; i < s->c->n_layers; i++) {

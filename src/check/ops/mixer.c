@@ -136,7 +136,7 @@ static int plan_pass(struct trial *trial, const struct run *run, struct span *sp
         /* Every operation gets valid slots and pages, as in an engine. */
         const struct cells *states = &run->largest.states, *pages = &run->largest.pages;
         spans[n_spans] = (struct span){first_row, n_rows, run->positions[s], states->order[s],
-                                       pages->order + pages->first_of[s]};
+                                       .pages = pages->order + pages->first_of[s]};
         sequence_of[n_spans++] = s;
         first_row += n_rows;
     }
@@ -159,7 +159,7 @@ static int run_pass(struct trial *trial, struct run *run) {
     struct span spans[MIXER_SEQUENCES];
     int sequence_of[MIXER_SEQUENCES], homes[MIXER_SEQUENCES];
     int n_spans = plan_pass(trial, run, spans, sequence_of);
-    struct batch batch = {0, n_spans, run->tokens, spans};
+    struct batch batch = {0, n_spans, run->tokens, .spans = spans};
     for (int i = 0; i < n_spans; i++) batch.n_rows += spans[i].n_rows;
     const struct mixer *mixer = run->mixer;
     struct mixer_pass pass = run->largest;

@@ -105,7 +105,8 @@ static void run_case(struct trial *trial, const void *parameters) {
                               device_floats(&conv), .epsilon = 1e-6f};
     struct mixer mixer = {.workload = {.hc = c->shape},
                           .layer = &layer,
-                          .state_bytes = (size_t)ple_history(&c->shape) * activation_row_bytes(backend, wide),
+                          .state_bytes =
+                              (size_t)ple_kept_rows(&c->shape) * activation_row_bytes(backend, wide),
                           .call = call_ple,
                           .sequences = c->sequences,
                           .out_type = TYPE_F32,

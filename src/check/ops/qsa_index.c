@@ -96,7 +96,7 @@ static void run_case(struct trial *trial, const void *parameters) {
                                 .rope = device_floats(&rope)};
     struct mixer mixer = {.workload = {.attention = {2, 1, 256, c->rope_size, true, 4}, .index = c->shape},
                           .layer = &layer,
-                          .state_bytes = QSA_BLOCK * key_bytes,
+                          .state_bytes = (QSA_BLOCK + MAX_TENTATIVE_ROWS) * key_bytes,
                           .page_bytes = PAGE_TOKENS / QSA_BLOCK * key_bytes,
                           .call = call_index,
                           .finish = collect_keys,

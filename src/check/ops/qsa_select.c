@@ -254,12 +254,12 @@ static struct selection run_rows(struct trial *trial, const struct scoring *s, i
                                  bool with_scores) {
     struct backend *backend = trial->backend;
     struct span spans[MIXER_SEQUENCES];
-    struct batch batch = {0, 0, trial_host(trial, (size_t)n_rows, sizeof(int32_t)), spans};
+    struct batch batch = {0, 0, trial_host(trial, (size_t)n_rows, sizeof(int32_t)), .spans = spans};
     while (batch.n_rows < n_rows) {
         struct query q = query_at(s, first_row + batch.n_rows);
         int count = MIN(n_rows - batch.n_rows, s->c->contexts.lengths[q.sequence] - q.position);
         spans[batch.n_spans++] = (struct span){batch.n_rows, count, q.position, q.sequence,
-                                               s->pages.order + s->pages.first_of[q.sequence]};
+                                               .pages = s->pages.order + s->pages.first_of[q.sequence]};
         batch.n_rows += count;
     }
     struct rows queries = rows_clone(trial, &s->queries, first_row, n_rows);

@@ -38,7 +38,7 @@ static void embed_width(struct trial *trial, enum tensor_type type, int width) {
     int32_t tokens[N_ROWS] = {N_VOCAB - 1, 0, 0}, page = 0;
     for (int row = 3; row < N_ROWS; row++) tokens[row] = (int32_t)(trial_key(trial) % N_VOCAB);
     struct span span = {.n_rows = N_ROWS, .pages = &page};
-    struct batch batch = {N_ROWS, 1, tokens, &span};
+    struct batch batch = {N_ROWS, 1, tokens, .spans = &span};
     struct rows x = rows_open(trial, TYPE_F32, N_ROWS, width, GUARD_BYTE);
     backend->ops->begin_pass(backend, &batch);
     backend->ops->embed(backend, table, NULL, device_floats(&x));
@@ -48,7 +48,7 @@ static void embed_width(struct trial *trial, enum tensor_type type, int width) {
     int32_t *device_tokens = trial_device(trial, sizeof tokens, NAN_BYTE);
     backend->ops->upload(backend, device_tokens, tokens, sizeof tokens);
     struct rows again = rows_open(trial, TYPE_F32, N_ROWS, width, GUARD_BYTE);
-    struct batch without_tokens = {N_ROWS, 1, NULL, &span};
+    struct batch without_tokens = {N_ROWS, 1, NULL, .spans = &span};
     backend->ops->begin_pass(backend, &without_tokens);
     backend->ops->embed(backend, table, device_tokens, device_floats(&again));
     expect_same(trial, "from tokens on the device", &again, &x, 0);

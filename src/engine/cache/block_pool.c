@@ -87,6 +87,12 @@ void block_pool_copy(const struct block_pool *pool, const struct block *to, cons
     transfer(pool, to, from, false);
 }
 
+void block_pool_copy_trunk(const struct block_pool *pool, const struct block *to, const struct block *from) {
+    for (const struct block_pool_part *part = pool->parts; part < pool->parts + pool->n_parts; part++)
+        part->backend->ops->copy(part->backend, address(pool, part, to), address(pool, part, from),
+                                 part->trunk_bytes);
+}
+
 void block_pool_exchange(const struct block_pool *pool, struct block *a, struct block *b) {
     transfer(pool, a, b, true);
     int32_t index = a->index;

@@ -43,6 +43,7 @@ struct block_pool_part {
     uint8_t *memory, *mapped;
     size_t block_bytes;
     uint8_t *mapped_on_host; /* the host's address of `mapped` */
+    size_t trunk_bytes;      /* of a state: those before the draft layer's */
 };
 
 struct block_pool {
@@ -70,6 +71,8 @@ static inline bool block_pool_is_mapped(const struct block_pool *pool, const str
 struct block *block_pool_take(struct block_pool *pool);
 /* Queues a copy between two blocks on the device. */
 void block_pool_copy(const struct block_pool *pool, const struct block *to, const struct block *from);
+/* The same for all of a state but the draft layer's parts. */
+void block_pool_copy_trunk(const struct block_pool *pool, const struct block *to, const struct block *from);
 /* Swaps the bytes and the indices of two blocks of the device's tier. */
 void block_pool_exchange(const struct block_pool *pool, struct block *a, struct block *b);
 /* Moves a block to the other tier, which must have a free one. No running job may be using it. */

@@ -15,10 +15,12 @@ idem_status space_open(struct space *space, const struct forward_memory *memorie
     *space = (struct space){.min_spilled = limits->pass_rows / SPILLED_PASS_SHARE};
     struct block_pool *pages = &space->pools[KV_BLOCK], *states = &space->pools[STATE_BLOCK];
     for (const struct forward_memory *m = memories; m < memories + n_devices; m++) {
-        block_pool_add_part(pages, (struct block_pool_part){m->backend, m->pages, m->mapped_pages,
-                                                            m->page_bytes, m->mapped_on_host});
+        block_pool_add_part(pages,
+                            (struct block_pool_part){m->backend, m->pages, m->mapped_pages, m->page_bytes,
+                                                     .mapped_on_host = m->mapped_on_host});
         block_pool_add_part(states,
-                            (struct block_pool_part){m->backend, m->slots, .block_bytes = m->slot_bytes});
+                            (struct block_pool_part){m->backend, m->slots, .block_bytes = m->slot_bytes,
+                                                     .trunk_bytes = m->trunk_bytes});
     }
     TRY(block_pool_open(pages, limits->forward.n_pages, limits->forward.n_mapped_pages, limits->n_host_pages,
                         err));

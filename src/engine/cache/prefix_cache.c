@@ -9,6 +9,8 @@ idem_status cache_open(struct cache *cache, const idem_model *model, const struc
     cache->enabled = limits->caches;
     TRY(space_open(&cache->space, memories, n_devices, limits, err));
     cache->has_state = cache->space.pools[STATE_BLOCK].block_bytes > 0;
+    cache->state_period = model->config.gdn.n_value_heads ? memories->backend->state_period : 0;
+    cache->max_sequences = limits->forward.max_sequences;
     return IDEM_OK;
 }
 
@@ -199,6 +201,35 @@ void cache_grow(struct cache *cache, idem_job *job) {
     job->n_pages++;
 }
 
+/* ---- Taking rows back ---- */
+
+static int next_boundary(const struct cache *cache, const idem_job *job) {
+    return ROUND_UP(job->position + 1, cache->state_period);
+}
+
+/* The copy takes a slot that is free, or that one more sequence could have claimed from the cache. */
+int cache_guard(struct cache *cache, idem_job *job, int end) {
+    if (!cache->state_period || end < next_boundary(cache, job)) return end;
+    const struct block_pool *pool = &cache->space.pools[STATE_BLOCK];
+    if (!pool->device.n_free && pool->device.n_pinned >= cache->max_sequences)
+        return next_boundary(cache, job) - 1;
+    job->place.guard = space_take(&cache->space, STATE_BLOCK);
+    block_pool_copy_trunk(pool, job->place.guard, job->place.state);
+    return end;
+}
+
+static void release_guard(idem_job *job) {
+    if (job->place.guard) block_unpin(job->place.guard);
+    job->place.guard = NULL;
+}
+
+int cache_take_back(struct cache *cache, idem_job *job, int end) {
+    bool restores = job->place.guard && end < next_boundary(cache, job);
+    if (restores) block_pool_copy_trunk(&cache->space.pools[STATE_BLOCK], job->place.state, job->place.guard);
+    release_guard(job);
+    return restores ? job->position : end;
+}
+
 /* ---- Keeping ---- */
 
 static bool keeps(const idem_job *job) {
@@ -279,6 +310,7 @@ void cache_stop(struct cache *cache, idem_job *job) {
     struct place *place = &job->place;
     fetch_end(place->fetch);
     place->fetch = NULL;
+    release_guard(job);
     struct node *node = keeps(job) && job->position ? commit(cache, job) : NULL;
     release_claims(job);
     if (node && place->state && !node->blocks[STATE_BLOCK])

@@ -19,6 +19,8 @@ struct cache {
     struct disk_cache *disk; /* NULL without one */
     bool enabled;            /* otherwise jobs get memory, and never enter the tree */
     bool has_state;          /* the model is recurrent, and can resume only from a snapshot */
+    int state_period;        /* as a back end's, or 0 if no state has one */
+    int max_sequences;
 };
 
 /* Close it after a failure too, and after every job. It must not move once open. */
@@ -45,6 +47,12 @@ void cache_start(struct cache *cache, idem_job *job, struct offer offer);
 int cache_cut(const struct cache *cache, idem_job *job, int end);
 /* Gives the job one more page. Needs room for it. */
 void cache_grow(struct cache *cache, idem_job *job);
+/* Where the job's next span should end if it is tentative, given that it could go on to `end`. A span that
+ * reaches a multiple of state_period needs a copy of the state. This makes one if there is room. */
+int cache_guard(struct cache *cache, idem_job *job, int end);
+/* After that span, of which the rows before `end` are to be kept. Returns where the job's memory then ends,
+ * which may be where the span began. */
+int cache_take_back(struct cache *cache, idem_job *job, int end);
 /* Would cache_keep have nothing to store, once the job has read up to `end`? */
 bool cache_is_idle(const struct cache *cache, const idem_job *job, int end);
 /* Adds the job's work to the cache, after a pass that did not finish the job. */

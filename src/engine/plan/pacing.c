@@ -6,7 +6,7 @@
  * half as many rows at 100,000 tokens. */
 static const double PACED_SHARE = 5.0 / 16;
 
-static double weight_products(const struct layer_weights *layer) {
+double planner_row_products(const struct layer_weights *layer) {
     const struct moe_shape *moe = &layer->experts.shape;
     double count = 3.0 * moe->n_chosen * moe->width * moe->ffn_size;
     for (int i = 0; i < N_LAYER_MATRICES; i++)
@@ -28,7 +28,7 @@ struct pacing planner_pace(const struct planner *planners, int n_devices) {
         /* A pass brings the offloaded weights across the bus however few rows it has. */
         if (placement_offloads(planners[device].placement)) return (struct pacing){0};
         for (int i = 0; i < model->config.n_layers; i++) {
-            with_weights += weight_products(&model->layers[i]);
+            with_weights += planner_row_products(&model->layers[i]);
             if (model->layers[i].kind == MIXER_ATTENTION) a_key += products_a_key(&model->config.attention);
         }
     }

@@ -50,6 +50,9 @@ idem_status plan_open_backend(const idem_model *model, const idem_engine_options
     TRY(check_range("the chunk", options->chunk, MAX_CHUNK, err));
     TRY(check_range("the number of sequences", options->max_sequences, MAX_SEQUENCES, err));
     TRY(check_range("the number of threads", options->n_threads, POOL_MAX_THREADS, err));
+    TRY(check_range("the depth of drafts", options->draft_depth, IDEM_MAX_DRAFTS, err));
+    if ((unsigned)options->draft > IDEM_DRAFT_MTP)
+        return FAIL(err, IDEM_ERR_ARGUMENT, "the source of drafts is not one of its enum's values");
     TRY(backend_open(options, model->weight_type, out, err));
     const struct model_config *config = &model->config;
     idem_status status = backend_check_shapes(*out, &config->attention, &config->index, &config->hc, err);
@@ -311,19 +314,27 @@ static idem_status add_device(const struct planner *planner, size_t available, i
     return IDEM_OK;
 }
 
+static const char *draft_name(const struct draft_rules *rules) {
+    if (rules->mode == IDEM_DRAFT_OFF) return "off";
+    if (rules->mode == IDEM_DRAFT_MTP) return "mtp";
+    return rules->max_mtp_jobs ? "lookup+mtp" : "lookup";
+}
+
 idem_status planner_conclude(const struct planner *planners, const size_t *available, int n_devices,
                              const idem_engine_options *options, idem_plan *plan,
                              struct engine_limits *limits) {
     const struct backend *backend = planners->backend;
     *limits = (struct engine_limits){.forward = planner_limits(planners, planners->sizes),
                                      .caches = !options->no_cache,
-                                     .pacing = planner_pace(planners, n_devices)};
+                                     .pacing = planner_pace(planners, n_devices),
+                                     .drafts = planner_draft_rules(planners, n_devices, options)};
     int piece_rows = limits->forward.max_rows;
     limits->forward.max_rows = MAX(piece_rows, limits->forward.max_pass_rows);
     *plan = (idem_plan){.context = planners->sizes.context,
                         .chunk = limits->forward.max_rows,
                         .max_sequences = limits->forward.max_sequences,
                         .n_threads = pool_size(backend->pool),
+                        .draft_depth = limits->drafts.depth,
                         .piece_rows = piece_rows};
     struct forward_bytes parts = {0};
     for (int i = 0; i < n_devices; i++) TRY(add_device(&planners[i], available[i], plan, &parts));
@@ -336,6 +347,7 @@ idem_status planner_conclude(const struct planner *planners, const size_t *avail
     plan->cache_host_bytes =
         (size_t)limits->n_host_pages * parts.page + (size_t)limits->n_host_slots * parts.slot;
     snprintf(plan->device, sizeof plan->device, "%s", n_devices > 1 ? options->device : backend->device);
+    snprintf(plan->draft, sizeof plan->draft, "%s", draft_name(&limits->drafts));
     snprintf(plan->kv, sizeof plan->kv, "%s", kv_name(backend));
     snprintf(plan->math, sizeof plan->math, "%s", math_name(backend->math));
     return IDEM_OK;

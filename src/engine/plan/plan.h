@@ -12,6 +12,24 @@ struct pacing {
     double work_a_key; /* of a row, for each token before it */
 };
 
+/* The parts of the time of a pass that generates. The unit is the time in which the device reads a byte. */
+struct pass_costs {
+    double fixed, head;           /* the second is part of the first */
+    double experts, expert_share; /* of using them all; and the share of them that one row uses */
+    double row, sequence;
+    double round;                 /* of having drafts at all, since no pass can be queued ahead of this one */
+    double draft_step, draft_row; /* of the draft layer */
+};
+
+struct draft_rules {
+    idem_draft mode;
+    int depth;        /* the most drafts of a job */
+    int max_rows;     /* of a tentative span */
+    int max_mtp_jobs; /* of a pass; 0 without a draft layer */
+    int n_vocab;
+    struct pass_costs costs;
+};
+
 struct engine_limits {
     struct forward_limits forward; /* of a whole pass; its pages and slots include the cache's */
     int n_host_pages, n_host_slots;
@@ -19,6 +37,7 @@ struct engine_limits {
                     */
     bool caches;
     struct pacing pacing;
+    struct draft_rules drafts;
 };
 
 /* Checks the options, which may be NULL, and opens the device that they name. */

@@ -70,6 +70,11 @@ int planner_default_chunk(const struct planner *planner);
 
 /* pacing.c */
 struct pacing planner_pace(const struct planner *planners, int n_devices);
+double planner_row_products(const struct layer_weights *layer);
+
+/* drafts.c */
+struct draft_rules planner_draft_rules(const struct planner *planners, int n_devices,
+                                       const idem_engine_options *options);
 
 /* kv.c */
 /* With the least sizes: sets the limit that the options give, or a low one if the context does not fit. */

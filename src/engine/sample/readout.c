@@ -63,6 +63,37 @@ static void fail_not_finite(const struct readout *readout, const struct read *re
     job_fail(read->job, &cause);
 }
 
+/* ---- Saturation ---- */
+
+/* The failure replaces any end that this pass has given the job, and keeps its rows out of the cache. */
+static void note_saturated(const struct readout *readout, idem_job *job, int position) {
+    job_note_saturated(job, position / PAGE_TOKENS, UINT64_C(1) << position % PAGE_TOKENS);
+    if (!readout->backend->refuses_clamping) return;
+    job->uncacheable = true;
+    if (job->lingers || job->result.finish == IDEM_FINISH_ERROR) return;
+    idem_error cause;
+    error_set(&cause, IDEM_ERR_NOT_FINITE,
+              "an activation at position %d is beyond 65504, the range of f16, and a card has no bf16; "
+              "use the CPU",
+              position);
+    job_fail(job, &cause);
+}
+
+/* A tentative row counts only if it is delivered. */
+static void count_saturated(const struct readout *readout) {
+    const struct pass *pass = readout->pass;
+    for (int i = 0; i < pass->batch.n_spans; i++) {
+        const struct span *span = &pass->batch.spans[i];
+        for (int row = 0, position = span->position; row < span->n_rows && !span->is_tentative;
+             row++, position++)
+            if (readout->saturated[span->first_row + row]) note_saturated(readout, pass->jobs[i], position);
+    }
+}
+
+static bool has_flags(const struct readout *readout) {
+    return backend_saturates(readout->backend) && readout->pass->batch.n_rows > 0;
+}
+
 /* ---- Rows with logits ---- */
 
 /* Fills the tile with the next reads: those of parked jobs, then those of the spans in order. Returns whether
@@ -72,7 +103,8 @@ static bool fill_tile(struct readout *readout) {
     tile_clear(&readout->tile);
     for (; readout->next_parked < pass->n_parked; readout->next_parked++) {
         idem_job *job = pass->parked[readout->next_parked];
-        if (!tile_add(&readout->tile, (struct read){job, job->result.n_tokens, PARKED_ROW})) return false;
+        if (!tile_add(&readout->tile, (struct read){job, job->result.n_tokens, .row = PARKED_ROW}))
+            return false;
     }
     for (; readout->next_span < pass->batch.n_spans; readout->next_span++) {
         const struct span *span = &pass->batch.spans[readout->next_span];
@@ -80,7 +112,8 @@ static bool fill_tile(struct readout *readout) {
         for (; readout->next_row < span->first_row + span->n_rows; readout->next_row++) {
             size_t position = (size_t)span->position + (size_t)(readout->next_row - span->first_row) + 1;
             if (job_reads(job, position) &&
-                !tile_add(&readout->tile, (struct read){job, position, readout->next_row}))
+                !tile_add(&readout->tile, (struct read){job, position, readout->next_row,
+                                                        .is_tentative = span->is_tentative}))
                 return false;
         }
     }
@@ -93,6 +126,11 @@ static void send_lists(struct readout *readout) {
     if (tile->n_reads) forward_send_lists(readout->forward, tile->lists, tile->list_bytes);
 }
 
+static void queue_draws(struct readout *readout) {
+    forward_sample(readout->forward, readout->tile.n_reads, model_sampled_ids(readout->model),
+                   readout->tile.has_top, readout->summaries);
+}
+
 static void queue_tile(struct readout *readout) {
     const struct tile *tile = &readout->tile;
     if (!tile->n_reads) return;
@@ -101,14 +139,33 @@ static void queue_tile(struct readout *readout) {
             forward_place_row(readout->forward, i, tile->reads[i].job->parked_row);
     forward_logits(readout->forward, tile->rows, (size_t)((uint8_t *)tile->rows - tile->lists),
                    tile->n_reads);
-    forward_sample(readout->forward, tile->n_reads, model_sampled_ids(readout->model), tile->has_top,
-                   readout->summaries);
+    queue_draws(readout);
+}
+
+/* A later row that is not finite spoils the earlier ones of its span, so a tentative one fails no job: it is
+ * read again without drafts. */
+static bool is_sound_draft_row(const struct readout *readout, const struct read *read, float sum) {
+    idem_job *job = read->job;
+    job->drafts.are_live &= isfinite(sum) != 0;
+    if (job->drafts.are_live && has_flags(readout) && readout->saturated[read->row])
+        note_saturated(readout, job, (int)read->position - 1);
+    return job->drafts.are_live;
+}
+
+/* Precedes the appending of the token, which takes the draft's place. */
+static void judge_draft(idem_job *job, size_t position, int32_t drawn_id) {
+    struct drafts *drafts = &job->drafts;
+    drafts->are_live = (int)position < drafts->start + drafts->count && job->ids[position] == drawn_id;
+    drafts->n_accepted += drafts->are_live;
 }
 
 static idem_status deliver(struct readout *readout, int index, idem_error *err) {
     const struct read *read = &readout->tile.reads[index];
     const struct logit_summary *summary = &readout->summaries[index];
     idem_job *job = read->job;
+    if (read->state != READ_IS_LISTED) return IDEM_OK;
+    if (read->is_tentative && (job->result.finish || !is_sound_draft_row(readout, read, summary->sum)))
+        return IDEM_OK;
     if (job->lingers) job->uncacheable |= !isfinite(summary->sum);
     if (job->lingers || job->result.finish) return IDEM_OK;
     if (!isfinite(summary->sum)) {
@@ -131,6 +188,7 @@ static idem_status deliver(struct readout *readout, int index, idem_error *err) 
         return IDEM_OK;
     }
     job_record(job, read->position, summary->drawn_logit, summary);
+    if (read->is_tentative) judge_draft(job, read->position, summary->drawn_id);
     job_append(job, readout->model, summary->drawn_id);
     readout->n_generated++;
     return IDEM_OK;
@@ -138,9 +196,15 @@ static idem_status deliver(struct readout *readout, int index, idem_error *err) 
 
 /* No result leaves before the model's files are known to be unchanged. */
 static idem_status deliver_tile(struct readout *readout, idem_error *err) {
+    struct tile *tile = &readout->tile;
     TRY(model_check_files(readout->model, err));
-    for (int i = 0; i < readout->tile.n_reads; i++) TRY(deliver(readout, i, err));
-    return IDEM_OK;
+    for (;;) {
+        for (int i = 0; i < tile->n_reads; i++) TRY(deliver(readout, i, err));
+        if (!tile_list_awaiting(tile)) return IDEM_OK;
+        forward_send_lists(readout->forward, tile->lists, tile->list_bytes);
+        queue_draws(readout);
+        TRY(wait_for_device(readout->backend, err));
+    }
 }
 
 /* ---- Hidden rows ---- */
@@ -157,8 +221,8 @@ static void queue_looks(struct readout *readout) {
     for (int i = 0; i < pass->batch.n_spans; i++) {
         const struct span *span = &pass->batch.spans[i];
         struct read look = {pass->jobs[i], (size_t)span->position + (size_t)span->n_rows,
-                            span->first_row + span->n_rows - 1};
-        if (!needs_look(look.job, look.position)) continue;
+                            .row = span->first_row + span->n_rows - 1};
+        if (span->is_tentative || !needs_look(look.job, look.position)) continue;
         forward_hidden(readout->forward, look.row,
                        readout->hidden + (size_t)readout->n_looks * hidden_bytes(readout));
         readout->looks[readout->n_looks++] = look;
@@ -185,33 +249,6 @@ static void deliver_look(struct readout *readout, const struct read *look, const
 }
 
 /* ---- The whole ---- */
-
-/* The failure replaces any end that this pass has given the job, and keeps its rows out of the cache. */
-static void note_saturated(const struct readout *readout, idem_job *job, int position) {
-    job_note_saturated(job, position / PAGE_TOKENS, UINT64_C(1) << position % PAGE_TOKENS);
-    if (!readout->backend->refuses_clamping) return;
-    job->uncacheable = true;
-    if (job->lingers || job->result.finish == IDEM_FINISH_ERROR) return;
-    idem_error cause;
-    error_set(&cause, IDEM_ERR_NOT_FINITE,
-              "an activation at position %d is beyond 65504, the range of f16, and a card has no bf16; "
-              "use the CPU",
-              position);
-    job_fail(job, &cause);
-}
-
-static void count_saturated(const struct readout *readout) {
-    const struct pass *pass = readout->pass;
-    for (int i = 0; i < pass->batch.n_spans; i++) {
-        const struct span *span = &pass->batch.spans[i];
-        for (int row = 0, position = span->position; row < span->n_rows; row++, position++)
-            if (readout->saturated[span->first_row + row]) note_saturated(readout, pass->jobs[i], position);
-    }
-}
-
-static bool has_flags(const struct readout *readout) {
-    return backend_saturates(readout->backend) && readout->pass->batch.n_rows > 0;
-}
 
 /* A job with on_logits counts too: the logits of the pass before must stay until they are collected. */
 static bool awaits_host(const struct tile *tile) {
@@ -249,6 +286,8 @@ int readout_begin(struct readout *readout, const struct pass *pass) {
 
 idem_status readout_queue(struct readout *readout, idem_error *err) {
     struct backend *backend = readout->backend;
+    if (has_flags(readout))
+        pipeline_take_saturation(readout->pipeline, readout->pass->batch.n_rows, readout->saturated);
     for (bool is_last = readout->is_listed; !is_last;) {
         is_last = fill_tile(readout);
         send_lists(readout);
@@ -259,8 +298,6 @@ idem_status readout_queue(struct readout *readout, idem_error *err) {
     }
     queue_tile(readout);
     queue_looks(readout);
-    if (has_flags(readout))
-        pipeline_take_saturation(readout->pipeline, readout->pass->batch.n_rows, readout->saturated);
     backend_mark(backend, NULL);
     backend->ops->set_fence(backend, readout->fence);
     readout->is_queued = true;

@@ -18,12 +18,13 @@ void tile_clear(struct tile *tile) {
     tile->has_top = false;
 }
 
-/* In a replay, each token before the read may yet add one. */
+/* In a replay or among drafts, each token before the read may yet add one. */
 static size_t most_adjustments(const struct tile *tile, const struct read *read) {
     const idem_job *job = read->job;
     size_t count = (size_t)job->biases.count;
     if (read_replays(read) && biases_penalize(&job->biases))
         count += read->position - job->result.n_prompt - job->n_counted;
+    if (read->is_tentative && biases_penalize(&job->biases)) count += IDEM_MAX_DRAFTS;
     return MIN(count, (size_t)tile->model->config.n_vocab);
 }
 
@@ -52,7 +53,7 @@ static void set_targets(struct sample_row *row, const struct read *read) {
 /* Beyond these bounds a temperature or a top_p draws as it does at them, but would overflow on the way. */
 static float clamp_setting(float value) { return MIN(MAX(value, 1e-20f), 1e20f); }
 
-static void set_draw(struct sample_row *row, const idem_request *request, size_t position, int n_ids) {
+void sample_row_set_draw(struct sample_row *row, const idem_request *request, size_t position, int n_ids) {
     row->draws = true;
     row->top_p = 1;
     row->min_gap = -INFINITY;
@@ -89,8 +90,12 @@ static bool list_draw(struct tile *tile, const struct read *read, struct sample_
         job_fail(job, &cause);
         return false;
     }
-    job->is_parked = kind == IDEM_MASK_NOT_READY;
-    if (job->is_parked) return false;
+    /* A tentative row need not be kept for later: it is taken back, and read again. */
+    job->is_parked = kind == IDEM_MASK_NOT_READY && !read->is_tentative;
+    if (kind == IDEM_MASK_NOT_READY) {
+        job->drafts.are_live = false;
+        return false;
+    }
     if (kind == IDEM_MASK_BITS) {
         row->mask_offset = (uint32_t)tile->list_bytes;
         tile->list_bytes += mask_bytes(tile);
@@ -100,7 +105,7 @@ static bool list_draw(struct tile *tile, const struct read *read, struct sample_
     row->adjustments_offset = (uint32_t)tile->list_bytes;
     row->n_adjustments = job->biases.count;
     tile->list_bytes += (size_t)job->biases.count * sizeof(struct adjustment);
-    set_draw(row, &job->request, read->position, model_sampled_ids(tile->model));
+    sample_row_set_draw(row, &job->request, read->position, model_sampled_ids(tile->model));
     tile->n_draws += !read_replays(read);
     return true;
 }
@@ -108,25 +113,66 @@ static bool list_draw(struct tile *tile, const struct read *read, struct sample_
 /* A job that lingers gets no more results, but its row must still show whether it was finite. */
 static bool wants_draw(const struct read *read) { return read_draws(read) && !read->job->lingers; }
 
+/* A job may have failed in an earlier tile, or one of its drafts have been wrong. */
+static bool is_wanted(const struct read *read) {
+    const idem_job *job = read->job;
+    return job->lingers || (!job->result.finish && (!read->is_tentative || job->drafts.are_live));
+}
+
+static bool must_await(const struct read *read) {
+    const idem_job *job = read->job;
+    return read->is_tentative && read->position > job->result.n_tokens &&
+           (job->request.on_mask || biases_penalize(&job->biases));
+}
+
+static void announce_masks(const struct tile *tile) {
+    for (const struct read *read = tile->reads; read < tile->reads + tile->n_reads; read++)
+        if (read->state != READ_IS_OVER && is_wanted(read) && wants_draw(read) && !must_await(read) &&
+            !read_replays(read))
+            mask_announce(read->job, read->position);
+}
+
+/* Sets the read's state too. */
+static struct sample_row list_read(struct tile *tile, struct read *read) {
+    if (read->state == READ_IS_OVER || !is_wanted(read))
+        read->state = READ_IS_OVER;
+    else
+        read->state = must_await(read) ? READ_AWAITS : READ_IS_LISTED;
+    if (read->state != READ_IS_LISTED) return (struct sample_row){0};
+    struct sample_row row = {.n_top = read->job->request.n_top};
+    set_targets(&row, read);
+    if (wants_draw(read) && !list_draw(tile, read, &row)) read->state = READ_IS_OVER;
+    tile->has_top |= row.n_top > 0;
+    return row;
+}
+
 void tile_list(struct tile *tile) {
     int n_candidates = tile->n_reads;
-    for (int i = 0; i < n_candidates; i++)
-        if (wants_draw(&tile->reads[i]) && !tile->reads[i].job->result.finish &&
-            !read_replays(&tile->reads[i]))
-            mask_announce(tile->reads[i].job, tile->reads[i].position);
+    announce_masks(tile);
     struct sample_row *sample_rows = (struct sample_row *)tile->lists;
     tile->rows = (int32_t *)(sample_rows + n_candidates);
     tile->list_bytes = (size_t)n_candidates * (sizeof *sample_rows + sizeof *tile->rows);
     tile->n_reads = 0;
     for (int i = 0; i < n_candidates; i++) {
         struct read read = tile->reads[i];
-        if (read.job->result.finish && !read.job->lingers) continue; /* it failed in an earlier tile */
-        struct sample_row row = {.n_top = read.job->request.n_top};
-        set_targets(&row, &read);
-        if (wants_draw(&read) && !list_draw(tile, &read, &row)) continue;
-        tile->has_top |= row.n_top > 0;
+        struct sample_row row = list_read(tile, &read);
+        if (read.state == READ_IS_OVER) continue;
         sample_rows[tile->n_reads] = row;
         tile->rows[tile->n_reads] = read.row;
         tile->reads[tile->n_reads++] = read;
     }
+}
+
+bool tile_list_awaiting(struct tile *tile) {
+    struct sample_row *sample_rows = (struct sample_row *)tile->lists;
+    bool is_any_listed = false;
+    for (int i = 0; i < tile->n_reads; i++)
+        if (tile->reads[i].state == READ_IS_LISTED) tile->reads[i].state = READ_IS_OVER;
+    announce_masks(tile);
+    tile->list_bytes = (size_t)tile->n_reads * sizeof *sample_rows;
+    for (int i = 0; i < tile->n_reads; i++) {
+        sample_rows[i] = list_read(tile, &tile->reads[i]);
+        is_any_listed |= tile->reads[i].state == READ_IS_LISTED;
+    }
+    return is_any_listed;
 }

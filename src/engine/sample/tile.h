@@ -8,8 +8,12 @@
 
 struct read {
     idem_job *job;
-    size_t position; /* of the token that the row predicts */
-    int row;         /* in the pass, or PARKED_ROW */
+    size_t position;   /* of the token that the row predicts */
+    int row;           /* in the pass, or PARKED_ROW */
+    bool is_tentative; /* its span is */
+    /* From tile_list on. A draft's row awaits the token before it, if the host must see that to list its
+     * draw. */
+    enum { READ_IS_LISTED, READ_AWAITS, READ_IS_OVER } state;
 };
 
 enum { PARKED_ROW = -1 }; /* the job keeps the row from an earlier pass */
@@ -43,5 +47,11 @@ bool tile_add(struct tile *tile, struct read read);
 /* Asks for the reads' masks, and writes the lists. A read leaves the tile if its job fails over its mask, or
  * is parked because that is not ready. */
 void tile_list(struct tile *tile);
+/* Once those that were listed have been delivered: lists the reads that need await no longer, to be sampled
+ * from the same logits. False if there is none. */
+bool tile_list_awaiting(struct tile *tile);
+
+/* Makes a row draw as the request does at a position, among the first n_ids, with no mask and no biases. */
+void sample_row_set_draw(struct sample_row *row, const idem_request *request, size_t position, int n_ids);
 
 #endif

@@ -51,7 +51,7 @@ idem_status widen_fp8(const struct weight_reader *reader, struct weight weight,
 }
 
 idem_status check_room_for_fp8(const struct weight_reader *reader, idem_error *err) {
-    const struct tensor_set *set = reader->loader->stored;
+    const struct tensor_set *set = reader->set;
     uint64_t n_bytes = 0;
     for (size_t i = 0; i < set->n_tensors; i++)
         if (stored_is_fp8(&set->tensors[i]) && strcmp(set->tensors[i].name, GGUF_TABLE_STEM "weight") != 0)

@@ -15,8 +15,10 @@ struct adapter;
 /* What is needed only while a model is being opened. */
 struct loader {
     idem_model *model;
+    const idem_model_options *options;
+    const char *hub_name; /* NULL unless the model was fetched by one */
+    bool is_gguf;
     const struct architecture *architecture;
-    double yarn_factor;                 /* 0 for the model's own */
     struct tensor_set *stored;          /* the model's */
     struct adapter *adapter;            /* may be NULL */
     struct pool *pool;                  /* NULL until loader_pool is called */
@@ -99,6 +101,15 @@ enum role {
     ROLE_PLE_CONV_NORM,
     ROLE_PLE_CONV,
     ROLE_NGRAM_TABLE,
+    ROLE_DRAFT_IN,
+    ROLE_DRAFT_TOKEN_IN, /* this and the next are the halves of that, where they are stored apart */
+    ROLE_DRAFT_HIDDEN_IN,
+    ROLE_DRAFT_TOKEN_NORM,
+    ROLE_DRAFT_HIDDEN_NORM,
+    ROLE_DRAFT_NORM,
+    ROLE_DRAFT_HC_NORM,
+    ROLE_DRAFT_HC_DOWN,
+    ROLE_DRAFT_HC_UP,
     N_ROLES
 };
 
@@ -110,7 +121,7 @@ const char *role_name(enum role role);
 /* One weight that the model needs. A vector is one row, except a convolution: [channel][tap]. */
 struct weight {
     enum role role;
-    int layer; /* -1 outside the layers */
+    int layer; /* -1 outside the layers, and n_layers in the draft layer */
     int n_rows, n_cols;
     int expert;
 };
@@ -127,10 +138,22 @@ struct weight_source {
 /* Asks the source for every weight that the configuration and model->tied call for. */
 idem_status model_fill_weights(struct loader *loader, const struct weight_source *source, idem_error *err);
 
-/* The same from loader->stored, which must hold nothing else that bears on the logits. These set model->tied.
- * `may_tie` lets the embedding stand for a head that is not stored. */
+/* The same for the draft layer, which the model gets only on success. */
+idem_status model_fill_draft(struct loader *loader, const struct weight_source *source, idem_error *err);
+static inline bool loader_wants_own_draft(const struct loader *loader) {
+    return loader->architecture->is_hybrid && !loader->options->mtp && !loader->options->no_mtp;
+}
+/* A draft layer that nobody named must not keep its model from opening. This keeps the cause. */
+idem_status model_excuse_draft(idem_model *model, const idem_error *cause, idem_error *err);
+
+/* As model_fill_weights, from loader->stored, which must hold nothing else that bears on the logits. These
+ * set model->tied. `may_tie` lets the embedding stand for a head that is not stored. */
 idem_status weights_from_gguf(struct loader *loader, const char *path, int n_draft_layers, idem_error *err);
 idem_status weights_from_safetensors(struct loader *loader, const char *directory, bool may_tie,
                                      idem_error *err);
+/* The draft layer, from a GGUF side file's tensors. */
+idem_status draft_from_gguf(struct loader *loader, struct tensor_set *set, const char *path, idem_error *err);
+/* From the file that the options name, or one that goes with a GGUF model, if there is one. */
+idem_status load_draft_file(struct loader *loader, idem_error *err);
 
 #endif

@@ -63,6 +63,17 @@ static const struct {
     [ROLE_PLE_QUERY_NORM] = {"ple.norm_query.weight", "ple_norm_query.weight", NULL},
     [ROLE_PLE_CONV_NORM] = {"ple.norm_conv.weight", "ple_norm_conv.weight", NULL},
     [ROLE_PLE_CONV] = {"ple.conv1d.weight", "ple_conv1d.weight", NULL},
+    [ROLE_DRAFT_IN] = {"mtp.fc.weight", "nextn.eh_proj.weight", NULL},
+    [ROLE_DRAFT_TOKEN_IN] = {"mtp.fc_embedding.weight", NULL, NULL},
+    [ROLE_DRAFT_HIDDEN_IN] = {"mtp.fc_hidden.weight", NULL, NULL},
+    [ROLE_DRAFT_TOKEN_NORM] = {"mtp.pre_fc_norm_embedding.weight", "nextn.enorm.weight", NULL},
+    [ROLE_DRAFT_HIDDEN_NORM] = {"mtp.pre_fc_norm_hidden.weight", "nextn.hnorm.weight", NULL},
+    [ROLE_DRAFT_NORM] = {"mtp.norm.weight", "nextn.shared_head_norm.weight", NULL},
+    [ROLE_DRAFT_HC_NORM] = {"mtp.hyper_connection_mixer.hc_norm.weight", "nextn.hc_head_norm.weight", NULL},
+    [ROLE_DRAFT_HC_DOWN] = {"mtp.hyper_connection_mixer.input_mix_weight_down.weight",
+                            "nextn.hc_head_down.weight", NULL},
+    [ROLE_DRAFT_HC_UP] = {"mtp.hyper_connection_mixer.input_mix_weight_up.weight", "nextn.hc_head_up.weight",
+                          NULL},
 };
 
 const char *role_name(enum role role) { return NAMES[role].safetensors; }
@@ -164,10 +175,14 @@ struct stored_tensor *find_stored(const struct weight_reader *reader, int layer,
                                   char name[NAME_BYTES]) {
     const char *prefix =
         strcmp(stem, NAMES[ROLE_HEAD].safetensors) == 0 ? reader->head_prefix : reader->prefix;
+    bool is_draft = reader->format == FORMAT_SAFETENSORS && layer == reader->loader->model->config.n_layers;
     if (layer < 0)
         snprintf(name, NAME_BYTES, "%s%s", prefix, stem);
+    else if (is_draft)
+        snprintf(name, NAME_BYTES, "%s%s%s", reader->draft_prefix,
+                 strncmp(stem, "mtp.", 4) ? "mtp.layers.0." : "", stem);
     else
         snprintf(name, NAME_BYTES, "%s%s.%d.%s", prefix, reader->format == FORMAT_GGUF ? "blk" : "layers",
                  layer, stem);
-    return tensor_set_find(reader->loader->stored, name);
+    return tensor_set_find(reader->set, name);
 }

@@ -188,7 +188,9 @@ static float vector_value(struct weight weight, uint64_t seed, int index) {
         return (float)-fixed_exp(-7 + 9 * (index + random_unit(seed, (uint64_t)index)) / weight.n_cols);
     /* These set the deviations of the logits and of the attention scores. */
     case ROLE_FINAL_NORM:
+    case ROLE_DRAFT_NORM:
     case ROLE_Q_NORM: return 2 + 0.2f * normal;
+    case ROLE_DRAFT_HC_NORM:
     case ROLE_FINAL_HC_NORM: return 4 + 0.4f * normal;
     default: return 1 + 0.1f * normal;
     }
@@ -245,8 +247,9 @@ idem_status load_random(struct loader *loader, const char *shape, idem_error *er
     TRY(model_add_layers(model, sizes->n_gdn_key_heads ? MIN(GDN_INTERVAL, sizes->n_layers) : 1, err));
     if (sizes->next) TRY(model_add_ngrams(model, shape, PLE_LAYER, err));
     TRY(model_settle_config(loader, shape, err));
-    TRY(model_fill_weights(loader, &(struct weight_source){make_matrix, make_vector, make_table, &generator},
-                           err));
+    const struct weight_source source = {make_matrix, make_vector, make_table, &generator};
+    TRY(model_fill_weights(loader, &source, err));
+    if (loader_wants_own_draft(loader)) TRY(model_fill_draft(loader, &source, err));
     struct tokenizer *tokenizer;
     TRY(tokenizer_open_bytes(sizes->n_vocab, &tokenizer, err));
     model_set_tokenizer(model, tokenizer);

@@ -36,7 +36,8 @@ static enum tensor_type flash_next_iq3_s(struct weight weight) {
                                                   TYPE_IQ3_S, TYPE_IQ2_S,   TYPE_IQ3_S, TYPE_IQ3_XXS};
     static const enum tensor_type OTHERS[] = {TYPE_IQ4_XS, TYPE_Q5_K, TYPE_IQ3_S, TYPE_Q4_K, TYPE_Q6_K};
     enum role role = weight.role;
-    if (is_delicate(role) || is_indexer(role) || (role >= ROLE_MIXER_HC_NORM && role <= ROLE_FINAL_HC_UP))
+    if (is_delicate(role) || is_indexer(role) || role >= ROLE_DRAFT_HC_NORM ||
+        (role >= ROLE_MIXER_HC_NORM && role <= ROLE_FINAL_HC_UP))
         return TYPE_BF16;
     if (role == ROLE_HEAD) return TYPE_Q6_K;
     if (role == ROLE_EXPERT_DOWN) return weight.layer % 2 ? TYPE_Q2_0 : TYPE_IQ4_NL;

@@ -9,14 +9,16 @@
 
 enum format { FORMAT_SAFETENSORS, FORMAT_GGUF };
 
-enum { STEM_BYTES = 64, NAME_BYTES = 160, MAX_LOCATIONS = 3 };
+enum { STEM_BYTES = 64, NAME_BYTES = 192, MAX_LOCATIONS = 3 };
 
 struct weight_reader {
     struct loader *loader;
+    struct tensor_set *set;
     const char *source;
     enum format format;
-    char prefix[STEM_BYTES];      /* of safetensors names, as "model." */
-    char head_prefix[STEM_BYTES]; /* the same for the head, which usually has none */
+    char prefix[STEM_BYTES];       /* of safetensors names, as "model." */
+    char head_prefix[STEM_BYTES];  /* the same for the head, which usually has none */
+    char draft_prefix[STEM_BYTES]; /* what stands before "mtp." */
 };
 
 /* A tensor that may hold a weight: [n_stacked][n_rows][the weight's n_cols]. */

@@ -105,8 +105,30 @@ static idem_status unpermute_heads(idem_model *model, struct tensor *tensor, ide
     return IDEM_OK;
 }
 
+static idem_status join_draft_halves(const struct weight_reader *reader, struct weight weight,
+                                     struct tensor *out, idem_error *err) {
+    struct tensor halves[2];
+    for (int i = 0; i < 2; i++) {
+        struct weight half = {ROLE_DRAFT_TOKEN_IN + i, weight.layer, weight.n_rows, weight.n_cols / 2, 0};
+        TRY(take(reader, half, &halves[i], err));
+    }
+    if (halves[0].type != halves[1].type)
+        return FAIL(err, IDEM_ERR_UNSUPPORTED, "%s: mtp.fc_embedding and mtp.fc_hidden differ in type",
+                    reader->source);
+    uint8_t *joined = model_alloc(reader->loader->model, 2 * tensor_bytes(halves));
+    if (!joined) return FAIL_NO_MEMORY(err, "the draft layer");
+    size_t half_bytes = tensor_row_bytes(halves);
+    for (int i = 0; i < 2 * weight.n_rows; i++)
+        memcpy(joined + (size_t)i * half_bytes, tensor_row(&halves[i % 2], i / 2), half_bytes);
+    *out = (struct tensor){halves[0].type, weight.n_rows, weight.n_cols, .data = joined};
+    return IDEM_OK;
+}
+
 static idem_status read_matrix(void *context, struct weight weight, struct tensor *out, idem_error *err) {
     const struct weight_reader *reader = context;
+    if (weight.role == ROLE_DRAFT_IN && reader->format == FORMAT_SAFETENSORS &&
+        reader->loader->architecture->is_qwen4)
+        return join_draft_halves(reader, weight, out, err);
     TRY(take(reader, weight, out, err));
     bool permuted = reader->format == FORMAT_GGUF &&
                     reader->loader->architecture == &ARCHITECTURES[ARCHITECTURE_LLAMA] &&
@@ -123,7 +145,13 @@ static bool is_zero_centred(enum role role) {
 static idem_status read_vector(void *context, struct weight weight, float *values, idem_error *err) {
     const struct weight_reader *reader = context;
     struct tensor tensor;
-    TRY(take(reader, weight, &tensor, err));
+    idem_status status = take(reader, weight, &tensor, err);
+    if (status != IDEM_OK && weight.role == ROLE_DRAFT_NORM && reader->format == FORMAT_GGUF) {
+        struct vector shared = reader->loader->model->final.vectors[MIXER_NORM];
+        memcpy(values, shared.values, (size_t)shared.n_values * sizeof *values);
+        return IDEM_OK;
+    }
+    TRY(status);
     for (int row = 0; row < weight.n_rows; row++)
         tensor_decode_row(&tensor, row, values + row * weight.n_cols);
     /* Conversion to GGUF has done the rest. */
@@ -147,7 +175,7 @@ static bool is_skipped(const struct weight_reader *reader, const char *name, int
         if (starts_with(safetensors_unwrap(name), SKIPPED_MODULES[i])) return true;
     for (size_t i = 0; i < COUNT_OF(SKIPPED_SCALES) && reader->format == FORMAT_GGUF; i++)
         if (ends_with(name, SKIPPED_SCALES[i])) return true;
-    if (starts_with(name, "blk.")) {
+    if (reader->format == FORMAT_GGUF && starts_with(name, "blk.")) {
         long layer = strtol(name + strlen("blk."), NULL, 10);
         return layer >= model->config.n_layers && layer < model->config.n_layers + n_draft_layers;
     }
@@ -165,7 +193,7 @@ static const char *leftover_reason(const char *name) {
 
 /* Running without a tensor that the model's makers put there would give wrong answers in silence. */
 static idem_status refuse_leftovers(const struct weight_reader *reader, int n_draft_layers, idem_error *err) {
-    const struct tensor_set *set = reader->loader->stored;
+    const struct tensor_set *set = reader->set;
     for (size_t i = 0; i < set->n_tensors; i++) {
         const struct stored_tensor *stored = &set->tensors[i];
         if (stored->taken || is_skipped(reader, stored->name, n_draft_layers)) continue;
@@ -178,11 +206,22 @@ static idem_status refuse_leftovers(const struct weight_reader *reader, int n_dr
 static idem_status read_weights(struct weight_reader *reader, int n_draft_layers, idem_error *err) {
     const struct weight_source source = {read_matrix, read_vector, read_table, reader};
     TRY(model_fill_weights(reader->loader, &source, err));
-    return refuse_leftovers(reader, n_draft_layers, err);
+    TRY(refuse_leftovers(reader, n_draft_layers, err));
+    if (!n_draft_layers || !loader_wants_own_draft(reader->loader)) return IDEM_OK;
+    idem_error cause;
+    if (model_fill_draft(reader->loader, &source, &cause) == IDEM_OK) return IDEM_OK;
+    return model_excuse_draft(reader->loader->model, &cause, err);
+}
+
+idem_status draft_from_gguf(struct loader *loader, struct tensor_set *set, const char *path,
+                            idem_error *err) {
+    struct weight_reader reader = {loader, set, path, .format = FORMAT_GGUF};
+    return model_fill_draft(loader, &(struct weight_source){read_matrix, read_vector, NULL, &reader}, err);
 }
 
 idem_status weights_from_gguf(struct loader *loader, const char *path, int n_draft_layers, idem_error *err) {
-    struct weight_reader reader = {loader, path, FORMAT_GGUF, "", ""};
+    struct weight_reader reader = {loader, loader->stored, path, .format = FORMAT_GGUF};
+    loader->is_gguf = true;
     loader->model->tied = !tensor_set_find(loader->stored, "output.weight");
     TRY(check_room_for_fp8(&reader, err));
     return read_weights(&reader, n_draft_layers, err);
@@ -201,7 +240,7 @@ static bool find_prefix(const struct tensor_set *set, enum role role, char prefi
 
 idem_status weights_from_safetensors(struct loader *loader, const char *directory, bool may_tie,
                                      idem_error *err) {
-    struct weight_reader reader = {loader, directory, FORMAT_SAFETENSORS, "model.", ""};
+    struct weight_reader reader = {loader, loader->stored, directory, FORMAT_SAFETENSORS, .prefix = "model."};
     find_prefix(loader->stored, ROLE_EMBEDDING, reader.prefix);
     /* MLX's converter has changed the norms and the convolutions too. */
     if (!strcmp(reader.prefix, "language_model.model."))
@@ -210,5 +249,6 @@ idem_status weights_from_safetensors(struct loader *loader, const char *director
                     directory);
     bool has_head = find_prefix(loader->stored, ROLE_HEAD, reader.head_prefix);
     loader->model->tied = may_tie && !has_head;
-    return read_weights(&reader, 0, err);
+    bool has_draft = find_prefix(loader->stored, ROLE_DRAFT_HIDDEN_NORM, reader.draft_prefix);
+    return read_weights(&reader, has_draft, err);
 }

@@ -78,6 +78,8 @@ static void add_to_tally(const struct jobs *jobs, struct tally *tally) {
         tally->n_reused += progress->n_cached;
         tally->n_read += MAX(MIN(progress->n_read, n_prompt), progress->n_cached) - progress->n_cached;
         tally->n_generated += MAX(progress->n_tokens, n_prompt) - n_prompt;
+        tally->n_drafted += progress->n_drafted;
+        tally->n_accepted += progress->n_accepted;
         tally->n_saturated += progress->n_saturated;
     }
 }

@@ -130,6 +130,8 @@ enum task_news task_publish(struct task_list *list, struct task *task, const ide
                                                has_tokens ? result->n_tokens : task->progress.n_tokens,
                                            .n_read = result->n_read,
                                            .n_cached = result->n_cached,
+                                           .n_drafted = result->n_drafted,
+                                           .n_accepted = result->n_accepted,
                                            .n_saturated = result->n_saturated};
     set_progress(list, task, progress, tokens);
     if (result->finish) return NEWS_END;

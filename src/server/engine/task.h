@@ -11,7 +11,7 @@
 struct task_progress {
     idem_finish finish;
     size_t n_tokens; /* 0 until the whole prompt has been read */
-    size_t n_read, n_cached, n_saturated;
+    size_t n_read, n_cached, n_saturated, n_drafted, n_accepted;
 };
 
 /* Arrays by position, in one allocation that starts at `ids`. */

@@ -48,6 +48,10 @@ static void put_tally(struct buffer *line, const struct tally *tally) {
     json_put_int(line, "reused", (int64_t)tally->n_reused);
     json_put_int(line, "read", (int64_t)tally->n_read);
     json_put_int(line, "generated", (int64_t)tally->n_generated);
+    if (tally->n_drafted) {
+        json_put_int(line, "drafted", (int64_t)tally->n_drafted);
+        json_put_int(line, "accepted", (int64_t)tally->n_accepted);
+    }
     if (tally->n_saturated) json_put_int(line, "saturated_tokens", (int64_t)tally->n_saturated);
     if (tally->n_passes_waited) json_put_int(line, "passes_to_first_token", (int64_t)tally->n_passes_waited);
     put_speed(line, "read_per_s", tally->n_read, tally->prefill_seconds);

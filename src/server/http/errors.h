@@ -8,7 +8,8 @@ enum { STATUS_CLIENT_GONE = 499, STATUS_LIMIT = 600 };
 
 /* The work that the engine did for a request. */
 struct tally {
-    size_t n_jobs, n_reused, n_read, n_generated; /* n_read counts prompt tokens only */
+    size_t n_jobs, n_reused, n_read, n_generated, n_drafted,
+        n_accepted; /* n_read counts prompt tokens only */
     size_t n_saturated;
     uint64_t n_passes_waited; /* until the first token or result; 0 if none came */
     double prefill_seconds, decode_seconds;

@@ -219,8 +219,9 @@ def test_a_thousand_replies_made_under_load(idem):
         found |= {"prompt_ids": choice["prompt_token_ids"], "ids": choice["token_ids"]}
         return request | found | {"logprobs": [token["logprob"] for token in choice["logprobs"]["content"]]}
 
-    with serve(*model, "--sequences", 24) as server, ThreadPoolExecutor(32) as clients:
+    with serve(*model, "--sequences", 24, "--draft", "mtp") as server, ThreadPoolExecutor(32) as clients:
         replies = list(clients.map(ask, requests))
+        assert server.metrics()["draft_accepted_total"] > 1000
     assert_all_verified(run(idem, "verify", *model, records=replies), replies)
 
     sample = [reply for reply in replies if len(set(reply["ids"])) >= 20][:100]

@@ -25,7 +25,8 @@ def gpu(idem):
 
 @pytest.fixture
 def plan(gpu):
-    return lambda *args, **options: json.loads(gpu("info", "--json", *args, **options).stdout)["plan"]
+    info = ["info", "--json", "--draft", "off"]  # as `score` and `bench` plan
+    return lambda *args, **options: json.loads(gpu(*info, *args, **options).stdout)["plan"]
 
 
 @pytest.fixture

@@ -91,7 +91,9 @@ def test_layers_follow_the_memory_and_a_card_named_twice_is_shared(info):
 @needs_emulator
 @pytest.mark.parametrize(("kv", "value_bytes"), [("auto", 2), ("int8", 34 / 32)])
 def test_a_context_that_does_not_fit_goes_to_the_host_before_dense_weights_do(info, kv, value_bytes):
-    plan = info("sm_86", "--context", 65536, "--kv", kv, shape="0.8b:q4_k_m", mib=1500)["plan"]
+    plan = info("sm_86", "--context", 65536, "--kv", kv, "--draft", "off", shape="0.8b:q4_k_m", mib=1500)[
+        "plan"
+    ]
     assert plan["kv_bytes"] + plan["kv_host_bytes"] == 65536 * 6 * 2 * 2 * 256 * value_bytes
     assert plan["kv_host_bytes"] > 0 and "streamed_bytes" not in plan
     assert plan["total_bytes"] <= plan["available_bytes"]

@@ -282,8 +282,7 @@ class Model:
         vocabulary.write_directory(directory, self.tokenizer)
         return Path(directory)
 
-    def to_gguf(self):
-        """Converts as llama.cpp's converter does."""
+    def gguf_tensors(self):
         tensors = dict(self._convert(name, values) for name, values in self.weights.items())
         for name in list(tensors):
             if "ffn_gate_up_exps" in name:
@@ -294,7 +293,11 @@ class Model:
                     tensors.pop(name), [self.config.indexer_n_heads * self.config.indexer_head_dim]
                 )
                 tensors[name.replace("qk_", "q_")], tensors[name.replace("qk_", "k_")] = parts
-        architecture = self.family.replace("_", "")
+        return tensors
+
+    def to_gguf(self):
+        """Converts as llama.cpp's converter does."""
+        architecture, tensors = self.family.replace("_", ""), self.gguf_tensors()
         return Gguf(architecture, self._gguf_keys(), tensors, self.tokenizer, PRE_TOKENIZERS[self.family])
 
     def _gguf_keys(self):

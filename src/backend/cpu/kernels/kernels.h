@@ -58,13 +58,14 @@ struct gdn_head {
     const float *in; /* the first row */
     size_t in_stride;
     int qkv_at[3], z_at, b_at, a_at; /* columns of a row */
-    const float *conv;               /* [GDN_CONV_TAPS][conv_stride], by the same columns */
+    const float *conv;               /* [GDN_CONV_TAPS][conv_stride] */
+    int conv_at[3];
     size_t conv_stride;
     const float *norm;
     float decay, dt_bias, epsilon;
     bool sigmoid_gate;
     struct gdn_state *state;
-    float *out;
+    float *out; /* NULL only advances the state, and reads no z */
     size_t out_stride;
     int n_rows;
 };
@@ -79,6 +80,7 @@ struct segment {
     const float *queries; /* [n_rows][group][head_size], scaled */
     int n_rows, group, head_size;
     int n_keys; /* that the first row sees, at least 1; each later row sees one more, up to SEGMENT_KEYS */
+    bool hides_first; /* of the keys, which is then not the only one */
     /* This head's part of each page: keys [head_size][PAGE_TOKENS], then values [PAGE_TOKENS][head_size]. */
     const float *pages[SEGMENT_KEYS / PAGE_TOKENS];
     float *scores;            /* scratch [n_rows * group][SEGMENT_KEYS] */

@@ -27,10 +27,11 @@ struct gdn_chunk {
 KERNEL void convolve(const struct gdn_head *head, const float *in, int part, struct gdn_chunk *chunk) {
     float(*history)[GDN_HEAD_SIZE] = head->state->history[part];
     for (int i = 0; i < GDN_HEAD_SIZE; i += LANES) {
-        int col = head->qkv_at[part] + i;
+        int col = head->qkv_at[part] + i, conv_col = head->conv_at[part] + i;
         vec taps[GDN_CONV_TAPS], window[GDN_CONV_TAPS];
         UNROLL
-        for (int j = 0; j < GDN_CONV_TAPS; j++) taps[j] = vec_load(head->conv + j * head->conv_stride + col);
+        for (int j = 0; j < GDN_CONV_TAPS; j++)
+            taps[j] = vec_load(head->conv + j * head->conv_stride + conv_col);
         UNROLL
         for (int j = 0; j < GDN_HISTORY; j++) window[j] = vec_load(&history[j][i]);
         for (int t = 0; t < chunk->n_rows; t++) {
@@ -118,7 +119,7 @@ KERNEL void gdn(const struct gdn_head *head) {
         compute_gates(head, in, &chunk);
         for (int col = 0; col < GDN_HEAD_SIZE; col += GDN_STRIP)
             advance_strip(head->state->matrix[col / GDN_STRIP], col, &chunk);
-        for (int t = 0; t < chunk.n_rows; t++) {
+        for (int t = 0; head->out && t < chunk.n_rows; t++) {
             float *o = chunk.qkv[2][t], *out = head->out + (first + t) * head->out_stride;
             const float *z = in + t * head->in_stride + head->z_at;
             norm(o, head->norm, head->epsilon, GDN_HEAD_SIZE, out);

@@ -88,6 +88,7 @@ KERNEL void attend(const struct segment *s) {
                            PAGE_TOKENS};
         update_rows(&u, 0, n_queries);
     }
+    for (int i = 0; i < n_queries && s->hides_first; i++) s->scores[i * SEGMENT_KEYS] = -INFINITY;
     for (int i = 0; i < n_queries; i++)
         s->partials[i] =
             exponentiate(s->scores + i * SEGMENT_KEYS, MIN(s->n_keys + i / s->group, SEGMENT_KEYS));

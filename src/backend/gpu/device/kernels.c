@@ -1,6 +1,7 @@
 #include "backend/gpu/device/kernels.h"
 
 #include "args/attention.h"
+#include "args/draft.h"
 #include "args/expert_cache.h"
 #include "args/gdn.h"
 #include "args/gemm.h"

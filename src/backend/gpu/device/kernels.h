@@ -52,6 +52,7 @@
     X(quant_gemm_int8, quant_gemm_int8, strip_args)                                                          \
     X(draw, draw_tokens, sample_args)                                                                        \
     X(draw, list_top, sample_args)                                                                           \
+    X(pair_rows, pair_rows, pair_args)                                                                       \
     X(rowwise, embed, embed_args)                                                                            \
     X(rowwise, add_norm, norm_args)                                                                          \
     X(rowwise, gather_rows, gather_rows_args)                                                                \

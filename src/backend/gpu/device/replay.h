@@ -8,7 +8,7 @@
 
 #include "base/buffer.h"
 
-enum { MAX_REPLAYS = 32 };
+enum { MAX_REPLAYS = 128 };
 
 struct card;
 

@@ -136,6 +136,15 @@ void gpu_matmul(struct backend *backend, const struct matrix *matrix, const void
     if (n_rows) multiply(gpu_of(backend), &(struct product_call){matrix, in, out, f32_out}, n_rows);
 }
 
+_Static_assert((int)MAX_TOP_ROWS < (int)DEQUANTIZE_MIN_ROWS, "the scratch has no room for the top of a head");
+
+void gpu_matmul_top(struct backend *backend, const struct matrix *matrix, int n_outputs, const void *in,
+                    int n_rows, float *out) {
+    struct matrix top = *matrix;
+    top.n_outputs = top.n_dense_rows = top.parts[0].n_rows = n_outputs;
+    gpu_matmul(backend, &top, in, n_rows, out, true);
+}
+
 void gpu_matmul_pair(struct backend *backend, const struct product_call calls[2], int n_rows) {
     struct gpu *gpu = gpu_of(backend);
     struct gemv_args few = {0};

@@ -80,10 +80,10 @@ void gpu_list_attention(struct gpu *gpu, const struct batch *batch, struct atten
     }
 }
 
-void gpu_attention(struct backend *backend, const struct attention_layer *layer, const void *in, void *out) {
-    struct gpu *gpu = gpu_of(backend);
+/* Prepares the queries and appends the keys and values. Returns the arguments with which to attend. */
+static struct attention_args prepare(struct gpu *gpu, const struct attention_shape *shape,
+                                     const struct attention_layer *layer, const void *in, void *out) {
     const struct pass *pass = &gpu->pass;
-    const struct attention_shape *shape = &gpu->attention;
     int size = shape->head_size;
     struct attention_args args = {
         .batch = pass->batch,
@@ -105,6 +105,7 @@ void gpu_attention(struct backend *backend, const struct attention_layer *layer,
         .segment_keys = gpu->set.segment_keys,
         .epsilon = layer->epsilon,
         .scale = 1.44269504f / sqrtf((float)size),
+        .first_key = layer->hides_first_key,
     };
     const struct attention_args in_place = args;
     gpu_redirect_attention(gpu, &args);
@@ -114,7 +115,21 @@ void gpu_attention(struct backend *backend, const struct attention_layer *layer,
                                 CEIL_DIV(n_runs, PREPARE_THREADS), .threads = PREPARE_THREADS},
                 &args, sizeof args);
     gpu_gather_pages(gpu, layer);
-    if (pass->gather.reads_in_place) args = in_place;
+    return pass->gather.reads_in_place ? in_place : args;
+}
+
+void gpu_append_kv(struct backend *backend, const struct attention_layer *layer, const void *in) {
+    struct attention_shape without_queries = gpu_of(backend)->attention;
+    without_queries.n_heads = 0;
+    prepare(gpu_of(backend), &without_queries, layer, in, NULL);
+}
+
+void gpu_attention(struct backend *backend, const struct attention_layer *layer, const void *in, void *out) {
+    struct gpu *gpu = gpu_of(backend);
+    const struct pass *pass = &gpu->pass;
+    const struct attention_shape *shape = &gpu->attention;
+    int size = shape->head_size;
+    struct attention_args args = prepare(gpu, shape, layer, in, out);
     backend_mark(backend, "attention keys");
     struct launch attend = gpu->set.attention(size, pass->gather.reads_in_place);
     attend.grid_x = pass->n_items * shape->n_kv_heads;

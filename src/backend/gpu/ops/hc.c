@@ -121,5 +121,5 @@ void gpu_ple(struct backend *backend, const struct ple_layer *layer, void *in, f
     if (args.batch.n_rows == 0) return;
     launch_hc(gpu, KERNEL_ple_gate, args.batch.n_rows, 1, &args, sizeof args);
     launch_hc(gpu, KERNEL_ple_conv, args.batch.n_rows, 1, &args, sizeof args);
-    launch_hc(gpu, KERNEL_ple_keep, ple_history(&gpu->hc), gpu->pass.n_spans, &args, sizeof args);
+    launch_hc(gpu, KERNEL_ple_keep, ple_kept_rows(&gpu->hc), gpu->pass.n_spans, &args, sizeof args);
 }

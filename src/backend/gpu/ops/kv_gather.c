@@ -137,7 +137,7 @@ void gpu_gather_pages(struct gpu *gpu, const struct attention_layer *layer) {
     card_launch(&gpu->card, pages, &args, sizeof args);
     struct launch blocks = {KERNEL_gather_blocks, gather->n_rows,
                             CEIL_DIV(args.n_kept, GATHER_BLOCKS) * args.n_parts, .threads = GATHER_THREADS};
-    card_launch(&gpu->card, blocks, &args, sizeof args);
+    if (layer->selected) card_launch(&gpu->card, blocks, &args, sizeof args);
 }
 
 void gpu_gather_keys(struct gpu *gpu, const struct index_layer *layer, struct select_args *select) {

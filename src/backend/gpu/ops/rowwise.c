@@ -1,4 +1,5 @@
-/* The norm, and gathering rows. */
+/* The norm, and pairing and gathering rows. */
+#include "args/draft.h"
 #include "backend/gpu/internal.h"
 
 void gpu_add_norm(struct backend *backend, float *x, const void *delta, const float *weight, float epsilon,
@@ -7,6 +8,27 @@ void gpu_add_norm(struct backend *backend, float *x, const void *delta, const fl
     struct norm_args args = {x, delta, weight, out, gpu->saturated, width, epsilon};
     struct launch launch = {KERNEL_add_norm, n_rows, .threads = ROW_THREADS,
                             .shared_bytes = ROW_THREADS / WAVE * sizeof(float)};
+    card_launch(&gpu->card, launch, &args, sizeof args);
+}
+
+void gpu_pair_rows(struct backend *backend, const struct pair_layer *layer, const float *embeddings,
+                   const void *hidden, void *out) {
+    struct gpu *gpu = gpu_of(backend);
+    struct pair_args args = {
+        .batch = gpu->pass.batch,
+        .embeddings = embeddings,
+        .hidden = hidden,
+        .token_norm = layer->token_norm,
+        .hidden_norm = layer->hidden_norm,
+        .out = out,
+        .states = layer->states,
+        .slot_bytes = layer->slot_bytes,
+        .width = layer->width,
+        .n_streams = layer->n_streams,
+        .epsilon = layer->epsilon,
+    };
+    struct launch launch = {KERNEL_pair_rows, args.batch.n_rows, .threads = PAIR_THREADS,
+                            .shared_bytes = 2 * PAIR_WAVES * sizeof(float)};
     card_launch(&gpu->card, launch, &args, sizeof args);
 }
 

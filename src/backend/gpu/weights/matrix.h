@@ -91,6 +91,8 @@ size_t gpu_plan_products(const struct gpu *gpu, const struct workload *workload,
                          int n_rows); /* scratch bytes */
 void gpu_matmul(struct backend *backend, const struct matrix *matrix, const void *in, int n_rows, void *out,
                 bool f32_out);
+void gpu_matmul_top(struct backend *backend, const struct matrix *matrix, int n_outputs, const void *in,
+                    int n_rows, float *out);
 void gpu_embed(struct backend *backend, const struct matrix *table, const int32_t *tokens, float *x);
 
 #endif
