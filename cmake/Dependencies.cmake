@@ -19,9 +19,13 @@ function(idem_find_libraries result prefer_static)
   set(${result} ${found} PARENT_SCOPE)
 endfunction()
 
-set(libraries jansson pcre2-8 utf8proc xxhash crypto)
+set(libraries jansson pcre2-8 utf8proc xxhash crypto png z)
 idem_find_libraries(IDEM_STATIC_LIBRARIES ON ${libraries})
 idem_find_libraries(IDEM_SHARED_LIBRARIES OFF ${libraries})
+# The shared library holds these too: distributions differ in their sonames, and JPEG decoders in their pixels.
+idem_find_libraries(decoders ON jpeg webpdemux webp gif)
+list(APPEND IDEM_STATIC_LIBRARIES ${decoders})
+list(APPEND IDEM_SHARED_LIBRARIES ${decoders})
 idem_find_libraries(IDEM_CLI_LIBRARIES ON edit)
 if(IDEM_CLI_LIBRARIES MATCHES "\\.a$")
   # An archive does not bring what it depends on.
@@ -35,7 +39,8 @@ list(APPEND IDEM_SHARED_LIBRARIES Threads::Threads ${CMAKE_DL_LIBS} m)
 # The executable holds code of the libraries that it links statically, so their notices go with it.
 function(idem_install_notices destination)
   foreach(package libjansson-dev libpcre2-dev libutf8proc-dev libxxhash-dev libssl-dev libedit-dev libevent-dev
-                  libncurses-dev libbsd-dev libmd-dev)
+                  libncurses-dev libbsd-dev libmd-dev libjpeg62-turbo-dev libjpeg-turbo8-dev libpng-dev zlib1g-dev
+                  libwebp-dev libgif-dev)
     get_filename_component(notice /usr/share/doc/${package}/copyright REALPATH)
     install(FILES ${notice} DESTINATION ${destination}/notices RENAME ${package} OPTIONAL)
   endforeach()

@@ -30,6 +30,9 @@ extern "C" {
 #define IDEM_MAX_LAST_IDS 8 /* most logits read at the end of a prompt */
 #define IDEM_MAX_DRAFTS 7   /* most tokens guessed ahead of a reply in one pass */
 #define IDEM_MAX_NAME 256   /* most bytes in the name of a tool or of its argument */
+#define IDEM_MAX_IMAGES 512 /* of one prompt */
+#define IDEM_MAX_IMAGE_BYTES (64 << 20)
+#define IDEM_MAX_IMAGE_PIXELS (8192 * 8192)
 
 typedef enum {
     IDEM_OK,
@@ -68,6 +71,10 @@ typedef struct {
      * it. This names the file instead. */
     const char *mtp;
     bool no_mtp; /* look for no such file, and leave out the model's own layer */
+    /* Likewise for the vision tower, and its mmproj file. */
+    const char *mmproj;
+    bool no_vision;
+    int32_t max_image_tokens; /* a larger image is scaled down to this; default: the model's own limit */
 
     /* Called while a hub file downloads; n_total is 0 if unknown. */
     void (*on_download)(void *user, const char *file, uint64_t n_done, uint64_t n_total);
@@ -110,6 +117,9 @@ typedef struct {
     const char *ngram_type;  /* NULL without a table */
     uint64_t mtp_bytes;      /* of the draft layer, which counts nowhere else; 0 without one */
     const char *mtp_problem; /* why the files' draft layer cannot be used, or NULL */
+    uint64_t vision_bytes;   /* the same two for the vision tower */
+    const char *vision_problem;
+    int32_t max_image_tokens, image_pad_id; /* 0 without a tower */
 
     /* Text. The strings are as the files give them, and NULL where they do not. */
     bool has_tokenizer; /* without one, only token ids go in and out */
@@ -124,6 +134,36 @@ typedef struct {
 } idem_model_info;
 
 const idem_model_info *idem_model_describe(const idem_model *model); /* lives as long as the model */
+
+/* ---- Images: read-only once open, so jobs and threads may share one ---- */
+
+typedef struct idem_image idem_image;
+
+typedef struct {
+    int32_t width, height;                 /* of the file, upright */
+    int32_t resized_width, resized_height; /* as the model sees it */
+    int32_t n_tokens;
+} idem_image_info;
+
+/* Decodes the bytes of a JPEG, PNG, WebP or GIF file, and resizes them for this model. */
+idem_status idem_image_open(const idem_model *model, const void *file, size_t n_bytes, idem_image **out,
+                            idem_error *err);
+/* Reads only the header, and checks the limits. A PNG that states its orientation last has its sides swapped.
+ */
+idem_status idem_image_measure(const idem_model *model, const void *file, size_t n_bytes,
+                               idem_image_info *info, idem_error *err);
+const idem_image_info *idem_image_describe(const idem_image *image);
+idem_image *idem_image_share(idem_image *image); /* returns it, to be closed once more */
+void idem_image_close(idem_image *image);
+
+/* An image in the text of a prompt. In its ids the pad stands once for each of the image's tokens. */
+#define IDEM_IMAGE_PAD "<|image_pad|>"
+#define IDEM_IMAGE_TAGS "<|vision_start|>" IDEM_IMAGE_PAD "<|vision_end|>"
+
+/* For a prompt of your own: repeats the one pad that it has for each image. *ids came from this library, and
+ * is replaced unless the call fails. */
+idem_status idem_repeat_pads(const idem_model *model, idem_image *const *images, size_t n_images,
+                             int32_t **ids, size_t *n_ids, idem_error *err);
 
 /* ---- Text ---- */
 
@@ -185,6 +225,11 @@ typedef struct {
 typedef enum { IDEM_DEFAULT, IDEM_ON, IDEM_OFF } idem_switch;
 
 typedef struct {
+    size_t message; /* the index of a user's or a tool's message */
+    size_t offset;  /* of the byte of its content before which the image stands */
+} idem_image_place;
+
+typedef struct {
     /* The template's variables. One that it does not read changes nothing. */
     idem_switch thinking;          /* enable_thinking */
     idem_switch preserve_thinking; /* keep the reasoning of earlier turns */
@@ -192,6 +237,11 @@ typedef struct {
     bool no_generation_prompt;     /* end after the last message instead of opening a reply */
     const char *template_kwargs;   /* a JSON object of further ones; those above win where they are set */
     const char *const *names;      /* NULL, or for each message its author's name or NULL */
+
+    /* The conversation's images in their order, and where each stands. The request needs them too. */
+    idem_image *const *images;
+    const idem_image_place *image_places;
+    size_t n_images;
 
     /* The reply goes on with the last message: with its content, or with its reasoning if it has only that.
      */
@@ -300,6 +350,10 @@ typedef struct {
     idem_draft draft;
     int32_t draft_depth; /* most drafts of a job in one pass; default: IDEM_MAX_DRAFTS, and 3 with
                             IDEM_DRAFT_MTP */
+    /* Whether the vision tower is loaded; by default, unless it alone would send weights or KV to the host,
+     * or cut the context short.
+     */
+    idem_switch vision;
 
     /* Budgets on each GPU, in bytes. */
     uint64_t gpu_memory; /* in all, the driver's share included; default: what is free */
@@ -335,6 +389,7 @@ typedef struct {
     int32_t context, chunk, max_sequences, n_threads;
     char draft[16]; /* "off", "lookup", "mtp", or with auto "lookup+mtp" if the draft layer is loaded */
     int32_t draft_depth;
+    bool vision; /* the tower is loaded */
 
     /* Device memory. */
     uint64_t available_bytes;
@@ -382,11 +437,11 @@ void idem_engine_close(idem_engine *engine);
 const idem_plan *idem_engine_describe(const idem_engine *engine);
 
 #define IDEM_FINGERPRINT_SIZE 160
-/* Names where results are equal: weights; tokenizer, chat template and default sampling; numerics version,
- * device kind, kernel set, math mode and KV type. It hashes all the weights, which takes about as long as
- * reading them, and keeps the digest of a large n-gram table in the user's cache directory. With devices of
- * different kinds it also names the split, which follows the free memory unless the options give it: give
- * them the plan's. */
+/* Names where results are equal: weights; tokenizer, chat template, vision tower and default sampling;
+ * numerics version, device kind, kernel set, math mode and KV type. It hashes all the weights, which takes
+ * about as long as reading them, and keeps the digest of a large n-gram table in the user's cache directory.
+ * With devices of different kinds it also names the split, which follows the free memory unless the options
+ * give it: give them the plan's. */
 idem_status idem_fingerprint(const idem_model *model, const idem_engine_options *options,
                              char fingerprint[IDEM_FINGERPRINT_SIZE], idem_error *err);
 
@@ -433,7 +488,9 @@ typedef struct {
     bool ignore_eos;    /* go on after the model's own stop tokens */
     const int32_t *stop_token_ids; /* copied; these end the reply too, even with ignore_eos */
     size_t n_stop_token_ids;
-    const char *cache_salt; /* copied; jobs share cached work only if their salts are equal; NULL is "" */
+    const char *cache_salt;    /* copied; jobs share cached work only if their salts are equal; NULL is "" */
+    idem_image *const *images; /* shared; in order, they take the places of all the prompt's pads */
+    size_t n_images;
 
     /* Sampling, in the order in which it is applied. It changes which token is drawn, never a logprob. */
     const idem_bias *logit_bias; /* copied; added to logits; -100 to 100 */
@@ -550,6 +607,7 @@ typedef struct {
     uint64_t n_generated;           /* tokens */
     uint64_t n_preemptions;         /* times that a running job had to give way */
     uint64_t n_drafted, n_accepted; /* as in idem_result. A draft that was wrong is not in n_read. */
+    uint64_t n_encoded_images;      /* that went through the vision tower */
 
     /* The prefix cache since then. */
     uint64_t n_reused;      /* prompt tokens that came from the cache */

@@ -29,6 +29,10 @@ find_missing() {
     need libutf8proc-dev has_header utf8proc.h
     need libxxhash-dev has_header xxhash.h
     need libssl-dev has_header openssl/sha.h
+    need libjpeg-dev has_header jconfig.h
+    need libpng-dev has_header png.h
+    need libwebp-dev has_header webp/demux.h
+    need libgif-dev has_header gif_lib.h
     need libcurl4-openssl-dev has_header curl/curl.h
     need libedit-dev has_header histedit.h
     need libevent-dev has_header event2/http.h

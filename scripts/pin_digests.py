@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+BUILD = Path(os.environ.get("IDEM_BUILD", ROOT / "build"))
 TABLE = ROOT / "src/check/model/digests.inc"
 HEADING = "/* Written by scripts/pin_digests.py: key, numerics version, digests of logits and reply. */"
 # The device, its emulated card, and its math modes.
@@ -28,8 +29,8 @@ Digests = dict[str, tuple[str, str, str]]
 
 
 def check_output(device: str, card: str, math: str) -> str:
-    command = [str(ROOT / "build/idem"), "check", "--device", device, "--math", math, "--only", "digest/"]
-    env = os.environ | {"LD_LIBRARY_PATH": str(ROOT / "build/emulator"), "IDEM_EMULATE": card or "sm_86"}
+    command = [str(BUILD / "idem"), "check", "--device", device, "--math", math, "--only", "digest/"]
+    env = os.environ | {"LD_LIBRARY_PATH": str(BUILD / "emulator"), "IDEM_EMULATE": card or "sm_86"}
     return subprocess.run(command, env=env, capture_output=True, text=True, check=False).stdout
 
 

@@ -21,6 +21,9 @@ target_link_libraries(plan_model PRIVATE idem_static)
 add_executable(draft_logits tools/draft_logits.c)
 target_link_libraries(draft_logits PRIVATE idem_static)
 
+add_executable(image_patches tools/image_patches.c)
+target_link_libraries(image_patches PRIVATE idem_static)
+
 add_executable(decode_blocks tools/decode_blocks.c)
 target_link_libraries(decode_blocks PRIVATE idem_static)
 

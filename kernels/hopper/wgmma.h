@@ -107,10 +107,20 @@ DEVICE void wgmma_held_step(struct acc *d, struct frag_a a, uint64_t b, bool add
         WGMMA(64, "{%32, %33, %34, %35}, %36, 0, 1, 1, 0", FRAGMENT(a), "l"(b));
 }
 
-/* The same for b[n_cols][16], where n_cols is 64 or 128. */
+/* The same with b[16][64] from a transposed_descriptor. */
+DEVICE void wgmma_held_step_transposed(struct acc *d, struct frag_a a, uint64_t b, bool adds) {
+    if (adds)
+        WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", FRAGMENT(a), "l"(b));
+    else
+        WGMMA(64, "{%32, %33, %34, %35}, %36, 0, 1, 1, 1", FRAGMENT(a), "l"(b));
+}
+
+/* d[64][n_cols] += a[64][16] b[n_cols][16]', with `a` in registers. n_cols is 64, 80 or 128. */
 DEVICE void wgmma_held_rows_step(struct acc *d, int n_cols, struct frag_a a, uint64_t b) {
     if (n_cols == 64)
         wgmma_held_step(d, a, b, true);
+    else if (n_cols == 80)
+        WGMMA(80, "{%40, %41, %42, %43}, %44, 1, 1, 1, 0", FRAGMENT(a), "l"(b));
     else
         WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 0", FRAGMENT(a), "l"(b));
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from . import _images as images
 from . import _values as values
 from ._job import Outcome, Task, reply_text
 from ._library import Handle
@@ -59,7 +60,8 @@ def read_claim(model: Handle, reply: Reply | Mapping[str, Any]) -> Claim:
     for name in ("fingerprint", "text"):
         values.utf8(name, line.get(name, ""))
     values.option("finish_reason", line.get("finish_reason", "stop"), _REASONS)
-    task = Task(prompt, _read_sampling(line, model), raw, in_reasoning, replay=ids)
+    files = tuple(map(images.from_text, values.items("images", line.get("images", ()))))
+    task = Task(prompt, _read_sampling(line, model), raw, in_reasoning, replay=ids, images=files)
     logprobs = _read_logprobs(line.get("logprobs"), len(ids))
     return Claim(task, logprobs, line.get("fingerprint"), line.get("finish_reason"), line.get("text"))
 
@@ -125,6 +127,6 @@ def judge(claim: Claim, replay: Outcome, model: Handle, fingerprint: str) -> Ver
     error = verdict.error or _fault_of_ending(claim, replay) or _fault_of_text(claim, replay, model)
     parts = zip(_PARTS, _parts_of(claim.fingerprint or fingerprint), _parts_of(fingerprint), strict=True)
     other_parts = tuple(name for name, theirs, ours in parts if theirs != ours)
-    if other_parts and (error or other_parts != ("text",)):  # logits do not depend on that part
+    if other_parts and (error or other_parts != ("text",)):  # a text's logits do not depend on it
         error = f"{error or 'all its bits are equal'}; its fingerprint differs in {', '.join(other_parts)}"
     return dataclasses.replace(verdict, error=error, fingerprint_differs=other_parts)

@@ -51,6 +51,9 @@ class ModelOptions(Structure):
         (c_double, "yarn_factor"),
         (c_char_p, "lora chat_template mtp"),
         (c_bool, "no_mtp"),
+        (c_char_p, "mmproj"),
+        (c_bool, "no_vision"),
+        (c_int32, "max_image_tokens"),
         (OnDownload, "on_download"),
         (OnNotice, "on_notice"),
         (c_void_p, "user"),
@@ -70,6 +73,9 @@ class ModelInfo(Structure):
         (c_char_p, "types ngram_type"),
         (c_uint64, "mtp_bytes"),
         (c_char_p, "mtp_problem"),
+        (c_uint64, "vision_bytes"),
+        (c_char_p, "vision_problem"),
+        (c_int32, "max_image_tokens image_pad_id"),
         (c_bool, "has_tokenizer"),
         (c_char_p, "eos_token bos_token pad_token chat_template closing_token"),
         (c_float, "temperature top_p"),
@@ -90,6 +96,10 @@ class Message(Structure):
     _fields_ = _fields((c_char_p, "role content reasoning"))
 
 
+class ImagePlace(Structure):
+    _fields_ = _fields((c_size_t, "message offset"))
+
+
 class ChatOptions(Structure):
     _fields_ = _fields(
         (c_int, "thinking preserve_thinking"),
@@ -97,6 +107,9 @@ class ChatOptions(Structure):
         (c_bool, "no_generation_prompt"),
         (c_char_p, "template_kwargs"),
         (POINTER(c_char_p), "names"),
+        (POINTER(c_void_p), "images"),
+        (POINTER(ImagePlace), "image_places"),
+        (c_size_t, "n_images"),
         (c_bool, "continue_final_message late_system_messages lenient"),
     )
 
@@ -152,6 +165,7 @@ class EngineOptions(Structure):
         (c_int32, "context chunk max_sequences n_threads"),
         (c_int, "draft"),
         (c_int32, "draft_depth"),
+        (c_int, "vision"),
         (c_uint64, "gpu_memory kv_memory cache_memory cache_host_memory"),
         (c_bool, "no_cache"),
         (c_char_p, "cache_dir"),
@@ -177,6 +191,7 @@ class Plan(Structure):
         (c_int32, "context chunk max_sequences n_threads"),
         (c_char * 16, "draft"),
         (c_int32, "draft_depth"),
+        (c_bool, "vision"),
         (c_uint64, "available_bytes driver_bytes weight_bytes kv_bytes state_bytes scratch_bytes"),
         (c_uint64, "cache_bytes kv_host_bytes cache_host_bytes streamed_bytes"),
         (c_int32, "streamed_layers streamed_expert_layers cached_experts n_devices piece_rows"),
@@ -189,7 +204,7 @@ class Plan(Structure):
 
 class Statistics(Structure):
     _fields_ = _fields(
-        (c_uint64, "n_passes n_read n_generated n_preemptions n_drafted n_accepted"),
+        (c_uint64, "n_passes n_read n_generated n_preemptions n_drafted n_accepted n_encoded_images"),
         (c_uint64, "n_reused n_evictions n_spills"),
         (c_uint64, "n_fetched n_saved_bytes n_bad_entries"),
         (c_uint64, "n_expert_uses n_expert_hits n_streamed_bytes"),
@@ -212,6 +227,8 @@ class Request(Structure):
         (Ids, "stop_token_ids"),
         (c_size_t, "n_stop_token_ids"),
         (c_char_p, "cache_salt"),
+        (POINTER(c_void_p), "images"),
+        (c_size_t, "n_images"),
         (POINTER(Bias), "logit_bias"),
         (c_size_t, "n_logit_bias"),
         (c_float, "repetition_penalty presence_penalty frequency_penalty"),

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from . import _header as header
+from . import _images as images
 from . import _values as values
 from ._library import Handle, exception_of, library
 from ._model import Decoder, decode, describe
@@ -26,6 +27,7 @@ class Task:
     replay: values.Ids | None = None  # tokens to read in place of those that would be generated
     scores_prompt: bool = False
     n_top: int = 0
+    images: tuple[bytes, ...] = ()  # files, which are decoded only while the job runs
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -105,6 +107,8 @@ class Job:
         self._n_searched = len(task.prompt)
         request = _make_request(task)
         with contextlib.ExitStack() as handles:
+            request.images = images.open_all(model, task.images, handles)
+            request.n_images = len(task.images)
             if self._stops:
                 self._decoder = Decoder(model)
                 handles.enter_context(self._decoder)

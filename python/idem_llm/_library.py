@@ -30,6 +30,7 @@ _P = c_void_p
 _FALLIBLE: dict[str, list[Any]] = {
     "model_open": [c_char_p, _P, _P],
     "model_open_random": [c_char_p, _P, _P],
+    "image_open": [_P, c_char_p, c_size_t, _P],
     "tokenize_pieces": [_P, _P, c_size_t, _P, _P],
     "decoder_open": [_P, _P],
     "chat_encode": [_P, _P, c_size_t, _P, _P, _P, _P, _P],
@@ -58,7 +59,7 @@ _INFALLIBLE: dict[str, list[Any]] = {
     "engine_statistics": [header.Statistics, _P],
     "job_result": [POINTER(header.Result), _P],
 }
-_CLOSABLE = ["model", "decoder", "reply", "grammar_compiler", "grammar", "matcher", "engine", "job"]
+_CLOSABLE = ["model", "image", "decoder", "reply", "grammar_compiler", "grammar", "matcher", "engine", "job"]
 
 
 @functools.cache

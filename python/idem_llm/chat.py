@@ -1,5 +1,6 @@
 """Conversations in the form of OpenAI's chat completions: their prompts, and the parts of their replies."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -8,6 +9,7 @@ from ctypes import byref, c_bool, c_char_p, c_size_t, pointer, string_at
 from typing import Any, NamedTuple
 
 from . import _header as header
+from . import _images as images
 from . import _values as values
 from ._library import Handle, call, library
 from ._model import take_ids
@@ -31,26 +33,38 @@ class ChatOptions:
 # ---- Prompts ----
 
 
-def _read_content(message: Mapping[str, Any]) -> bytes | None:
+class _Shown(NamedTuple):
+    """An image, and where it stands."""
+
+    file: bytes
+    message: int
+    offset: int
+
+
+def _read_content(message: Mapping[str, Any], index: int, shown: list[_Shown]) -> bytes | None:
     content = message.get("content")
     if content is None and message["role"] != "assistant":
         raise ArgumentError("it has no content")
     if content is None or isinstance(content, str):
         return values.c_string("content", content)
-    texts = [
-        values.mapping("a part of content", part).get("text") for part in values.items("content", content)
-    ]
-    if None in texts:
-        raise UnsupportedError(f"content[{texts.index(None)}] has no text, and only text is read")
-    return b"".join(values.c_string("text", text) or b"" for text in texts)
+    text = bytearray()
+    for i, given in enumerate(values.items("content", content)):
+        part = values.mapping("a part of content", given)
+        if (file := images.read_part(part)) is not None:
+            shown.append(_Shown(file, index, len(text)))
+        elif part.get("text") is None:
+            raise UnsupportedError(f"content[{i}] is neither text nor an image")
+        else:
+            text += values.c_string("text", part["text"]) or b""
+    return bytes(text)
 
 
-def _read_message(message: Mapping[str, Any]) -> header.Message:
+def _read_message(message: Mapping[str, Any], index: int, shown: list[_Shown]) -> header.Message:
     role = "system" if message.get("role") == "developer" else message.get("role")
     values.option("role", role, ["system", "user", "assistant", "tool"])
     reasoning = message.get("reasoning_content")
     reasoning = values.c_string("reasoning", message.get("reasoning") if reasoning is None else reasoning)
-    return header.Message(values.c_string("role", role), _read_content(message), reasoning)
+    return header.Message(values.c_string("role", role), _read_content(message, index, shown), reasoning)
 
 
 def _read_call(index: int, given: object) -> header.ToolCall:
@@ -86,41 +100,48 @@ def _make_options(options: ChatOptions, names: list[bytes | None], opens_reply: 
     )
 
 
-def _arguments(messages: Messages, options: ChatOptions, opens_reply: bool) -> list[object]:
-    """Those that idem_chat_encode and idem_chat_render_with_tools share, after the model."""
+def _call_template(
+    name: str, model: Handle, messages: Messages, options: ChatOptions, opens_reply: bool, *outputs: object
+) -> tuple[bytes, ...]:
+    """Calls idem_chat_encode or idem_chat_render_with_tools, and returns the files of the images."""
     if not isinstance(options, ChatOptions):
         raise ArgumentError(f"options must be ChatOptions, not {type(options).__name__}")
     read, names, calls = [], [], []
+    shown: list[_Shown] = []
     for i, message in enumerate(values.items("a conversation", messages)):
         try:
-            read.append(_read_message(values.mapping("a message", message)))
+            read.append(_read_message(values.mapping("a message", message), i, shown))
             names.append(values.c_string("name", message.get("name")))
             if message.get("tool_calls") is not None:
                 calls += [_read_call(i, given) for given in values.items("tool_calls", message["tool_calls"])]
         except Error as error:
             raise type(error)(f"messages[{i}]: {error}") from None
-    tools = _make_tools(options, calls)
-    return [
-        _array(header.Message, read),
-        len(read),
-        byref(tools),
-        byref(_make_options(options, names, opens_reply)),
-    ]
+    tools, settings = _make_tools(options, calls), _make_options(options, names, opens_reply)
+    files = tuple(image.file for image in shown)
+    with contextlib.ExitStack() as handles:
+        settings.images = images.open_all(model, files, handles)
+        settings.image_places = _array(header.ImagePlace, [(image.message, image.offset) for image in shown])
+        settings.n_images = len(shown)
+        call(name, model, _array(header.Message, read), len(read), byref(tools), byref(settings), *outputs)
+    return files
 
 
-def encode_chat(
-    model: Handle, messages: Messages, options: ChatOptions, opens_reply: bool
-) -> tuple[values.Ids, bool]:
-    """The prompt, and whether it opens the reasoning."""
+class Encoded(NamedTuple):
+    ids: values.Ids
+    images: tuple[bytes, ...] = ()
+    in_reasoning: bool = False
+
+
+def encode_chat(model: Handle, messages: Messages, options: ChatOptions, opens_reply: bool) -> Encoded:
     ids, count, in_reasoning = header.Ids(), c_size_t(), c_bool()
-    arguments = _arguments(messages, options, opens_reply)
-    call("chat_encode", model, *arguments, byref(ids), byref(count), byref(in_reasoning))
-    return take_ids(ids, count), in_reasoning.value
+    outputs = byref(ids), byref(count), byref(in_reasoning)
+    files = _call_template("chat_encode", model, messages, options, opens_reply, *outputs)
+    return Encoded(take_ids(ids, count), files, in_reasoning.value)
 
 
 def render_chat(model: Handle, messages: Messages, options: ChatOptions) -> str:
     text = c_char_p()
-    call("chat_render_with_tools", model, *_arguments(messages, options, True), byref(text), None)
+    _call_template("chat_render_with_tools", model, messages, options, True, byref(text), None)
     rendered = string_at(text).decode()
     library().idem_free(text)
     return rendered

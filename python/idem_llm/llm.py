@@ -19,7 +19,7 @@ from ._job import Outcome, Task, reply_text
 from ._model import LOG_NOTICE, Path, decode, encode, encode_path, open_model
 from ._thread import interruptibly
 from ._values import Ids, IdsLike
-from .chat import ChatOptions, Messages, Parts, encode_chat, render_chat, split_reply
+from .chat import ChatOptions, Encoded, Messages, Parts, encode_chat, render_chat, split_reply
 from .errors import ArgumentError, Error
 from .results import Reply, Score, Verdict
 from .sampling import Sampling, settle
@@ -54,6 +54,9 @@ class LLM:
         lora: Path | None = None,
         chat_template: Path | None = None,
         mtp: Path | None = None,
+        mmproj: Path | None = None,
+        vision: bool | None = None,
+        image_tokens: int = 0,
         yarn: float | None = None,
         device: str = "auto",
         split: Sequence[int] = (),
@@ -76,6 +79,9 @@ class LLM:
     ) -> None:
         layers = tuple(values.whole("each of split", count, 1) for count in values.items("split", split))
         values.whole("the length of split", len(layers), 0, header.MAX_DEVICES)
+        sees = (
+            True if mmproj and vision is None else vision if vision is None else values.flag("vision", vision)
+        )
         options = header.EngineOptions(
             device=values.c_string("device", device),
             split=layers,
@@ -88,6 +94,7 @@ class LLM:
             n_threads=values.whole("threads", threads),
             draft=values.option("draft", draft, header.DRAFTS),
             draft_depth=values.whole("draft_depth", draft_depth),
+            vision=header.SWITCHES[sees],
             gpu_memory=values.whole("gpu_memory", gpu_memory, 0, 2**60),
             kv_memory=values.whole("kv_memory", kv_memory, 0, 2**60),
             cache_memory=values.whole("cache_memory", cache_memory, 0, 2**60),
@@ -103,6 +110,9 @@ class LLM:
             chat_template=encode_path("chat_template", chat_template),
             mtp=encode_path("mtp", mtp),
             no_mtp=draft in ("off", "lookup"),
+            mmproj=encode_path("mmproj", mmproj),
+            no_vision=sees is False,
+            max_image_tokens=values.whole("image_tokens", image_tokens),
             on_notice=LOG_NOTICE,
         )
         self._engine = Engine(functools.partial(open_model, model, shape, files), options)
@@ -170,8 +180,10 @@ class LLM:
         chats = _one_for_each("options", options, ChatOptions, len(given))
 
         def prepare(engine: Engine, i: int) -> Task:
-            prompt, in_reasoning = encode_chat(engine.model, given[i], chats[i], opens_reply=True)
-            return Task(prompt, settle(samplings[i], engine.info), raw=False, in_reasoning=in_reasoning)
+            ids, images, in_reasoning = encode_chat(engine.model, given[i], chats[i], opens_reply=True)
+            return Task(
+                ids, settle(samplings[i], engine.info), raw=False, in_reasoning=in_reasoning, images=images
+            )
 
         return self._run(
             len(given), prepare, lambda engine, i, *job: _make_reply(engine, chats[i], *job), progress
@@ -198,8 +210,9 @@ class LLM:
             completion = None if endings is None else encode(engine.model, "the completion", endings[i], tags)
             reading = Sampling(max_tokens=0 if completion is None else None, temperature=0, ignore_eos=True)
             return Task(
-                prompt,
+                prompt.ids,
                 settle(reading, engine.info),
+                images=prompt.images,
                 replay=completion,
                 scores_prompt=completion is None,
                 n_top=n_top,
@@ -334,12 +347,12 @@ def _try_claim(engine: Engine, reply: Reply | Mapping[str, Any]) -> Claim | Erro
         return error
 
 
-def _encode_any(engine: Engine, prompt: Any, options: ChatOptions, opens_reply: bool) -> tuple[Ids, int]:
-    """The ids, and which tags of a completion become tokens."""
+def _encode_any(engine: Engine, prompt: Any, options: ChatOptions, opens_reply: bool) -> tuple[Encoded, int]:
+    """The prompt, and which tags of a completion become tokens."""
     if isinstance(prompt, Iterable) and isinstance(next(iter(prompt), None), Mapping):
         messages: Any = prompt
-        return encode_chat(engine.model, messages, options, opens_reply)[0], header.TAGS_NO_CONTROL
-    return encode(engine.model, "the prompt", prompt), header.TAGS_ALL
+        return encode_chat(engine.model, messages, options, opens_reply), header.TAGS_NO_CONTROL
+    return Encoded(encode(engine.model, "the prompt", prompt)), header.TAGS_ALL
 
 
 def _make_reply(engine: Engine, chat: ChatOptions | None, task: Task, outcome: Outcome) -> Reply:
@@ -354,6 +367,7 @@ def _make_reply(engine: Engine, chat: ChatOptions | None, task: Task, outcome: O
         text=text,
         finish_reason=outcome.finish_reason,
         prompt_ids=task.prompt,
+        images=task.images,
         ids=outcome.ids,
         logprobs=outcome.logprobs,
         fingerprint=engine.fingerprint,

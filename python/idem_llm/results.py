@@ -1,5 +1,6 @@
 """What the calls return."""
 
+import base64
 import dataclasses
 from typing import Any, Literal
 
@@ -26,6 +27,8 @@ class Reply:
     finish_reason: FinishReason
 
     prompt_ids: Ids
+    images: tuple[bytes, ...] = dataclasses.field(default=(), repr=False)
+    """The files of the prompt's images."""
     ids: Ids
     """With the stop token, if one ended the reply."""
     logprobs: Floats
@@ -47,6 +50,8 @@ class Reply:
         line |= {name: value for name, value in settings.items() if value is not None and value != ()}
         if has_rules(self.sampling):
             line |= {"raw": self.raw, "in_reasoning": self.in_reasoning}
+        if self.images:
+            line["images"] = [base64.b64encode(file).decode() for file in self.images]
         line |= {name: getattr(self, name).tolist() for name in ("prompt_ids", "ids", "logprobs")}
         return line | {"finish_reason": self.finish_reason, "text": self.text}
 

@@ -13,6 +13,7 @@
 #define IDEM_BACKEND_BACKEND_H
 
 #include "args/sample.h"
+#include "args/tower.h"
 #include "backend/shapes.h"
 #include "base/error.h"
 #include "base/pool.h"
@@ -41,6 +42,8 @@ static inline int row_stride(int width) { return ROUND_UP(width, WIDTH_MULTIPLE)
 
 static inline size_t mask_words(int n_vocab) { return CEIL_DIV((size_t)n_vocab, 32); }
 
+struct placed_images;
+
 /* Consecutive rows of one sequence. Spans tile a batch in order, and a sequence has at most one. */
 struct span {
     int first_row, n_rows; /* n_rows >= 1 */
@@ -51,6 +54,7 @@ struct span {
     /* It has at most MAX_TENTATIVE_ROWS, and they can be taken back: the sequence's next span may start at
      * any of them. But not before a multiple of backend.state_period that this span's end has reached. */
     bool is_tentative;
+    const struct placed_images *images; /* of its sequence, or NULL; only the forward pass reads them */
 };
 
 struct batch {
@@ -130,9 +134,14 @@ struct workload {
     struct moe_shape moe;
     struct hc_shape hc;
     int paired_width;   /* of the hidden rows that pair_rows takes */
+    int max_tower_rows; /* of one operation of the vision tower, but for its attention; 0 without one */
     int n_pages;        /* of KV: no span names a higher one */
     int n_mapped_pages; /* the last of them, which are in host memory; GPUs only */
 };
+
+static inline int workload_product_rows(const struct workload *workload) {
+    return MAX(MAX(workload->max_rows, workload->max_logit_rows), workload->max_tower_rows);
+}
 
 /* All pointers are device pointers. */
 struct gdn_layer {
@@ -196,6 +205,20 @@ struct pair_layer {
     size_t slot_bytes;
 };
 
+struct layer_norm {
+    int width;
+    const float *delta_bias; /* may be NULL if there is no delta */
+    const float *weight, *bias;
+};
+
+/* The vision tower's attention. */
+struct tower_layer {
+    struct tower_shape shape;
+    const float *bias; /* of q, k and v */
+    const float *rope; /* [coordinate][head_size / 4][2]: cosine, sine */
+    void *heads;       /* tower_heads_bytes, in a layout of the back end's own */
+};
+
 /* Pinned host memory with a device address. */
 struct mapping {
     uint8_t *device, *host;
@@ -227,6 +250,8 @@ struct backend_ops {
     size_t (*scratch_bytes)(const struct backend *backend, const struct workload *workload);
     size_t (*gdn_state_bytes)(const struct backend *backend, const struct gdn_shape *shape);
     size_t (*kv_page_bytes)(const struct backend *backend, const struct attention_shape *shape);
+    size_t (*tower_heads_bytes)(const struct backend *backend, const struct tower_shape *shape,
+                                int n_patches);
 
     /* Takes the scratch for a workload, replacing any earlier one. Precedes every operation on rows. */
     idem_status (*prepare)(struct backend *backend, const struct workload *workload, idem_error *err);
@@ -351,6 +376,29 @@ struct backend_ops {
      * alone. */
     void (*pair_rows)(struct backend *backend, const struct pair_layer *layer, const float *embeddings,
                       const void *hidden, void *out);
+
+    /* The vision tower, which runs between passes. */
+    /* out = (2 * pixels - 255) / 256, as activations [n_rows][PATCH_VALUES]. */
+    void (*unpack_pixels)(struct backend *backend, const uint8_t *pixels, int n_rows, void *out);
+    /* x += the table [PLACES_SIDE][PLACES_SIDE][width], stretched bilinearly over the grid. x is f32, and
+     * starts at the range's first patch. */
+    void (*add_places)(struct backend *backend, const float *table, struct patch_range range, int width,
+                       float *x);
+    /* x += delta + delta_bias; then, unless `out` is NULL, out = (x - mean) / sqrt(variance + TOWER_EPSILON)
+     * * weight + bias. x is f32; delta, which may be NULL, and out are activations. */
+    void (*add_layer_norm)(struct backend *backend, const struct layer_norm *norm, float *x,
+                           const void *delta, int n_rows, void *out);
+    /* rows = gelu(rows + bias), with erf if it is exact, and otherwise with tanh. */
+    void (*gelu)(struct backend *backend, void *rows, const float *bias, int n_rows, int width,
+                 bool is_exact);
+    /* Adds the bias to rows of q, k and v, turns q and k, and keeps them in the layer's heads. Value i pairs
+     * with i + head_size / 2, and the first half of the pairs turns by the patch's y, the second by its x.
+     * The range starts at a multiple of TOWER_TILE, and ends at one or at the last patch. */
+    void (*split_heads)(struct backend *backend, const struct tower_layer *layer, const void *in,
+                        struct patch_range range);
+    /* Softmax attention of each patch over all, into activations [n_patches][tower_width]. */
+    void (*tower_attention)(struct backend *backend, const struct tower_layer *layer, int n_patches,
+                            void *out);
 
     /* to[i] = from[rows[i]], or is left alone if rows[i] is negative. Both are activations; `rows` is on the
      * device. */

@@ -92,4 +92,12 @@ static inline int ple_kept_rows(const struct hc_shape *shape) {
     return ple_history(shape) + MAX_TENTATIVE_ROWS;
 }
 
+/* The vision tower; all 0 without one. */
+struct tower_shape {
+    int n_heads;
+    int head_size; /* a multiple of 8, up to MAX_TOWER_HEAD */
+};
+
+static inline int tower_width(const struct tower_shape *shape) { return shape->n_heads * shape->head_size; }
+
 #endif

@@ -12,8 +12,8 @@ static idem_status conclude(const struct harness *harness, idem_error *err) {
             err, IDEM_ERR_ARGUMENT,
             "no check has '%s' in its name: names start with embed, add_norm, summarize, sample, matmul, "
             "gdn, "
-            "attention, moe, streams, ple, qsa, kv-int8, kernels, digest, promise, cache, memory, split or "
-            "kv-host",
+            "attention, moe, streams, ple, qsa, tower, kv-int8, kernels, digest, promise, cache, memory, "
+            "split or kv-host",
             harness->options.only);
     if (harness->n_failed == 0) return IDEM_OK;
     return FAIL(err, IDEM_ERR_CHECK, "%d of %d checks failed%s; the first was %s", harness->n_failed,
@@ -36,6 +36,7 @@ static void check_operations(struct harness *harness) {
     check_index(harness);
     check_select_blocks(harness);
     check_sparse_attention(harness);
+    check_tower(harness);
     check_int8_kv(harness);
 }
 
@@ -121,10 +122,12 @@ static idem_status check_device(struct harness *harness, const idem_model *model
     check_promise(harness, model, model ? &all : &engine, is_gpu);
     check_crowd(harness, model, model ? &all : &engine, is_gpu && !real_gpu);
     check_drafts(harness, model, model ? &all : &engine, is_gpu && !real_gpu);
+    const struct device_traits traits = {is_gpu, is_gpu && !real_gpu, is_mixed};
+    check_images(harness, model, model ? &all : &engine, traits);
     check_cache(harness, model, model ? &all : &engine, is_gpu && !real_gpu);
     check_endings(harness, model, model ? &all : &engine);
     if (is_gpu) check_memory(harness, model, &engine);
-    check_split(harness, model, &all, (struct device_traits){is_gpu, is_gpu && !real_gpu, is_mixed});
+    check_split(harness, model, &all, traits);
     return is_gpu && !model && picks_math ? sample_other_modes(harness, engine, err) : IDEM_OK;
 }
 

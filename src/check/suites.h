@@ -18,6 +18,7 @@ void check_ple(struct harness *harness);
 void check_index(struct harness *harness);
 void check_select_blocks(struct harness *harness);
 void check_sparse_attention(struct harness *harness);
+void check_tower(struct harness *harness);
 void check_int8_kv(struct harness *harness);
 /* Adds to the report, and checks nothing. */
 void measure_speeds(struct harness *harness);
@@ -43,6 +44,8 @@ struct device_traits {
     bool is_gpu, is_emulated, is_mixed;
 };
 
+void check_images(struct harness *harness, const idem_model *model, const idem_engine_options *options,
+                  struct device_traits traits);
 /* options->device names one device or several, and never `auto`. */
 void check_split(struct harness *harness, const idem_model *model, const idem_engine_options *options,
                  struct device_traits traits);

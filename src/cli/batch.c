@@ -24,7 +24,8 @@ struct batch {
 static const char *const PROMPTS[] = {"messages", "prompt", "ids", NULL};
 
 static bool is_read(const char *key) {
-    return is_among(key, PROMPTS) || is_among(key, MESSAGES_FIELDS) || is_among(key, SETTINGS_FIELDS);
+    return is_among(key, PROMPTS) || is_among(key, MESSAGES_FIELDS) || is_among(key, SETTINGS_FIELDS) ||
+           strcmp(key, "images") == 0;
 }
 
 /* Fields of the server's requests. To pass over one would give another reply than was asked for. */
@@ -51,13 +52,13 @@ idem_status batch_read(const struct speaker *speaker, const struct record *recor
     TRY(settings_update(settings, record, speaker->model, err));
     idem_reply_options *reply = &settings->rules.reply;
     reply->plain = strcmp(key, "messages") != 0;
-    if (strcmp(key, "ids") == 0) return record_read_ids(record, key, speaker->model, ids, err);
-    if (reply->plain) return record_read_text(record, key, speaker->model, IDEM_TAGS_ALL, ids, err);
+    if (reply->plain) return images_read_prompt(&settings->images, speaker->model, record, key, ids, err);
     if (speaker->options->raw)
         return FAIL(err, IDEM_ERR_ARGUMENT, "--raw skips the chat template, which \"messages\" need");
     const struct chat_defaults defaults = {.system = speaker->options->system,
                                            .thinking = speaker->options->think};
-    return messages_encode(record, speaker->model, &defaults, ids, &reply->in_reasoning, err);
+    return messages_encode(record, speaker->model, &defaults, ids, &settings->images, &reply->in_reasoning,
+                           err);
 }
 
 /* Writes as much of the answer as is known before the job runs, which for a bad record is all of it. */
@@ -72,10 +73,8 @@ static idem_status write_head(struct batch *batch, const struct record *record, 
     buffer_clear(&batch->ids);
     if (batch_read(speaker, record, settings, &batch->ids, &entry->error) == IDEM_OK) {
         records_note_fields(batch->records, record, is_read, "is not used");
-        settings->request.prompt = (const int32_t *)batch->ids.data;
-        settings->request.n_prompt = count_ids(&batch->ids);
-        settings_put(&entry->answer, settings, speaker->fingerprint, settings->request.prompt,
-                     settings->request.n_prompt);
+        settings_set_prompt(settings, (const int32_t *)batch->ids.data, count_ids(&batch->ids));
+        settings_put(&entry->answer, settings, speaker->fingerprint);
     } else {
         entry_put_error(entry);
     }

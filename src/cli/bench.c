@@ -8,6 +8,7 @@
 #include "base/random.h"
 #include "base/size.h"
 #include "cli/cli.h"
+#include "cli/images.h"
 
 enum { PREFILL, DECODE, N_PHASES };
 enum {
@@ -38,6 +39,9 @@ struct bench {
     const struct options *options;
     int32_t n_vocab;
     idem_engine *engine;
+    struct image_list images;
+    int32_t pad_id;
+    int n_pads; /* with which each prompt starts */
     int32_t *prompt;
     idem_job **jobs;
     double *times[N_TIMES];                   /* of each repeat */
@@ -131,6 +135,8 @@ static idem_request make_request(const struct bench *bench, struct workload load
     if (load.n_sequences > 1 && options->engine.draft != IDEM_DRAFT_OFF) max_tokens *= 1 + IDEM_MAX_DRAFTS;
     idem_request request = {.prompt = bench->prompt,
                             .n_prompt = (size_t)load.n_prompt,
+                            .images = images_of(&bench->images),
+                            .n_images = count_images(&bench->images),
                             .max_tokens = (int32_t)MIN(max_tokens, INT32_MAX),
                             .ignore_eos = true,
                             .temperature = truncates ? 1 : 0,
@@ -147,7 +153,8 @@ static idem_status submit(struct bench *bench, struct workload load, idem_error 
     for (int sequence = 0; sequence < load.n_sequences; sequence++) {
         for (int i = 0; i < load.n_prompt; i++) {
             uint64_t bits = random_bits((uint64_t)sequence, (uint64_t)i);
-            bench->prompt[i] = (int32_t)(bits % (uint64_t)bench->n_vocab);
+            int32_t id = (int32_t)(bits % (uint64_t)bench->n_vocab);
+            bench->prompt[i] = i < bench->n_pads ? bench->pad_id : id == bench->pad_id ? 0 : id;
         }
         request.choice = (uint32_t)sequence;
         TRY(idem_job_open(bench->engine, &request, &bench->jobs[sequence], err));
@@ -244,7 +251,7 @@ static idem_status put_profile(struct bench *bench, struct workload load, idem_e
 static idem_status median_times(struct bench *bench, struct workload load, double *times, idem_error *err) {
     struct workload warm_up = load;
     warm_up.n_steps = MIN(load.n_steps, WARM_UP_STEPS);
-    if (load.n_sequences > 1) warm_up.n_prompt = MIN(load.n_prompt, WARM_UP_PROMPT);
+    if (load.n_sequences > 1) warm_up.n_prompt = MIN(load.n_prompt, bench->n_pads + WARM_UP_PROMPT);
     TRY(run_once(bench, warm_up, false, times, err));
     for (int repeat = 0; repeat < bench->options->repeat; repeat++) {
         TRY(run_once(bench, load, false, times, err));
@@ -354,6 +361,21 @@ static idem_status measure(struct bench *bench, const idem_model_info *info, str
     return print_rows(bench, err);
 }
 
+static idem_status read_images(struct bench *bench, const idem_model *model, idem_error *err) {
+    const struct options *options = bench->options;
+    if (options->images.count == 0) return IDEM_OK;
+    for (size_t i = 0; i < options->images.count; i++) {
+        TRY(images_add_file(&bench->images, model, options->images.values[i], err));
+        bench->n_pads += idem_image_describe(images_of(&bench->images)[i])->n_tokens;
+    }
+    for (int i = 0; i < options->prompts.count; i++)
+        if (options->prompts.values[i] < bench->n_pads)
+            return FAIL(err, IDEM_ERR_ARGUMENT, "--prompt counts the images' tokens, which are %d",
+                        bench->n_pads);
+    bench->pad_id = idem_model_describe(model)->image_pad_id;
+    return IDEM_OK;
+}
+
 int bench_main(const struct options *options) {
     idem_model *model;
     int code = open_model(options, &model);
@@ -362,15 +384,17 @@ int bench_main(const struct options *options) {
     struct workload most = {.n_sequences = largest(&options->sequences),
                             .n_prompt = largest(&options->prompts),
                             .n_steps = options->generate};
-    struct bench bench = {.options = options};
+    struct bench bench = {.options = options, .pad_id = -1};
     idem_engine_options engine;
     idem_error err;
     code = exit_status(size_engine(options, info, most, &engine, &err), &err);
+    if (code == EXIT_SUCCESS) code = exit_status(read_images(&bench, model, &err), &err);
     if (code == EXIT_SUCCESS) code = open_engine(model, &engine, &bench.engine);
     if (code == EXIT_SUCCESS) code = exit_status(measure(&bench, info, most, &err), &err);
     for (int i = 0; i < N_TIMES; i++) free(bench.times[i]);
     free(bench.jobs);
     free(bench.prompt);
+    images_free(&bench.images);
     buffer_free(&bench.out);
     idem_engine_close(bench.engine);
     idem_model_close(model);

@@ -12,7 +12,7 @@
 bool claim_reads_field(const char *key) {
     static const char *const FIELDS[] = {"fingerprint",      "prompt_ids", "ids", "logprobs",
                                          "finish_reason",    "text",       "raw", "in_reasoning",
-                                         "saturated_tokens", NULL};
+                                         "saturated_tokens", "images",     NULL};
     return is_among(key, FIELDS) || is_among(key, SETTINGS_FIELDS);
 }
 
@@ -65,6 +65,8 @@ idem_status claim_read(struct claim *claim, struct settings *settings, const str
     TRY(read_tokens(claim, record, model, err));
     TRY(read_labels(claim, record, err));
     TRY(settings_update(settings, record, model, err));
+    TRY(images_add_field(&settings->images, model, record, err));
+    settings_set_prompt(settings, (const int32_t *)claim->prompt.data, count_ids(&claim->prompt));
     TRY(record_read_bool(record, "raw", &settings->rules.reply.plain, err));
     TRY(record_read_bool(record, "in_reasoning", &settings->rules.reply.in_reasoning, err));
     if (settings->request.temperature > 0 && settings->request.top_k != 1 && !record_field(record, "seed"))
@@ -81,8 +83,6 @@ void claim_free(struct claim *claim) {
 
 idem_request claim_request(const struct claim *claim, const struct settings *settings) {
     idem_request request = settings->request;
-    request.prompt = (const int32_t *)claim->prompt.data;
-    request.n_prompt = count_ids(&claim->prompt);
     request.replay = (const int32_t *)claim->ids.data;
     request.n_replay = count_ids(&claim->ids);
     if (request.n_replay == 0) request.max_tokens = 0;
@@ -92,7 +92,7 @@ idem_request claim_request(const struct claim *claim, const struct settings *set
 /* ---- Fingerprints ---- */
 
 const char *const FINGERPRINT_PARTS[] = {"weights", "text", "numerics", "device", "math", "kv", NULL};
-enum { TEXT_PART = 1U << 1 }; /* logits do not depend on it */
+enum { TEXT_PART = 1U << 1 }; /* the logits of a text do not depend on it */
 
 /* Moves past the part and its separator. The device's part has hyphens of its own. */
 static struct view take_part(const char **fingerprint, size_t index) {

@@ -49,6 +49,9 @@ idem_status load_model(const struct options *options, idem_model **model, idem_e
                                               .chat_template = options->chat_template,
                                               .mtp = options->mtp,
                                               .no_mtp = !options_may_use_mtp(options),
+                                              .mmproj = options->mmproj,
+                                              .no_vision = options->no_vision,
+                                              .max_image_tokens = options->image_tokens,
                                               .on_download = progress_update,
                                               .on_notice = progress_notice,
                                               .user = &progress};
@@ -66,6 +69,9 @@ int open_model(const struct options *options, idem_model **model) {
     if (status == IDEM_OK && options->engine.draft == IDEM_DRAFT_AUTO &&
         idem_model_describe(*model)->mtp_problem)
         notice("going on without the draft layer: %s", idem_model_describe(*model)->mtp_problem);
+    if (status == IDEM_OK && options->engine.vision == IDEM_DEFAULT &&
+        idem_model_describe(*model)->vision_problem)
+        notice("going on without the vision tower: %s", idem_model_describe(*model)->vision_problem);
     if (!options->shape) return exit_status(status, &err);
     if (status == IDEM_OK) notice("the weights of %s are random: its output means nothing", options->shape);
     return exit_status_of_options(status, &err);
@@ -74,8 +80,13 @@ int open_model(const struct options *options, idem_model **model) {
 int open_engine(const idem_model *model, const idem_engine_options *options, idem_engine **engine) {
     idem_error err;
     idem_status status = idem_engine_open(model, options, engine, &err);
-    if (status == IDEM_OK) notice_device(idem_engine_describe(*engine));
-    return exit_status_of_options(status, &err);
+    if (status != IDEM_OK) return exit_status_of_options(status, &err);
+    const idem_plan *plan = idem_engine_describe(*engine);
+    notice_device(plan);
+    if (options->vision == IDEM_DEFAULT && !plan->vision && idem_model_describe(model)->vision_bytes)
+        notice(
+            "the vision tower is left out, as it would take the place of weights or KV; --vision loads it");
+    return EXIT_SUCCESS;
 }
 
 int take_fingerprint(const idem_model *model, const idem_engine_options *options, const idem_engine *engine,

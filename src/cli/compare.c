@@ -83,6 +83,8 @@ static idem_status read_both(struct comparison *comparison, const struct documen
     for (int side = 0; side < N_SIDES; side++) {
         const idem_request request = {.prompt = document->ids,
                                       .n_prompt = document->n_ids,
+                                      .images = document->images,
+                                      .n_images = document->n_images,
                                       .prompt_logprobs = true,
                                       .on_logits = side == REFERENCE ? on_reference : on_other,
                                       .user = comparison};
@@ -178,12 +180,13 @@ static idem_status check_vocabularies(const idem_model *a, const idem_model *b, 
     return IDEM_OK;
 }
 
-static int open_engines(const struct options *options, const idem_model *reference, const idem_model *other,
-                        idem_engine **engines) {
+static int open_engines(const struct options *options, bool is_plain, const idem_model *reference,
+                        const idem_model *other, idem_engine **engines) {
     idem_engine_options engine = options->engine;
     engine.chunk = engine.chunk ? MIN(engine.chunk, MAX_HELD_ROWS) : MAX_HELD_ROWS;
     engine.max_sequences = 1;
     engine.no_cache = true;
+    if (is_plain) engine.vision = IDEM_OFF;
     if (!engine.context) engine.context = options->window;
     if (!engine.context) engine.context = MIN(DEFAULT_CONTEXT, idem_model_describe(reference)->max_context);
     int code = open_engine(reference, &engine, &engines[REFERENCE]);
@@ -194,14 +197,18 @@ static int open_engines(const struct options *options, const idem_model *referen
 
 int compare(const struct options *options, struct documents *documents) {
     struct comparison comparison = {0};
-    const struct options second_options = {.model = options->compare_model, .yarn = options->yarn};
+    const struct options second_options = {.model = options->compare_model,
+                                           .yarn = options->yarn,
+                                           .engine = {.draft = IDEM_DRAFT_OFF},
+                                           .no_vision = options->no_vision,
+                                           .image_tokens = options->image_tokens};
     idem_model *second;
     idem_error err;
     int code = open_model(&second_options, &second);
     if (second) code = exit_status(check_vocabularies(documents->model, second, &err), &err);
     if (code == EXIT_SUCCESS)
-        code =
-            open_engines(options, documents->model, second ? second : documents->model, comparison.engines);
+        code = open_engines(options, documents->plain, documents->model, second ? second : documents->model,
+                            comparison.engines);
     if (code == EXIT_SUCCESS) code = exit_status(compare_all(&comparison, documents, &err), &err);
     free(comparison.divergences);
     free(comparison.held);

@@ -39,6 +39,7 @@ idem_status documents_open(struct documents *documents, struct input *input, con
 void documents_close(struct documents *documents) {
     idem_free(documents->ids);
     buffer_free(&documents->record_ids);
+    images_free(&documents->images);
     records_close(&documents->records);
 }
 
@@ -48,25 +49,25 @@ void documents_close(struct documents *documents) {
 static const char *const FIRST_PARTS[] = {"text", "prompt", "ids", "messages", NULL};
 
 static bool is_scored(const char *key) {
-    return is_among(key, FIRST_PARTS) || is_among(key, MESSAGES_FIELDS) || strcmp(key, "completion") == 0;
+    return is_among(key, FIRST_PARTS) || is_among(key, MESSAGES_FIELDS) ||
+           is_among(key, (const char *[]){"completion", "images", NULL});
 }
 
 static idem_status read_first_part(const struct record *record, const idem_model *model, struct buffer *ids,
-                                   idem_error *err) {
+                                   struct image_list *images, idem_error *err) {
     const char *key;
     TRY(record_choose(record, FIRST_PARTS, &key, err));
-    if (strcmp(key, "ids") == 0) return record_read_ids(record, key, model, ids, err);
-    if (strcmp(key, "messages") != 0) return record_read_text(record, key, model, IDEM_TAGS_ALL, ids, err);
+    if (strcmp(key, "messages") != 0) return images_read_prompt(images, model, record, key, ids, err);
     const struct chat_defaults defaults = {.no_reply = !record_field(record, "completion")};
-    return messages_encode(record, model, &defaults, ids, NULL, err);
+    return messages_encode(record, model, &defaults, ids, images, NULL, err);
 }
 
 /* The completion is tokenized apart, so that the prompt keeps the tokens from which a reply would go on. */
 static idem_status read_record(const struct record *record, const idem_model *model, struct buffer *ids,
-                               size_t *n_prompt, idem_error *err) {
+                               struct image_list *images, size_t *n_prompt, idem_error *err) {
     if (json_is_array(record->json) && !json_is_object(json_array_get(record->json, 0)))
         return append_ids(record->json, "ids", model, ids, err);
-    TRY(read_first_part(record, model, ids, err));
+    TRY(read_first_part(record, model, ids, images, err));
     const json_t *completion = record_field(record, "completion");
     if (!completion) return IDEM_OK;
     *n_prompt = count_ids(ids);
@@ -87,11 +88,15 @@ static idem_status take_record(struct documents *documents, bool wait, struct do
     if (!record.json) return IDEM_OK;
     struct buffer *ids = &documents->record_ids;
     buffer_clear(ids);
-    if (read_record(&record, documents->model, ids, &document->n_prompt, &document->error) == IDEM_OK)
+    images_free(&documents->images);
+    if (read_record(&record, documents->model, ids, &documents->images, &document->n_prompt,
+                    &document->error) == IDEM_OK)
         records_note_fields(&documents->records, &record, is_scored,
                             "is not scored; only \"completion\" follows the prompt");
     document->ids = (const int32_t *)ids->data;
     document->n_ids = count_ids(ids);
+    document->images = images_of(&documents->images);
+    document->n_images = count_images(&documents->images);
     return IDEM_OK;
 }
 

@@ -2,6 +2,7 @@
 #ifndef IDEM_CLI_DOCUMENTS_H
 #define IDEM_CLI_DOCUMENTS_H
 
+#include "cli/images.h"
 #include "cli/records.h"
 
 struct documents {
@@ -12,6 +13,7 @@ struct documents {
     size_t n_taken;
     struct records records;
     struct buffer record_ids; /* of the last record taken */
+    struct image_list images; /* the same */
     int32_t *ids;             /* of the whole plain text */
     size_t n_ids, window;
 };
@@ -22,6 +24,8 @@ struct document {
     const char *id; /* the record's "id" as JSON, or NULL */
     const int32_t *ids;
     size_t n_ids;
+    idem_image *const *images;
+    size_t n_images;
     size_t n_prompt;  /* ids before the completion; 0 if there is none */
     idem_error error; /* if it is bad */
 };

@@ -121,6 +121,10 @@ static void put_model(struct sheet *sheet, const idem_model_info *info) {
         put_text(sheet, "ngram_type", info->ngram_type);
     }
     if (info->mtp_bytes) put_size(sheet, "mtp_bytes", info->mtp_bytes);
+    if (info->vision_bytes) {
+        put_size(sheet, "vision_bytes", info->vision_bytes);
+        put_count(sheet, "image_tokens", info->max_image_tokens);
+    }
     put_count(sheet, "max_context", info->max_context);
     put_real(sheet, "temperature", info->temperature);
     put_real(sheet, "top_p", info->top_p);
@@ -174,6 +178,7 @@ static void put_plan(struct sheet *sheet, const idem_plan *plan) {
     put_count(sheet, "threads", plan->n_threads);
     put_text(sheet, "draft", plan->draft);
     put_count(sheet, "draft_depth", plan->draft_depth);
+    put_flag(sheet, "vision", plan->vision);
     put_size(sheet, "weight_bytes", plan->weight_bytes);
     put_size(sheet, "kv_bytes", plan->kv_bytes);
     put_size(sheet, "state_bytes", plan->state_bytes);

@@ -4,12 +4,16 @@
 #include <stdlib.h>
 
 #include "base/json/exact.h"
+#include "base/json/image_part.h"
 #include "base/json/python.h"
 
 const char *const MESSAGES_FIELDS[] = {"messages", "tools", "chat_template_kwargs", "continue_final_message",
                                        NULL};
 
 struct conversation {
+    const idem_model *model;
+    struct image_list *images;
+    struct buffer places;      /* idem_image_place */
     json_t *json, *spellings;  /* the record again, with its numbers as they were spelled */
     struct buffer messages;    /* idem_message */
     struct buffer names;       /* const char *, for each message */
@@ -50,12 +54,26 @@ static idem_status read_list(const json_t *object, const char *key, const json_t
                                           : FAIL(err, IDEM_ERR_FORMAT, "\"%s\" must be a list", key);
 }
 
-static idem_status join_parts(const json_t *parts, struct buffer *text, idem_error *err) {
+static idem_status add_image(struct conversation *conversation, const json_t *part, size_t offset,
+                             idem_error *err) {
+    const idem_image_place place = {count_messages(conversation), offset};
+    struct view text;
+    TRY(image_part_text(part, &text, err));
+    buffer_append(&conversation->places, &place, sizeof place);
+    return images_add_base64(conversation->images, conversation->model, text, err);
+}
+
+static idem_status join_parts(struct conversation *conversation, const json_t *parts, struct buffer *text,
+                              idem_error *err) {
     for (size_t i = 0; i < json_array_size(parts); i++) {
         const char *part = NULL;
+        if (is_image_part(json_array_get(parts, i))) {
+            TRY(add_image(conversation, json_array_get(parts, i), text->size, err));
+            continue;
+        }
         TRY(read_string(json_array_get(parts, i), "text", &part, err));
         if (!part)
-            return FAIL(err, IDEM_ERR_UNSUPPORTED, "content[%zu] has no \"text\", and only text is read", i);
+            return FAIL(err, IDEM_ERR_UNSUPPORTED, "content[%zu] is neither text nor an inline image", i);
         buffer_append_text(text, part);
     }
     return IDEM_OK;
@@ -66,7 +84,7 @@ static idem_status read_content(struct conversation *conversation, const json_t 
     const json_t *parts = member(message, "content");
     if (!json_is_array(parts)) return read_string(message, "content", content, err);
     struct buffer text = {0};
-    idem_status status = join_parts(parts, &text, err);
+    idem_status status = join_parts(conversation, parts, &text, err);
     *content = keep(conversation, text);
     return status;
 }
@@ -156,9 +174,12 @@ static idem_status encode(struct conversation *conversation, const struct record
     TRY(read_lists(conversation, defaults->system, err));
     TRY(read_options(conversation, record, &options, err));
     if (conversation->failed || conversation->messages.failed || conversation->names.failed ||
-        conversation->calls.failed || conversation->definitions.failed)
+        conversation->calls.failed || conversation->definitions.failed || conversation->places.failed)
         return FAIL_NO_MEMORY(err, "the messages");
     options.names = (const char *const *)conversation->names.data;
+    options.images = images_of(conversation->images);
+    options.image_places = (const idem_image_place *)conversation->places.data;
+    options.n_images = count_images(conversation->images);
     const idem_tools tools = {.definitions = (const char *const *)conversation->definitions.data,
                               .n_definitions = conversation->definitions.size / sizeof(char *),
                               .calls = (const idem_tool_call *)conversation->calls.data,
@@ -179,6 +200,7 @@ static void conversation_close(struct conversation *conversation) {
     buffer_free(&conversation->texts);
     buffer_free(&conversation->definitions);
     buffer_free(&conversation->calls);
+    buffer_free(&conversation->places);
     buffer_free(&conversation->names);
     buffer_free(&conversation->messages);
     json_decref(conversation->spellings);
@@ -186,9 +208,12 @@ static void conversation_close(struct conversation *conversation) {
 }
 
 idem_status messages_encode(const struct record *record, const idem_model *model,
-                            const struct chat_defaults *defaults, struct buffer *ids, bool *in_reasoning,
-                            idem_error *err) {
-    struct conversation conversation = {0};
+                            const struct chat_defaults *defaults, struct buffer *ids,
+                            struct image_list *images, bool *in_reasoning, idem_error *err) {
+    if (record_field(record, "images"))
+        return FAIL(err, IDEM_ERR_FORMAT,
+                    "with \"messages\", an image is a part of a message's content, not in \"images\"");
+    struct conversation conversation = {.model = model, .images = images};
     json_error_t error;
     conversation.json = json_read_exact(record->text, 0, &conversation.spellings, &error);
     /* What the first reading took for null, such as NaN, is absent here too. */

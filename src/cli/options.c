@@ -23,6 +23,7 @@ struct option_spec {
 #define AT(field) offsetof(struct options, field)
 #define IN(command) (1U << (command))
 #define ALL (IN(N_COMMANDS) - 1)
+#define SEEING (GENERATING | IN(SCORE) | IN(VERIFY))
 #define GENERATING (IN(RUN) | IN(SERVE) | IN(BENCH) | IN(CHECK) | IN(INFO))
 #define MATH_MODES "auto|f32|f16|bf16|int8"
 #define MAX_TOKENS (1 << 24)
@@ -95,6 +96,12 @@ static const struct option_spec OPTIONS[] = {
     {"draft-depth", "N", GENERATING, INTEGER, AT(engine.draft_depth), "most of them in one pass (default: 7, and 3 with mtp)",
      1, IDEM_MAX_DRAFTS},
     {"mtp", "FILE", GENERATING, TEXT, AT(mtp), .help = "the draft layer's GGUF file (default: the model's own)"},
+    {"image", "FILE", IN(RUN) | IN(BENCH), TEXTS, AT(images), .help = "a JPEG, PNG, WebP or GIF, before the prompt; may be repeated"},
+    {"image-tokens", "N", SEEING, INTEGER, AT(image_tokens), "scale larger images down to this (default: the model's limit)",
+     1, 65536},
+    {"mmproj", "FILE", SEEING, TEXT, AT(mmproj), .help = "the vision tower's GGUF file (default: the model's own)"},
+    {"no-vision", NULL, SEEING, FLAG, AT(no_vision), .help = "neither fetch nor load the vision tower"},
+    {"vision", NULL, SEEING, FLAG, AT(vision), .help = "load it even if weights must then stay in host memory"},
     {"cache-dir", "DIR", IN(RUN) | IN(SERVE), TEXT, AT(engine.cache_dir),
      .help = "keep long prefixes in this folder, for later runs and replicas"},
     {"cache-dir-size", "SIZE", IN(RUN) | IN(SERVE), SIZE, AT(engine.cache_dir_size),
@@ -319,6 +326,11 @@ static idem_status check_combination(const struct command *command, const struct
         problem = "--cache-dir-size needs --cache-dir";
     else if (options->mtp && !options_may_use_mtp(options))
         problem = "--mtp is for --draft auto or mtp";
+    else if (options->no_vision && (options->engine.vision == IDEM_ON || options->image_tokens))
+        problem =
+            "--no-vision leaves out the tower, which --vision, --image, --image-tokens and --mmproj need";
+    else if (options->images.count && options->batch)
+        problem = "--batch takes its images from its lines, so give no --image";
     else if (options->split.count > IDEM_MAX_DEVICES)
         problem = "--split has more counts than there can be devices";
     return problem ? FAIL(err, IDEM_ERR_ARGUMENT, "%s", problem) : IDEM_OK;
@@ -361,6 +373,8 @@ idem_status options_parse(enum command_id id, const struct command *command, cha
             TRY(take_option(id, args, n_args, &at, options, err));
     }
     memcpy(options->engine.split, options->split.values, sizeof options->engine.split);
+    if (options->vision || options->mmproj || options->images.count) options->engine.vision = IDEM_ON;
+    options->no_vision |= id == TOKENIZE || (id == BENCH && options->engine.vision != IDEM_ON);
     return options->help ? IDEM_OK : check_combination(command, options, err);
 }
 

@@ -27,7 +27,10 @@ struct seed {
 /* Where zero is a value that can be given, an option that was not given is UNSET. */
 struct options {
     const char *operand; /* PROMPT or FILE */
-    const char *model, *shape, *lora, *chat_template, *mtp;
+    const char *model, *shape, *lora, *chat_template, *mtp, *mmproj;
+    bool vision, no_vision;
+    int32_t image_tokens;
+    struct text_list images; /* run, bench */
     double yarn;
     idem_engine_options engine;
     struct int_list split; /* on its way to `engine` */

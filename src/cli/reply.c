@@ -79,7 +79,7 @@ static idem_status print_json(const struct speaker *speaker, const struct settin
                               const idem_result *result, idem_error *err) {
     struct buffer out = {0};
     json_begin(&out, NULL, '{');
-    settings_put(&out, settings, speaker->fingerprint, result->ids, result->n_prompt);
+    settings_put(&out, settings, speaker->fingerprint);
     idem_status status = outcome_put(&out, speaker->model, result, settings->request.max_tokens, err);
     json_end(&out, '}');
     if (status == IDEM_OK) status = print_line(&out, err);
@@ -118,8 +118,7 @@ static idem_status generate(struct stream *stream, int32_t *ids, size_t n_ids, i
     struct settings settings = speaker->settings;
     settings.rules.reply = stream->rules;
     stream->rules.plain |= speaker->options->json; /* which prints the text whole */
-    settings.request.prompt = ids;
-    settings.request.n_prompt = n_ids;
+    settings_set_prompt(&settings, ids, n_ids);
     idem_status status = idem_decoder_open(speaker->model, &stream->decoder, err);
     if (status == IDEM_OK) status = idem_reply_open(speaker->model, &stream->rules, &stream->parser, err);
     if (status == IDEM_OK)
@@ -152,13 +151,24 @@ idem_status reply_to_text(const struct speaker *speaker, const char *text, size_
     struct stream stream = {.speaker = speaker, .reply = reply, .rules.plain = true};
     int32_t *ids;
     size_t n_ids;
+    const struct image_list *images = &speaker->settings.images;
     TRY(idem_tokenize(speaker->model, text, n_bytes, &ids, &n_ids, err));
-    return generate(&stream, ids, n_ids, err);
+    idem_status status =
+        idem_repeat_pads(speaker->model, images_of(images), count_images(images), &ids, &n_ids, err);
+    if (status == IDEM_OK) return generate(&stream, ids, n_ids, err);
+    idem_free(ids);
+    return status;
 }
 
 idem_status reply_to_messages(const struct speaker *speaker, const idem_message *messages, size_t n_messages,
                               struct reply *reply, idem_error *err) {
-    const idem_chat_options options = {.thinking = speaker->options->think};
+    idem_image_place places[MAX_TEXTS];
+    const idem_chat_options options = {.thinking = speaker->options->think,
+                                       .images = images_of(&speaker->settings.images),
+                                       .image_places = places,
+                                       .n_images = count_images(&speaker->settings.images)};
+    for (size_t i = 0; i < options.n_images; i++)
+        places[i] = (idem_image_place){.message = speaker->options->system != NULL};
     struct stream stream = {.speaker = speaker, .reply = reply};
     int32_t *ids;
     size_t n_ids;

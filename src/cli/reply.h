@@ -25,6 +25,7 @@ struct reply {
 
 idem_status reply_to_text(const struct speaker *speaker, const char *text, size_t n_bytes,
                           struct reply *reply, idem_error *err);
+/* The speaker's images stand at the start of the first user's message. */
 idem_status reply_to_messages(const struct speaker *speaker, const idem_message *messages, size_t n_messages,
                               struct reply *reply, idem_error *err);
 

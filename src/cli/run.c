@@ -65,11 +65,13 @@ static void draw_seed(idem_request *request) {
            request->temperature, request->top_p, request->top_k);
 }
 
-/* The format is compiled before the weights are loaded, so that a mistake in it shows at once. */
+/* Images and the format are read before the weights are loaded, so that a mistake in them shows at once. */
 static idem_status prepare_settings(struct speaker *speaker, struct input *schema, idem_error *err) {
     const struct options *options = speaker->options;
     speaker->settings = settings_of_options(options, idem_model_describe(speaker->model));
     idem_grammar_options *rules = &speaker->settings.rules;
+    for (size_t i = 0; i < options->images.count; i++)
+        TRY(images_add_file(&speaker->settings.images, speaker->model, options->images.values[i], err));
     TRY(idem_grammar_compiler_open(speaker->model, &speaker->grammars, err));
     if (options->schema) {
         TRY(input_open(schema, options->schema, err));
@@ -107,6 +109,7 @@ static int speak(struct speaker *speaker, struct records *records, const struct 
     const struct options *options = speaker->options;
     idem_engine_options engine = options->engine;
     if (!records && !engine.max_sequences) engine.max_sequences = 1;
+    if (!records && !options->images.count) engine.vision = IDEM_OFF;
     engine.no_cache |= prompt && !engine.cache_dir; /* a single reply has nothing else to reuse */
     int code = open_engine(speaker->model, &engine, &speaker->engine);
     if (code == EXIT_SUCCESS && (records || options->json))
@@ -145,6 +148,7 @@ int run_main(const struct options *options) {
         code = speak(&speaker, options->batch ? &records : NULL, has_prompt ? &input.text : NULL);
     idem_engine_close(speaker.engine);
     idem_grammar_compiler_close(speaker.grammars);
+    settings_free(&speaker.settings);
     idem_model_close(model);
     records_close(&records);
     input_close(&schema);

@@ -30,8 +30,12 @@ static idem_status start(void *user, bool wait, struct entry *entry, idem_error 
     entry_begin(entry, document.number, document.id);
     entry->error = document.error;
     ((struct tally *)entry->state)->n_prompt = document.n_prompt;
-    const idem_request request = {
-        .prompt = document.ids, .n_prompt = document.n_ids, .prompt_logprobs = true, .n_top = scorer->n_top};
+    const idem_request request = {.prompt = document.ids,
+                                  .n_prompt = document.n_ids,
+                                  .images = document.images,
+                                  .n_images = document.n_images,
+                                  .prompt_logprobs = true,
+                                  .n_top = scorer->n_top};
     if (document.error.status == IDEM_OK)
         idem_job_open(scorer->engine, &request, &entry->ruled.job, &entry->error);
     return IDEM_OK;
@@ -127,7 +131,9 @@ static idem_status score_all(struct scorer *scorer, idem_error *err) {
 static int score(const struct options *options, struct documents *documents) {
     struct scorer scorer = {.documents = documents, .n_top = options->top};
     idem_error err;
-    int code = open_engine(documents->model, &options->engine, &scorer.engine);
+    idem_engine_options engine = options->engine;
+    if (documents->plain) engine.vision = IDEM_OFF;
+    int code = open_engine(documents->model, &engine, &scorer.engine);
     if (code == EXIT_SUCCESS)
         code = take_fingerprint(documents->model, &options->engine, scorer.engine, scorer.fingerprint);
     if (code == EXIT_SUCCESS) code = exit_status(score_all(&scorer, &err), &err);

@@ -56,6 +56,14 @@ void settings_free(struct settings *settings) {
     buffer_free(&settings->stop_ids);
     buffer_free(&settings->biases);
     buffer_free(&settings->format);
+    images_free(&settings->images);
+}
+
+void settings_set_prompt(struct settings *settings, const int32_t *ids, size_t n_ids) {
+    settings->request.prompt = ids;
+    settings->request.n_prompt = n_ids;
+    settings->request.images = images_of(&settings->images);
+    settings->request.n_images = count_images(&settings->images);
 }
 
 /* ---- From a record ---- */
@@ -209,8 +217,7 @@ static void put_rules(struct buffer *out, const idem_grammar_options *rules) {
     if (rules->reply.in_reasoning) json_put_bool(out, "in_reasoning", true);
 }
 
-void settings_put(struct buffer *out, const struct settings *settings, const char *fingerprint,
-                  const int32_t *prompt, size_t n_prompt) {
+void settings_put(struct buffer *out, const struct settings *settings, const char *fingerprint) {
     const idem_request *request = &settings->request;
     json_put_text(out, "fingerprint", fingerprint);
     put_draw(out, request);
@@ -222,7 +229,8 @@ void settings_put(struct buffer *out, const struct settings *settings, const cha
     if (request->n_stop_token_ids)
         json_put_ints(out, "stop_token_ids", request->stop_token_ids, request->n_stop_token_ids);
     put_rules(out, &settings->rules);
-    json_put_ints(out, "prompt_ids", prompt, n_prompt);
+    images_put(out, &settings->images);
+    json_put_ints(out, "prompt_ids", request->prompt, request->n_prompt);
 }
 
 /* ---- Jobs ---- */

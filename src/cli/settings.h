@@ -3,16 +3,17 @@
 #ifndef IDEM_CLI_SETTINGS_H
 #define IDEM_CLI_SETTINGS_H
 
+#include "cli/images.h"
 #include "cli/options.h"
-#include "cli/record.h"
 
 extern const char *const SETTINGS_FIELDS[]; /* those that are read, then NULL */
 
 struct settings {
-    idem_request request; /* without a prompt */
+    idem_request request; /* without a prompt, until settings_set_prompt */
     idem_grammar_options rules;
     /* What those point to, where it came from a record. */
     struct buffer stop_ids, biases, format;
+    struct image_list images;
 };
 
 /* They borrow from the options, and have no schema yet. */
@@ -23,9 +24,11 @@ idem_status settings_update(struct settings *settings, const struct record *reco
                             idem_error *err);
 void settings_free(struct settings *settings);
 
+/* Points the request at these ids, and at the images. */
+void settings_set_prompt(struct settings *settings, const int32_t *ids, size_t n_ids);
+
 /* Adds the fingerprint, the settings and the prompt to an open object. */
-void settings_put(struct buffer *out, const struct settings *settings, const char *fingerprint,
-                  const int32_t *prompt, size_t n_prompt);
+void settings_put(struct buffer *out, const struct settings *settings, const char *fingerprint);
 
 /* A job, and what keeps it within its rules. A zeroed one can be closed. */
 struct ruled_job {

@@ -99,9 +99,9 @@ static idem_status verify_all(struct verifier *verifier, const struct options *o
                     verifier->records.input->name);
     meter_end(&verifier->meter, "checked", verifier->n_tokens);
     if (verifier->n_of_other_text)
-        notice(
-            "%zu lines name another tokenizer, chat template or version, on which their bits do not depend",
-            verifier->n_of_other_text);
+        notice("%zu lines name another tokenizer, chat template, vision tower or version, on which their "
+               "bits do not depend",
+               verifier->n_of_other_text);
     if (verifier->n_failed)
         return FAIL(err, IDEM_ERR_CHECK, "%zu of %zu lines failed", verifier->n_failed, n_lines);
     notice("verified %zu of %zu lines", n_lines, n_lines);

@@ -124,7 +124,9 @@ static idem_status weigh_layers(const idem_model *model, const idem_engine_optio
     size_t n_slots = (size_t)(options->max_sequences ? options->max_sequences : TYPICAL_SLOTS);
     for (int i = 0; i < model->config.n_layers; i++) {
         idem_model slice = model_slice(model, i, 1);
-        slice.draft = NULL; /* the split can decide bits, and drafts must not */
+        slice.draft = NULL; /* the split can decide bits, and these two must not */
+        slice.tower = NULL;
+        slice.info.max_image_tokens = 0;
         struct forward_bytes bytes;
         TRY(forward_measure(&slice, backend, &limits, &bytes, err));
         size_t n_bytes = bytes.weights + (size_t)limits.n_pages * bytes.page + n_slots * bytes.slot;

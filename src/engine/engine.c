@@ -12,6 +12,7 @@
 #include "engine/devices.h"
 #include "engine/draft/mtp.h"
 #include "engine/fingerprint.h"
+#include "engine/images/encoder.h"
 #include "engine/plan/plan.h"
 #include "engine/sample/mask.h"
 #include "engine/sample/readout.h"
@@ -34,6 +35,7 @@ struct idem_engine {
     struct cache cache;
     struct scheduler scheduler;
     struct mtp mtp;
+    struct encoder encoder;
     struct readout readouts[N_FENCES]; /* of the last pass, and of the one before */
     struct readout *in_flight;         /* between steps: that of a pass that was queued ahead, or NULL */
     bool runs_ahead;
@@ -66,6 +68,7 @@ static idem_status load(idem_engine *engine, idem_error *err) {
     if (engine->folder) TRY(load_disk_cache(engine, err));
     TRY(scheduler_open(&engine->scheduler, &engine->cache, &engine->limits, err));
     TRY(mtp_open(&engine->mtp, engine->model, pipeline, &engine->limits.drafts, err));
+    TRY(encoder_open(&engine->encoder, pipeline, &engine->limits, err));
     for (int i = 0; i < N_FENCES; i++)
         TRY(readout_open(&engine->readouts[i], engine->model, pipeline, limits, i, err));
     /* N-grams are looked up by the host, and the first of several devices gets its tokens from the host. */
@@ -83,6 +86,7 @@ static idem_status plan_and_load(idem_engine *engine, idem_error *err) {
 /* Leaves an engine that has no model, whether or not loading succeeded. */
 static void unload(idem_engine *engine) {
     for (int i = 0; i < N_FENCES; i++) readout_close(&engine->readouts[i]);
+    encoder_close(&engine->encoder);
     mtp_close(&engine->mtp);
     scheduler_close(&engine->scheduler);
     cache_close(&engine->cache);
@@ -197,9 +201,12 @@ static idem_status submit_next(idem_engine *engine, const struct readout *last, 
 /* Finishes the pass in flight, or else a new one. */
 static idem_status run_pass(idem_engine *engine, idem_error *err) {
     struct readout *readout = engine->in_flight;
+    bool has_encoded = false;
     engine->in_flight = NULL;
     if (!readout) {
         readout = engine->readouts;
+        scheduler_admit(&engine->scheduler);
+        TRY(encoder_step(&engine->encoder, &engine->scheduler, &has_encoded, err));
         const struct pass *packed = scheduler_pack(&engine->scheduler);
         TRY(mtp_draft(&engine->mtp, packed, err));
         scheduler_seal(&engine->scheduler);
@@ -213,7 +220,7 @@ static idem_status run_pass(idem_engine *engine, idem_error *err) {
     scheduler_advance(&engine->scheduler, pass);
     for (int i = 0; i < pass->batch.n_spans; i++)
         if (pass->jobs[i]->is_closed) job_destroy(pass->jobs[i]);
-    if (pass->batch.n_rows == 0 && readout->tile.n_reads == 0)
+    if (pass->batch.n_rows == 0 && readout->tile.n_reads == 0 && !has_encoded)
         nanosleep(&(struct timespec){.tv_nsec = MASK_PAUSE_NANOSECONDS}, NULL);
     return IDEM_OK;
 }
@@ -251,6 +258,7 @@ static void add_work(idem_statistics *sum, const idem_statistics *more) {
     sum->n_preemptions += more->n_preemptions;
     sum->n_drafted += more->n_drafted;
     sum->n_accepted += more->n_accepted;
+    sum->n_encoded_images += more->n_encoded_images;
     sum->n_reused += more->n_reused;
     sum->n_evictions += more->n_evictions;
     sum->n_spills += more->n_spills;
@@ -269,6 +277,7 @@ idem_statistics idem_engine_statistics(const idem_engine *engine) {
     statistics.n_running -= engine->scheduler.n_lingering;
     statistics.n_waiting += engine->scheduler.n_paused;
     for (int i = 0; i < N_FENCES; i++) statistics.n_generated += engine->readouts[i].n_generated;
+    statistics.n_encoded_images = engine->encoder.n_encoded;
     statistics.n_evictions = space->n_evictions;
     statistics.n_spills = space->n_spills;
     statistics.n_pages = pages->device.capacity;
@@ -364,6 +373,11 @@ idem_status idem_engine_reload(idem_engine *engine, const idem_model *model, ide
 idem_status idem_job_open(idem_engine *engine, const idem_request *request, idem_job **out, idem_error *err) {
     *out = NULL;
     TRY(error_pass_on(&engine->failure, err));
+    if (request && request->n_images && engine->model->tower && !engine->plan.vision)
+        return FAIL(err, IDEM_ERR_UNSUPPORTED, "the vision tower is not loaded, as %s",
+                    engine->options.vision == IDEM_OFF
+                        ? "vision is off"
+                        : "it would take the place of weights or KV; turn vision on to load it");
     idem_job *job;
     TRY(job_create(engine->model, engine->limits.forward.max_context, request, &job, err));
     job->engine = engine;

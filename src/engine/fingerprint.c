@@ -1,4 +1,5 @@
-/* A fingerprint reads WEIGHTS-TEXT/nNUMERICS/DEVICE/MATH/kv-KV. Logits depend on all but TEXT. */
+/* A fingerprint reads WEIGHTS-TEXT/nNUMERICS/DEVICE/MATH/kv-KV. The logits of a text depend on all but TEXT,
+ * which also covers the vision tower. */
 #include "engine/fingerprint.h"
 
 #include <inttypes.h>
@@ -10,10 +11,10 @@
 #include "engine/devices.h"
 #include "grammar/xgrammar.h"
 
-static uint64_t hash_text(const idem_model *model) {
+static uint64_t hash_text(const idem_model *model, uint64_t tower_hash) {
     /* The code that renders prompts, constrains replies and parses them can change without moving a logit. */
     const char *const versions[] = {IDEM_VERSION, xgrammar_version() ? xgrammar_version() : "no XGrammar"};
-    uint64_t hash = model_text_hash(model);
+    uint64_t hash = model_text_hash(model) ^ tower_hash;
     for (size_t i = 0; i < COUNT_OF(versions); i++)
         hash = XXH3_64bits_withSeed(versions[i], strlen(versions[i]), hash);
     return hash;
@@ -34,10 +35,12 @@ idem_status fingerprint_make(const idem_model *model, const struct pipeline *pip
     char kind[sizeof backend->kind];
     memcpy(kind, backend->kind, sizeof kind);
     if (devices_are_mixed(pipeline)) snprintf(kind, sizeof kind, "mixed-%016" PRIx64, hash_kinds(pipeline));
-    uint64_t hash;
+    uint64_t hash, tower_hash;
     TRY(model_hash(model, backend->pool, &hash, err));
+    TRY(model_tower_hash(model, backend->pool, &tower_hash, err));
     snprintf(fingerprint, IDEM_FINGERPRINT_SIZE, "%016" PRIx64 "-%016" PRIx64 "/n%d/%s/%s/kv-%s", hash,
-             hash_text(model), NUMERICS_VERSION, kind, math_name(backend->math), kv_name(backend));
+             hash_text(model, tower_hash), NUMERICS_VERSION, kind, math_name(backend->math),
+             kv_name(backend));
     return IDEM_OK;
 }
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/numerics.h"
+#include "engine/images/placing.h"
 
 static idem_status check_prompt(const idem_model *model, int context, const idem_request *request,
                                 idem_error *err) {
@@ -93,6 +94,7 @@ static idem_status grow(idem_job *job, idem_error *err) {
     size_t n_old_pages = CEIL_DIV(old, PAGE_TOKENS), n_pages = CEIL_DIV(capacity, PAGE_TOKENS);
     bool has_failed = false;
     job->ids = resize(job->ids, old, capacity, sizeof *job->ids, &has_failed);
+    job->keys = resize(job->keys, old, capacity, sizeof *job->keys, &has_failed);
     job->logprobs = resize(job->logprobs, old, capacity, sizeof *job->logprobs, &has_failed);
     job->top = resize(job->top, old, capacity, (size_t)job->request.n_top * sizeof *job->top, &has_failed);
     job->saturated = resize(job->saturated, n_old_pages, n_pages, sizeof *job->saturated, &has_failed);
@@ -141,6 +143,7 @@ static void copy_request(idem_job *job, const idem_request *request) {
     size_t n_prompt = request->n_prompt;
     memcpy(job->ids, request->prompt, n_prompt * sizeof *job->ids);
     for (size_t i = n_prompt; i < job->result.n_tokens; i++) job->ids[i] = request->replay[i - n_prompt];
+    for (size_t i = 0; i < job->result.n_tokens; i++) job->keys[i] = job->ids[i];
     for (size_t i = 0; i < job->result.n_tokens; i++) job->logprobs[i] = NAN;
     for (size_t i = 0; i < request->n_last_ids; i++) job->last_ids[i] = request->last_ids[i];
     job->request.last_ids = job->last_ids;
@@ -148,6 +151,7 @@ static void copy_request(idem_job *job, const idem_request *request) {
     job->request.cache_salt = NULL;
     job->request.logit_bias = NULL;
     job->request.replay = NULL;
+    job->request.images = NULL;
     job->next_read = request->prompt_logprobs ? 1 : (int)n_prompt;
 }
 
@@ -166,11 +170,14 @@ idem_status job_create(const idem_model *model, int context, const idem_request 
     job->request = *request;
     job->result.n_prompt = job->result.n_tokens = request->n_prompt;
     idem_status status = take_memory(job, model, request, context, err);
+    if (status == IDEM_OK) {
+        copy_request(job, request);
+        status = place_images(job, model, request, err);
+    }
     if (status != IDEM_OK) {
         job_destroy(job);
         return status;
     }
-    copy_request(job, request);
     *out = job;
     return IDEM_OK;
 }
@@ -178,7 +185,11 @@ idem_status job_create(const idem_model *model, int context, const idem_request 
 void job_destroy(idem_job *job) {
     biases_close(&job->biases);
     free(job->stop_token_ids);
+    for (int i = 0; i < job->images.count; i++) idem_image_close(job->images.list[i].image);
+    free(job->images.list);
+    free(job->image_keys);
     free(job->ids);
+    free(job->keys);
     free(job->logprobs);
     free(job->top);
     free(job->drawn);
@@ -209,6 +220,7 @@ static idem_status make_ready(idem_job *job, int32_t id, idem_error *err) {
 }
 
 void job_append(idem_job *job, const idem_model *model, int32_t id) {
+    job->keys[job->result.n_tokens] = id;
     job->ids[job->result.n_tokens++] = id;
     idem_error cause;
     if (is_stop_token(job, model, id))
@@ -232,4 +244,13 @@ void job_note_saturated(idem_job *job, int page, uint64_t mask) {
 void job_fail(idem_job *job, const idem_error *cause) {
     job->result.finish = IDEM_FINISH_ERROR;
     job->result.error = *cause;
+}
+
+void job_fail_saturated(idem_job *job, int position) {
+    idem_error cause;
+    error_set(&cause, IDEM_ERR_NOT_FINITE,
+              "an activation at position %d is beyond 65504, the range of f16, and a card has no bf16; "
+              "use the CPU",
+              position);
+    job_fail(job, &cause);
 }

@@ -6,6 +6,7 @@
 
 #include "engine/draft/lookup.h"
 #include "engine/sample/penalties.h"
+#include "forward/images.h"
 #include "model/model.h"
 
 /* A job's place in the prefix tree (prefix_cache.h). Its path runs from `root` to `leaf`, which are NULL
@@ -44,9 +45,16 @@ struct drafts {
     bool are_live; /* none has been found wrong yet */
 };
 
+/* Stands for an image and a salt. */
+struct image_key {
+    uint8_t bytes[32];
+};
+
 struct idem_job {
     idem_engine *engine;
-    idem_request request; /* its arrays are the job's own; it has no salt and no logit_bias */
+    idem_request request; /* its arrays are the job's own; it has no salt, logit_bias or images */
+    struct placed_images images;
+    struct image_key *image_keys;
     struct biases biases;
     int32_t last_ids[IDEM_MAX_LAST_IDS];
     int32_t *stop_token_ids; /* sorted */
@@ -57,6 +65,7 @@ struct idem_job {
     size_t capacity;
     idem_result result; /* its arrays are these */
     int32_t *ids;
+    int64_t *keys; /* for the cache: the ids, but in an image its digest */
     float *logprobs;
     idem_choice *top;
     float *last_hidden, last_logits[IDEM_MAX_LAST_IDS];
@@ -110,6 +119,10 @@ static inline bool job_reads(const idem_job *job, size_t position) {
     return position < job->max_length || (position == job->result.n_prompt && job->request.n_last_ids);
 }
 
+static inline const struct placed_images *job_images(const idem_job *job) {
+    return job->images.count ? &job->images : NULL;
+}
+
 static inline int job_unread(const idem_job *job) { return (int)job->result.n_tokens - job->position; }
 
 /* Records the logprobs at a position, where the job's own token has `logit`. */
@@ -122,5 +135,6 @@ void job_finish_reading(idem_job *job);
 /* Counts those of a page's positions that are in `mask`, each once however often it is read. */
 void job_note_saturated(idem_job *job, int page, uint64_t mask);
 void job_fail(idem_job *job, const idem_error *cause);
+void job_fail_saturated(idem_job *job, int position); /* on a back end that refuses_clamping */
 
 #endif

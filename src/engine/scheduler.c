@@ -1,12 +1,12 @@
 #include "engine/scheduler.h"
 
-#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "engine/cache/disk_cache.h"
 #include "engine/cache/residency.h"
+#include "engine/images/placing.h"
 
 enum {
     OLDEST_PROMPT_SHARE = 4, /* of a pass */
@@ -196,6 +196,12 @@ static void start_jobs(struct scheduler *scheduler) {
     }
 }
 
+void scheduler_admit(struct scheduler *scheduler) {
+    if (scheduler->cache->disk) fetch_from_disk(scheduler);
+    start_jobs(scheduler);
+    scheduler->has_changed = false;
+}
+
 /* ---- Packing a pass ---- */
 
 static int compare_unread(const void *a, const void *b) {
@@ -206,7 +212,8 @@ static int compare_unread(const void *a, const void *b) {
 
 static int rows_within(const struct scheduler *scheduler, idem_job *job, int max_rows) {
     if (max_rows <= 0 || job->is_parked || job->place.fetch) return 0;
-    return cache_cut(scheduler->cache, job, job->position + MIN(job_unread(job), max_rows)) - job->position;
+    int end = images_cut(job, job->position + MIN(job_unread(job), max_rows));
+    return end > job->position ? cache_cut(scheduler->cache, job, end) - job->position : 0;
 }
 
 /* What is left of a pass. Work is counted in rows at the start of a prompt. */
@@ -321,7 +328,8 @@ static void add_span(struct scheduler *scheduler, idem_job *job) {
                                                   .position = job->position,
                                                   .slot = job->slot,
                                                   .pages = job->pages,
-                                                  .is_tentative = job->drafts.count > 0};
+                                                  .is_tentative = job->drafts.count > 0,
+                                                  .images = job_images(job)};
     batch->n_rows += job->n_rows;
 }
 
@@ -334,9 +342,6 @@ static const struct pass *end_pass(struct scheduler *scheduler) {
 /* If the only job that got rows found no page for them, the oldest runs instead. It can always have one. */
 const struct pass *scheduler_pack(struct scheduler *scheduler) {
     struct pass *pass = begin_pass(scheduler, scheduler->tokens);
-    if (scheduler->cache->disk) fetch_from_disk(scheduler);
-    start_jobs(scheduler);
-    scheduler->has_changed = false;
     share_rows(scheduler);
     int n_jobs = 0;
     for (idem_job *job = TAILQ_FIRST(&scheduler->running); job; job = TAILQ_NEXT(job, link)) {
@@ -344,11 +349,10 @@ const struct pass *scheduler_pack(struct scheduler *scheduler) {
         if (job->n_rows) pass->jobs[n_jobs++] = job;
     }
     idem_job *oldest = TAILQ_FIRST(&scheduler->running);
-    assert(oldest);
-    if (n_jobs == 0 && !oldest->is_parked && !oldest->place.fetch) {
+    if (n_jobs == 0 && oldest) {
         oldest->n_rows = rows_within(scheduler, oldest, scheduler->max_rows);
         find_pages(scheduler, oldest);
-        pass->jobs[n_jobs++] = oldest;
+        if (oldest->n_rows) pass->jobs[n_jobs++] = oldest;
     }
     add_drafts(scheduler, pass->jobs, n_jobs);
     for (int i = 0; i < n_jobs; i++) add_span(scheduler, pass->jobs[i]);

@@ -60,8 +60,10 @@ void scheduler_resume(struct scheduler *scheduler, idem_job *job);
 /* A job in the queues, or NULL if there is none. */
 idem_job *scheduler_any(const struct scheduler *scheduler);
 
-/* Packs the next pass, once the last is over. It has rows unless the jobs that could run are parked, or
- * wait for the disk. Its batch has tokens only after scheduler_seal, by when the jobs must have their drafts
+/* Once the last pass is over: starts the jobs that can start. */
+void scheduler_admit(struct scheduler *scheduler);
+/* Then packs the next pass. It has rows unless the jobs that could run are parked, or wait for the disk or
+ * for an image. Its batch has tokens only after scheduler_seal, by when the jobs must have their drafts
  * from the draft layer. */
 const struct pass *scheduler_pack(struct scheduler *scheduler);
 void scheduler_seal(struct scheduler *scheduler);

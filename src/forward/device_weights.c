@@ -16,6 +16,8 @@ static size_t layer_vector_bytes(const struct layer_weights *layer) {
 static size_t vector_bytes(const idem_model *model) {
     size_t n_bytes = layer_vector_bytes(&model->final);
     for (int i = 0; i < model->config.n_layers; i++) n_bytes += layer_vector_bytes(&model->layers[i]);
+    for (int i = 0; i < count_tower_layers(model); i++)
+        n_bytes += layer_vector_bytes(&model->tower->layers[i]);
     if (model->draft)
         n_bytes += layer_vector_bytes(&model->draft->layer) + layer_vector_bytes(&model->draft->ends);
     return n_bytes;
@@ -78,6 +80,8 @@ static size_t kept_bytes(const idem_model *model, const struct backend *backend,
     if (!model->tied && model->head.n_parts) n_bytes += backend->ops->matrix_bytes(backend, &model->head);
     for (int i = 0; i < model->config.n_layers; i++)
         n_bytes += kept_matrix_bytes(&model->layers[i], place_layer(model, placement, i), backend);
+    for (int i = 0; i < count_tower_layers(model); i++)
+        n_bytes += kept_matrix_bytes(&model->tower->layers[i], (struct device_layer){0}, backend);
     return n_bytes + kept_matrix_bytes(&model->final, (struct device_layer){0}, backend);
 }
 
@@ -143,9 +147,12 @@ idem_status device_weights_open(struct device_weights *weights, const idem_model
                                 struct backend *backend, struct placement placement, idem_error *err) {
     const struct backend_ops *ops = backend->ops;
     *weights = (struct device_weights){0};
-    weights->layers = calloc((size_t)model->config.n_layers, sizeof *weights->layers);
+    weights->layers =
+        calloc((size_t)model->config.n_layers + (size_t)count_tower_layers(model), sizeof *weights->layers);
     if (!weights->layers) return FAIL_NO_MEMORY(err, "the layers");
     weights->n_layers = model->config.n_layers;
+    weights->tower = weights->layers + weights->n_layers;
+    weights->n_tower_layers = count_tower_layers(model);
     for (int i = 0; i < weights->n_layers; i++) weights->layers[i] = place_layer(model, placement, i);
     if (placement_offloads(placement)) TRY(open_offloaded(weights, model, backend, placement, err));
     TRY(ops->alloc(backend, vector_bytes(model), &weights->vectors, err));
@@ -155,6 +162,8 @@ idem_status device_weights_open(struct device_weights *weights, const idem_model
     for (int i = 0; i < weights->n_layers; i++)
         TRY(open_layer(&weights->layers[i], &model->layers[i], backend, &next_vector, err));
     TRY(open_layer(&weights->final, &model->final, backend, &next_vector, err));
+    for (int i = 0; i < weights->n_tower_layers; i++)
+        TRY(open_layer(&weights->tower[i], &model->tower->layers[i], backend, &next_vector, err));
     if (!model->head.n_parts) return IDEM_OK;
     if (model->tied)
         weights->head = weights->embedding;
@@ -165,7 +174,8 @@ idem_status device_weights_open(struct device_weights *weights, const idem_model
 
 void device_weights_close(struct device_weights *weights, struct backend *backend) {
     const struct backend_ops *ops = backend->ops;
-    for (int i = 0; i < weights->n_layers; i++) close_layer(&weights->layers[i], backend);
+    for (int i = 0; i < weights->n_layers + weights->n_tower_layers; i++)
+        close_layer(&weights->layers[i], backend);
     close_layer(&weights->final, backend);
     close_layer(&weights->draft, backend);
     close_layer(&weights->draft_ends, backend);

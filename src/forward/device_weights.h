@@ -18,8 +18,14 @@ struct device_weights {
     struct matrix *embedding, *head; /* one matrix in a tied model */
     struct device_layer draft, draft_ends;
     struct matrix *draft_embedding; /* one of those two, unless a slice has neither */
-    void *vectors;                  /* the allocation that holds every vector */
+    struct device_layer *tower;     /* as in struct tower */
+    int n_tower_layers;
+    void *vectors; /* the allocation that holds every vector */
 };
+
+static inline int count_tower_layers(const idem_model *model) {
+    return model->tower ? model->tower->n_layers + 1 : 0;
+}
 
 static inline bool layer_is_offloaded(const struct device_layer *layer) {
     return layer->offloads_matrices || layer->offloads_experts;

@@ -50,8 +50,7 @@ void forward_draft(struct forward *forward, const struct batch *batch, int step,
     struct backend *backend = forward->backend;
     const struct row_range all = {0, batch->n_rows};
     int n_vocab = forward->model->config.n_vocab, n_outputs = MIN(ROUND_UP(n_ids, 16), n_vocab);
-    for (int i = 0; i < batch->n_spans; i++)
-        rope_reach(&forward->rope, backend, batch->spans[i].position + 1);
+    batch = forward_turn(forward, batch);
     backend->ops->begin_pass(backend, batch);
     backend->ops->ignore_saturation(backend, true);
     if (step == 0)

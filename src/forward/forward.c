@@ -6,6 +6,7 @@ static void embed(struct forward *forward, const struct batch *batch) {
     bool has_streams = forward->model->config.hc.width;
     float *x = array(forward, has_streams ? WIDE : RESIDUAL);
     backend->ops->embed(backend, forward->weights.embedding, batch->tokens ? NULL : array(forward, DRAWN), x);
+    forward_place_images(forward, batch, x);
     if (has_streams) backend->ops->hc_spread(backend, x, batch->n_rows, array(forward, RESIDUAL));
 }
 
@@ -15,8 +16,7 @@ void forward_pass(struct forward *forward, const struct batch *batch, const int3
     const idem_model *model = forward->model;
     int n_layers = model->config.n_layers;
     struct row_range all = {0, batch->n_rows}, read = {first_read_row, batch->n_rows - first_read_row};
-    for (int i = 0; i < batch->n_spans; i++)
-        rope_reach(&forward->rope, backend, batch->spans[i].position + batch->spans[i].n_rows);
+    batch = forward_turn(forward, batch);
     for (int i = 0; i < n_layers; i++) {
         if (!model->layers[i].ngrams) continue;
         backend_mark(backend, "ngram rows");

@@ -2,6 +2,7 @@
 #ifndef IDEM_FORWARD_FORWARD_H
 #define IDEM_FORWARD_FORWARD_H
 
+#include "forward/images.h"
 #include "forward/placement.h"
 
 struct forward_limits {
@@ -78,6 +79,13 @@ static inline int max_drafting(const struct forward_limits *limits) {
  * before. */
 void forward_draft(struct forward *forward, const struct batch *batch, int step, int n_ids);
 void forward_fetch_drafts(struct forward *forward, int n_steps, int32_t *pinned);
+
+/* Encoding an image, between passes, for a model with a tower: the embedding, each layer, and the merger. One
+ * image's steps come in order, and passes may come between them. The last waits, and fills host `rows`:
+ * [its tokens][hidden_size]. */
+static inline int count_tower_steps(const struct tower *tower) { return tower->n_layers + 2; }
+void forward_tower_step(struct forward *forward, const idem_image *image, int number, float *rows);
+int forward_tower_rows(const struct forward *forward); /* whose flags a step may set for saturation */
 
 /* For a slice of a model (pipeline.h). Without the embedding, a pass starts from the rows that
  * forward_receive brought. Without the head, it leaves all its rows to forward_send. Both are done with

@@ -41,6 +41,39 @@ size_t forward_list_bytes(const idem_model *model, const struct forward_limits *
            n_vocab * sizeof(struct adjustment);
 }
 
+static int tower_block_rows(const struct backend *backend, const struct forward_limits *limits) {
+    return MAX(MIN(limits->max_rows, backend->default_chunk) / TOWER_TILE, 1) * TOWER_TILE;
+}
+
+/* An image has at most as many tokens as a sequence. */
+static void lay_out_tower(const idem_model *model, const struct backend *backend,
+                          const struct forward_limits *limits, struct layout *layout) {
+    const struct tower *tower = model->tower;
+    size_t n_tokens = (size_t)MIN(model->info.max_image_tokens, limits->max_context),
+           n_patches = 4 * n_tokens;
+    int width = tower_width(&tower->shape);
+    layout->tower_rows = tower_block_rows(backend, limits);
+    layout->tower_rope_bytes = 2 * n_tokens * (size_t)tower->shape.head_size / 2 * sizeof(float);
+    size_t n_rows = MIN((size_t)layout->tower_rows, n_patches), n_bytes = 0;
+    size_t head_bytes = backend->ops->tower_heads_bytes(backend, &tower->shape, (int)n_patches);
+    size_t end_bytes = MAX(n_patches * PATCH_VALUES, n_tokens * f32_row_bytes(model->config.hidden_size));
+    int widest = MAX(MAX(3 * width, tower->ffn_size), PATCH_VALUES);
+    layout->offsets[TOWER_HEADS] = append(&n_bytes, MAX(head_bytes, end_bytes));
+    layout->offsets[TOWER_ATTENDED] = append(&n_bytes, n_patches * activation_row_bytes(backend, width));
+    layout->offsets[TOWER_NARROW] = append(&n_bytes, n_rows * activation_row_bytes(backend, width));
+    layout->offsets[TOWER_WIDE] = append(&n_bytes, n_rows * activation_row_bytes(backend, widest));
+    layout->array_bytes = MAX(layout->array_bytes, n_bytes);
+    layout->offsets[TOWER_RESIDUAL] = append(&layout->array_bytes, n_patches * f32_row_bytes(width));
+    layout->offsets[TOWER_ROPE] = append(&layout->array_bytes, layout->tower_rope_bytes);
+}
+
+/* A slice without the tower meets its images too. */
+static int count_spare_rope_rows(const idem_model *model, const struct forward_limits *limits) {
+    return model->info.max_image_tokens
+               ? limits->max_rows + limits->max_sequences * rope_lookback(&model->config)
+               : 0;
+}
+
 /* `places` may be NULL. */
 static struct layout lay_out(const idem_model *model, const struct backend *backend,
                              const struct forward_limits *limits, struct layer_place *places) {
@@ -72,7 +105,7 @@ static struct layout lay_out(const idem_model *model, const struct backend *back
     carried[LOW] = config->hc.width ? f32_row_bytes(hc_low_width(&config->hc)) : 0;
     if (!model->head.n_parts) n_logit_rows = n_pass_rows = 0;
     layout.head_input = n_pass_rows ? KEPT : NORMED;
-    const size_t sizes[N_ARRAYS] = {
+    const size_t sizes[TOWER_HEADS] = {
         [RESIDUAL] = n_rows * carried[RESIDUAL],
         [DELTA] = n_rows * carried[DELTA],
         [LOW] = n_rows * carried[LOW],
@@ -88,7 +121,8 @@ static struct layout lay_out(const idem_model *model, const struct backend *back
         [SUMMARIES] = n_logit_rows * sizeof(struct logit_summary),
         [DRAWN] = n_logit_rows * (model->draft ? IDEM_MAX_DRAFTS : 1) * sizeof(int32_t),
     };
-    for (int i = 0; i < N_ARRAYS; i++) layout.offsets[i] = append(&layout.array_bytes, sizes[i]);
+    for (int i = 0; i < TOWER_HEADS; i++) layout.offsets[i] = append(&layout.array_bytes, sizes[i]);
+    if (model->tower) lay_out_tower(model, backend, limits, &layout);
     return layout;
 }
 
@@ -100,11 +134,12 @@ static int list_matrices(const struct layer_weights *layer, struct matrix_spec *
 }
 
 /* Returns the workload's list of matrices, for the caller to free, or NULL if memory ran out. */
-static struct matrix_spec *describe_workload(const idem_model *model, const struct forward_limits *limits,
-                                             struct workload *workload) {
+static struct matrix_spec *describe_workload(const idem_model *model, const struct backend *backend,
+                                             const struct forward_limits *limits, struct workload *workload) {
     const struct model_config *config = &model->config;
+    int n_tower_layers = count_tower_layers(model);
     struct matrix_spec *matrices =
-        malloc((N_LAYER_MATRICES * ((size_t)config->n_layers + 3) + 1) * sizeof *matrices);
+        malloc((N_LAYER_MATRICES * (size_t)(config->n_layers + n_tower_layers + 3) + 1) * sizeof *matrices);
     if (!matrices) return NULL;
     int n_matrices = 0;
     for (int i = 0; i < config->n_layers; i++)
@@ -114,6 +149,8 @@ static struct matrix_spec *describe_workload(const idem_model *model, const stru
         n_matrices += list_matrices(&model->draft->layer, matrices + n_matrices);
         n_matrices += list_matrices(&model->draft->ends, matrices + n_matrices);
     }
+    for (int i = 0; i < n_tower_layers; i++)
+        n_matrices += list_matrices(&model->tower->layers[i], matrices + n_matrices);
     if (model->head.n_parts) matrices[n_matrices++] = model->head;
     *workload = (struct workload){
         .max_rows = limits->max_rows,
@@ -129,6 +166,7 @@ static struct matrix_spec *describe_workload(const idem_model *model, const stru
         .moe = config->moe,
         .hc = config->hc,
         .paired_width = model->draft ? residual_width(config) : 0,
+        .max_tower_rows = model->tower ? tower_block_rows(backend, limits) : 0,
     };
     for (int i = 0; i < config->n_layers; i++) {
         if (model->layers[i].kind != MIXER_ATTENTION && !model->draft) continue; /* a slice may have none */
@@ -144,14 +182,15 @@ idem_status forward_measure(const idem_model *model, const struct backend *backe
     struct offload_bytes weights;
     TRY(device_weights_measure(model, backend, limits->placement, &weights, err));
     struct workload workload;
-    struct matrix_spec *matrices = describe_workload(model, limits, &workload);
+    struct matrix_spec *matrices = describe_workload(model, backend, limits, &workload);
     if (!matrices) return FAIL_NO_MEMORY(err, "the list of matrices");
     struct layout layout = lay_out(model, backend, limits, NULL);
     bytes->weights = weights.device;
     bytes->host = weights.host;
     bytes->page = layout.page_bytes;
     bytes->slot = layout.slot_bytes;
-    bytes->scratch = layout.array_bytes + rope_bytes(&model->config, limits->max_context) +
+    bytes->scratch = layout.array_bytes +
+                     rope_bytes(&model->config, limits->max_context + count_spare_rope_rows(model, limits)) +
                      backend->ops->scratch_bytes(backend, &workload);
     free(matrices);
     return IDEM_OK;
@@ -171,15 +210,20 @@ static idem_status take_memory(struct forward *forward, const struct forward_lim
     const struct model_config *config = &forward->model->config;
     const struct layout *layout = &forward->layout;
     forward->places = malloc(((size_t)config->n_layers + 1) * sizeof *forward->places);
-    if (!forward->places) return FAIL_NO_MEMORY(err, "the layers");
+    forward->spans = malloc((size_t)limits->max_sequences * sizeof *forward->spans);
+    if (!forward->places || !forward->spans) return FAIL_NO_MEMORY(err, "the layers");
     forward->layout = lay_out(forward->model, backend, limits, forward->places);
+    if (layout->tower_rope_bytes) {
+        forward->tower_angles = malloc(layout->tower_rope_bytes);
+        if (!forward->tower_angles) return FAIL_NO_MEMORY(err, "the vision tower");
+    }
     if (config->ngrams.size) {
         forward->ngram_embeddings =
             malloc((size_t)limits->max_rows * activation_row_bytes(backend, ngram_width(&config->ngrams)));
         if (!forward->ngram_embeddings) return FAIL_NO_MEMORY(err, "the n-gram embeddings");
     }
     struct workload workload;
-    struct matrix_spec *matrices = describe_workload(forward->model, limits, &workload);
+    struct matrix_spec *matrices = describe_workload(forward->model, backend, limits, &workload);
     if (!matrices) return FAIL_NO_MEMORY(err, "the list of matrices");
     idem_status status = backend->ops->prepare(backend, &workload, err);
     free(matrices);
@@ -190,7 +234,8 @@ static idem_status take_memory(struct forward *forward, const struct forward_lim
                    err));
     if (mapped_bytes) TRY(backend->ops->map(backend, mapped_bytes, &forward->mapped_pages, err));
     TRY(take_bytes(backend, (size_t)limits->n_slots * layout->slot_bytes, &forward->slots, err));
-    TRY(rope_open(&forward->rope, config, limits->max_context, backend, err));
+    TRY(rope_open(&forward->rope, config, limits->max_context, count_spare_rope_rows(forward->model, limits),
+                  backend, err));
     TRY(device_weights_open(&forward->weights, forward->model, backend, limits->placement, err));
     return backend->ops->sync(backend, err);
 }
@@ -218,6 +263,8 @@ void forward_close(struct forward *forward) {
     if (forward->mapped_pages.host) backend->ops->unmap(backend, &forward->mapped_pages);
     backend->ops->release(backend, forward->arrays);
     free(forward->ngram_embeddings);
+    free(forward->tower_angles);
+    free(forward->spans);
     free(forward->places);
     free(forward);
 }
@@ -232,3 +279,5 @@ struct forward_memory forward_memory(const struct forward *forward) {
                                    forward->mapped_pages.host,
                                    forward->layout.trunk_bytes};
 }
+
+int forward_tower_rows(const struct forward *forward) { return forward->layout.tower_rows; }

@@ -17,7 +17,10 @@ idem_model model_slice(const idem_model *model, int first_layer, int n_layers) {
     slice.layers += first_layer;
     slice.config.n_layers = n_layers;
     slice.tied = model->tied && n_layers == model->config.n_layers;
-    if (first_layer > 0) slice.embedding = (struct matrix_spec){0};
+    if (first_layer > 0) {
+        slice.embedding = (struct matrix_spec){0};
+        slice.tower = NULL;
+    }
     if (first_layer + n_layers < model->config.n_layers) {
         slice.head = (struct matrix_spec){0};
         slice.final = (struct layer_weights){0};

@@ -28,8 +28,8 @@ struct pipeline {
     const int32_t **sequences;
 };
 
-/* A view of some layers. It has the embedding only with the first layer, and the head and the draft layer
- * only with the last. */
+/* A view of some layers. It has the embedding and the vision tower only with the first layer, and the head
+ * and the draft layer only with the last. */
 idem_model model_slice(const idem_model *model, int first_layer, int n_layers);
 
 /* The rank that has the head. */

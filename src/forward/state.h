@@ -1,5 +1,6 @@
 /* What the files of the forward pass share: memory.c takes the memory, layer.c queues a
- * layer, forward.c a pass and the head, and draft.c the draft layer. */
+ * layer, forward.c a pass and the head, draft.c the draft layer, tower.c the vision tower, and images.c
+ * brings its rows into a pass. */
 #ifndef IDEM_FORWARD_STATE_H
 #define IDEM_FORWARD_STATE_H
 
@@ -24,6 +25,14 @@ enum array {
     LISTS,     /* what sampling is asked; see forward_send_lists */
     SUMMARIES, /* struct logit_summary [logit rows] */
     DRAWN,     /* int32 [logit rows]: tokens; or [draft step][logit rows] */
+    /* A step of the tower works between passes, and so over the arrays above. */
+    TOWER_HEADS, /* as the back end lays them out; in the first step the pixels, and in the last the result */
+    TOWER_ATTENDED, /* [patches][width] */
+    TOWER_NARROW,   /* [tower rows][width] */
+    TOWER_WIDE,     /* [tower rows][the widest product] */
+    /* These last from step to step. */
+    TOWER_RESIDUAL, /* f32 [patches][width] */
+    TOWER_ROPE,     /* as in struct tower_layer */
     N_ARRAYS
 };
 
@@ -41,6 +50,8 @@ struct layout {
     size_t offsets[N_ARRAYS], array_bytes;
     size_t carried_row_bytes[LOW + 1];
     enum array head_input;
+    int tower_rows; /* of a block */
+    size_t tower_rope_bytes;
 };
 
 struct forward {
@@ -54,6 +65,9 @@ struct forward {
     uint8_t *pages, *slots, *arrays; /* device */
     struct mapping mapped_pages;
     void *ngram_embeddings; /* host [rows][ngram_width], on their way to HEADS */
+    float *tower_angles;    /* host, on their way to TOWER_ROPE */
+    struct batch batch;     /* see forward_turn */
+    struct span *spans;
 };
 
 static inline void *array(const struct forward *forward, enum array name) {
@@ -69,6 +83,10 @@ struct row_range {
     int first, count;
 };
 
+/* Fills the rope's table for a batch, and returns a copy of that whose spans have their offsets into it. */
+const struct batch *forward_turn(struct forward *forward, const struct batch *batch);
+/* Overwrites the embeddings of the batch's images, in f32 x [n_rows][hidden_size]. */
+void forward_place_images(struct forward *forward, const struct batch *batch, float *x);
 /* Queues one layer; the draft layer is number n_layers. The rows before `kept` stop once they have fed its
  * mixer. */
 void forward_layer(struct forward *forward, int index, const struct batch *batch,

@@ -167,7 +167,8 @@ static const char *const SMALL_FILES[] = {
     "config.json",         "generation_config.json", "tokenizer.json",       "tokenizer_config.json",
     "chat_template.jinja", "open_jev_export.json",   "hadamard_packing.json"};
 static const char *const SPARE_FILES[] = {"adapter_config.json", "1_Pooling/config.json",
-                                          "2_Dense/config.json"};
+                                          "2_Dense/config.json", "preprocessor_config.json",
+                                          "processor_config.json"};
 
 bool is_spare_file(const struct hub_file *file) {
     for (size_t i = 0; i < COUNT_OF(SPARE_FILES); i++)

@@ -146,6 +146,8 @@ static idem_status settle_context(struct model_config *config, const char *sourc
     if (!(rope->yarn_factor >= 1))
         return FAIL(err, IDEM_ERR_FORMAT, "%s: the YaRN factor is %g; it must be at least 1", source,
                     rope->yarn_factor);
+    if (!rope->side_pairs[0]) rope->side_pairs[0] = 11;
+    if (!rope->side_pairs[1]) rope->side_pairs[1] = 10;
     if (!rope->original_context) rope->original_context = config->max_context;
     if (yarn_factor != 0) rope->yarn_factor = yarn_factor;
     double context = rope->original_context * rope->yarn_factor;

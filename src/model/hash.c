@@ -86,7 +86,7 @@ static void add_table(struct hasher *hasher, const struct ngram_table *table) {
 static void add_layer(struct hasher *hasher, const struct layer_weights *layer) {
     const struct experts_spec *experts = &layer->experts;
     add_word(hasher, layer->kind);
-    for (int i = 0; i < DRAFT_TOKEN_NORM; i++) add_vector(hasher, layer->vectors[i]);
+    for (int i = 0; i < N_LAYER_VECTORS; i++) add_vector(hasher, layer->vectors[i]);
     for (int i = 0; i < N_LAYER_MATRICES; i++) add_matrix(hasher, &layer->matrices[i]);
     for (int i = 0; experts->gate && i < experts->shape.n_experts; i++) {
         add_tensor(hasher, &experts->gate[i]);
@@ -147,6 +147,17 @@ idem_status model_hash(const idem_model *model, struct pool *pool, uint64_t *has
         *hash = XXH3_64bits_withSeed(&digest, sizeof digest, *hash);
     }
     return IDEM_OK;
+}
+
+idem_status model_tower_hash(const idem_model *model, struct pool *pool, uint64_t *hash, idem_error *err) {
+    const struct tower *tower = model->tower;
+    *hash = 0;
+    if (!tower) return IDEM_OK;
+    struct hasher hasher = {0};
+    ADD_SETTINGS(&hasher, tower->shape.n_heads, tower->limits.min_pixels, tower->limits.max_pixels,
+                 tower->pad_id, model->config.rope.side_pairs[0], model->config.rope.side_pairs[1]);
+    for (int i = 0; i <= tower->n_layers; i++) add_layer(&hasher, &tower->layers[i]);
+    return finish(&hasher, model, pool, hash, err);
 }
 
 /* ---- Text ---- */

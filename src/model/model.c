@@ -5,6 +5,7 @@
 #include "hub/hub.h"
 #include "model/load/lora.h"
 #include "model/load/side_files.h"
+#include "model/load/tower.h"
 #include "text/chat/template.h"
 
 #include <stdlib.h>
@@ -156,6 +157,7 @@ static idem_status fill_model(struct loader *loader, const char *name, const ide
     if (loader->adapter) TRY(adapter_refuse_leftovers(loader->adapter, err));
     TRY(check_chat_template(options->chat_template, loader->model, err));
     if (!loader->model->draft && !options->no_mtp) TRY(load_draft_file(loader, err));
+    if (!loader->model->tower) TRY(load_tower_file(loader, err));
     return describe(loader, name, err);
 }
 
@@ -185,6 +187,12 @@ static idem_status open_model(const char *name, bool random, const idem_model_op
         return FAIL(err, IDEM_ERR_ARGUMENT, "the YaRN factor is %g; it must be at least 1",
                     chosen.yarn_factor);
     if (chosen.mtp && chosen.no_mtp) return FAIL(err, IDEM_ERR_ARGUMENT, "give mtp or no_mtp, not both");
+    if (chosen.mmproj && chosen.no_vision)
+        return FAIL(err, IDEM_ERR_ARGUMENT, "give mmproj or no_vision, not both");
+    if (chosen.max_image_tokens < 0 || chosen.max_image_tokens > MAX_IMAGE_TOKENS)
+        return FAIL(err, IDEM_ERR_ARGUMENT,
+                    "max_image_tokens is %d, but must be between 1 and %d (or 0 for the default)",
+                    chosen.max_image_tokens, MAX_IMAGE_TOKENS);
     idem_model *model = calloc(1, sizeof *model);
     if (!model) return FAIL_NO_MEMORY(err, "the model");
     model->info.random = random;

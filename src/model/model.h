@@ -3,12 +3,15 @@
 #define IDEM_MODEL_MODEL_H
 
 #include "backend/backend.h"
+#include "image/image.h"
 #include "model/ngram.h"
 
 struct rope_config {
     double theta;
     double yarn_factor; /* 1 without YaRN */
     int original_context;
+    /* In an image, pair i turns by the row if i % 3 is 1, and by the column if it is 2; but only so many. */
+    int side_pairs[2];
 };
 
 struct model_config {
@@ -48,6 +51,13 @@ enum layer_vector {
     PLE_CONV,
     DRAFT_TOKEN_NORM,
     DRAFT_HIDDEN_NORM, /* [residual_width] */
+    MIXER_NORM_BIAS,   /* from here on, only in the vision tower */
+    FFN_NORM_BIAS,
+    MIXER_IN_BIAS,
+    MIXER_OUT_BIAS,
+    FFN_IN_BIAS,
+    FFN_OUT_BIAS,
+    TOWER_PLACES,
     N_LAYER_VECTORS
 };
 
@@ -91,6 +101,17 @@ struct draft_weights {
     struct matrix_spec embedding; /* the model's, for a slice that lacks it; no parts if it is the head */
 };
 
+/* The vision tower. After its layers comes one more for both its ends: MIXER_IN and TOWER_PLACES embed the
+ * patches, as unpack_pixels gives them, and the feed-forward block merges each four into a row of the model.
+ */
+struct tower {
+    struct tower_shape shape;
+    int n_layers, ffn_size;
+    struct image_limits limits;
+    int32_t pad_id; /* the token that stands for each of an image's rows */
+    struct layer_weights *layers;
+};
+
 enum { MAX_STOP_IDS = 16 };
 
 struct chat_template;
@@ -108,6 +129,7 @@ struct idem_model {
     struct layer_weights final;   /* the head reads the residual as a mixer does, and these are the weights */
     enum tensor_type weight_type; /* holds most of the bytes, n-gram tables aside */
     const struct draft_weights *draft; /* NULL without one. It reaches no result, so no hash covers it. */
+    const struct tower *tower;         /* NULL without one */
 
     struct tokenizer *tokenizer;    /* NULL if the files have none */
     struct chat_template *chat;     /* NULL without a tokenizer */
@@ -122,12 +144,20 @@ struct idem_model {
 int model_sampled_ids(const idem_model *model);
 bool model_is_stop_token(const idem_model *model, int32_t id);
 
+/* Fails, naming the cause, unless the model has a tower. */
+idem_status model_need_tower(const idem_model *model, idem_error *err);
+/* The same, and unless one prompt may have these images. */
+idem_status model_check_images(const idem_model *model, idem_image *const *images, size_t n_images,
+                               idem_error *err);
+
 /* Fails, naming the file, if one that holds weights may have changed since the model was opened. Whatever
  * was computed from the weights counts only once this has passed. It takes a system call for each file. */
 idem_status model_check_files(const idem_model *model, idem_error *err);
 
 /* Hashes all that decides the logits: the configuration and every weight. Independent of the pool's size. */
 idem_status model_hash(const idem_model *model, struct pool *pool, uint64_t *hash, idem_error *err);
+/* The same for all that decides an image's rows; 0 without a tower. */
+idem_status model_tower_hash(const idem_model *model, struct pool *pool, uint64_t *hash, idem_error *err);
 /* Hashes all else in the model that reaches a reply: how text becomes tokens, and the defaults of a request.
  */
 uint64_t model_text_hash(const idem_model *model);

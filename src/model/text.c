@@ -88,6 +88,13 @@ idem_status idem_chat_encode(const idem_model *model, const idem_message *messag
     struct prompt prompt = {0};
     idem_status status = render(model, messages, n_messages, tools, options, &prompt, err);
     if (status == IDEM_OK) status = prompt_encode(&prompt, model->tokenizer, ids, n_ids, err);
+    if (status == IDEM_OK && options)
+        status = idem_repeat_pads(model, options->images, options->n_images, ids, n_ids, err);
+    if (status != IDEM_OK) {
+        idem_free(*ids);
+        *ids = NULL;
+        *n_ids = 0;
+    }
     if (in_reasoning) *in_reasoning = status == IDEM_OK && prompt.in_reasoning;
     prompt_free(&prompt);
     return status;

@@ -42,8 +42,9 @@ static idem_status load_engine(struct deployment *deployment, struct service *se
     return FAIL(err, hashing.status, "%s", hashing.error.message);
 }
 
-static void set_context(struct service *service, const struct runner *runner) {
+static void note_plan(struct service *service, const struct runner *runner) {
     service->context = (size_t)MIN(runner_plan(runner)->context, service->info->max_context);
+    service->has_vision = runner_plan(runner)->vision;
 }
 
 idem_status deployment_open(struct deployment *deployment, idem_model *model,
@@ -59,7 +60,7 @@ idem_status deployment_open(struct deployment *deployment, idem_model *model,
     gate_open(&deployment->gate, service);
     TRY(fix_split(model, &deployment->options, err));
     TRY(load_engine(deployment, service, hook, err));
-    set_context(service, deployment->runner);
+    note_plan(service, deployment->runner);
     return IDEM_OK;
 }
 
@@ -74,7 +75,7 @@ static idem_status switch_to(struct deployment *deployment, struct service *serv
     memcpy(service->fingerprint, fingerprint, sizeof service->fingerprint);
     gate_shut(&deployment->gate);
     idem_status status = runner_reload(deployment->runner, service->model, err);
-    if (status == IDEM_OK) set_context(service, deployment->runner);
+    if (status == IDEM_OK) note_plan(service, deployment->runner);
     gate_reopen(&deployment->gate, status == IDEM_OK ? service : NULL);
     return status;
 }

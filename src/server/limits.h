@@ -21,7 +21,8 @@ enum {
     MAX_SALT_BYTES = 1024,
     MAX_BIASES = 4096,
     MAX_TOOLS = 4096,
-    MAX_FORMAT_BYTES = 1 << 20, /* of a schema for the answer */
+    MAX_SHELVED_BYTES = 512 << 20, /* of decoded images, kept for later requests */
+    MAX_FORMAT_BYTES = 1 << 20,    /* of a schema for the answer */
     KEEP_ALIVE_SECONDS = 2,
     FAILED_DRAIN_SECONDS = 5 /* after the engine has failed, for clients to read what they are owed */
 };
@@ -34,6 +35,7 @@ enum {
     COST_OF_BODY_BYTE = 4, /* as received, parsed, joined and rendered */
     COST_OF_JSON_VALUE = 64,
     COST_OF_TOKENIZED_BYTE = 32,
+    COST_OF_DECODED_PIXEL = 12, /* while its image is decoded */
     COST_OF_JOB = 4096,
     COST_OF_MATCHER = 256 << 10, /* its thread, its masks and its parser */
     COST_OF_TOKEN = 32,          /* its id, logprob and text, in the engine and in the server */

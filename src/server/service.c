@@ -4,11 +4,14 @@
 #include <time.h>
 
 #include "server/api/decisions/decider.h"
+#include "server/images/shelf.h"
 
 static idem_status fill_service(struct service *service, idem_error *err) {
     const idem_model *model = service->model;
     for (size_t i = 0; i < MAX_API_KEYS; i++)
         TRY(idem_grammar_compiler_open(model, &service->grammars[i], err));
+    service->shelf = shelf_open();
+    if (!service->shelf) return FAIL_NO_MEMORY(err, "the server");
     return decider_open(model, &service->decider, err);
 }
 
@@ -30,6 +33,7 @@ idem_status service_open(idem_model *model, struct service **out, idem_error *er
 void service_close(struct service *service) {
     if (!service) return;
     for (size_t i = 0; i < MAX_API_KEYS; i++) idem_grammar_compiler_close(service->grammars[i]);
+    shelf_close(service->shelf);
     decider_close(service->decider);
     idem_model_close((idem_model *)service->model);
     free(service);

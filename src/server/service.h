@@ -6,6 +6,7 @@
 #include "server/limits.h"
 
 struct decider;
+struct shelf;
 
 struct service {
     const idem_model *model;
@@ -13,12 +14,14 @@ struct service {
     struct decider *decider;
     idem_grammar_compiler *grammars[MAX_API_KEYS]; /* by tenant; one that is not used takes next to nothing */
     size_t context;                                /* most tokens in one sequence */
+    bool has_vision;                               /* the engine has loaded the tower */
+    struct shelf *shelf;
     char fingerprint[IDEM_FINGERPRINT_SIZE];
     int64_t start_time; /* Unix seconds */
     atomic_int n_users; /* gate.h */
 };
 
-/* It takes over the model, even if it fails. The caller sets the context and the fingerprint. */
+/* It takes over the model, even if it fails. The caller sets the context, has_vision and the fingerprint. */
 idem_status service_open(idem_model *model, struct service **out, idem_error *err);
 void service_close(struct service *service); /* accepts NULL */
 

@@ -70,6 +70,8 @@ static void put_engine_metrics(struct buffer *out, const idem_statistics *engine
     put_metric(out, "tokens_generated_total", "counter", engine->n_generated, "Tokens generated.");
     put_metric(out, "draft_proposed_total", "counter", engine->n_drafted, "Drafts that were verified.");
     put_metric(out, "draft_accepted_total", "counter", engine->n_accepted, "Those that were right.");
+    put_metric(out, "images_encoded_total", "counter", engine->n_encoded_images,
+               "Images that went through the tower.");
     put_metric(out, "preemptions_total", "counter", engine->n_preemptions, "Times that a job gave way.");
     put_metric(out, "evictions_total", "counter", engine->n_evictions, "Pages and snapshots dropped.");
     put_metric(out, "spills_total", "counter", engine->n_spills, "Pages and snapshots moved to the host.");

@@ -10,7 +10,7 @@ from conftest import ROOT
 BASE = ["base/"]
 FORMATS = [*BASE, "formats/"]
 BACKEND = [*FORMATS, "args/", "backend/backend.h", "backend/shapes.h"]
-MODEL = [*FORMATS, "text/", "backend/backend.h", "backend/shapes.h", "model/"]
+MODEL = [*FORMATS, "text/", "image/image.h", "backend/backend.h", "backend/shapes.h", "model/"]
 LAYERS = {
     "kernels": [
         "args/",
@@ -23,6 +23,7 @@ LAYERS = {
     "src/base": BASE,
     "src/formats": FORMATS,
     "src/hub": [*FORMATS, "hub/"],
+    "src/image": [*BASE, "args/tower.h", "image/"],
     "src/text": [*FORMATS, "text/"],
     "src/backend/cpu": [*BACKEND, "backend/cpu/"],
     "src/backend/gpu": [*BACKEND, "backend/gpu/", "cuda_images.inc", "amd_images.inc"],

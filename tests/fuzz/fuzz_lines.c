@@ -6,16 +6,17 @@
 
 static idem_model *model;
 
-static struct buffer write_line(const struct settings *settings, const struct buffer *prompt) {
+static struct buffer write_line(struct settings *settings, const struct buffer *prompt) {
     struct buffer line = {0};
+    settings_set_prompt(settings, (const int32_t *)prompt->data, count_ids(prompt));
     json_begin(&line, NULL, '{');
-    settings_put(&line, settings, "a-b/c", (const int32_t *)prompt->data, count_ids(prompt));
+    settings_put(&line, settings, "a-b/c");
     buffer_append_text(&line, ",\"ids\":[],\"logprobs\":[]}");
     return line;
 }
 
 /* What a batch writes, verify reads back to the same settings. */
-static void require_round_trip(const struct speaker *speaker, const struct settings *settings,
+static void require_round_trip(const struct speaker *speaker, struct settings *settings,
                                const struct buffer *prompt) {
     struct buffer line = write_line(settings, prompt);
     struct json_problem problem;

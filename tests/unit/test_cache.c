@@ -77,6 +77,7 @@ static struct rig *rig_open(const idem_model *model, struct sizes sizes) {
                                     rig->pages + sizes.n_pages - sizes.n_mapped,
                                     rig->backend,
                                     .mapped_on_host = rig->pages + sizes.n_pages - sizes.n_mapped};
+    memory.trunk_bytes = memory.slot_bytes;
     rig->ops = *rig->backend->ops;
     rig->ops.move_mapped = move_mapped;
     rig->backend->ops = &rig->ops;
@@ -169,7 +170,9 @@ static bool awaits_disk(const struct rig *rig) {
 
 static void step(struct rig *rig) {
     if (rig->cache.disk) writer_step(&rig->cache.disk->writer);
+    if (!rig->in_flight) scheduler_admit(&rig->scheduler);
     const struct pass *pass = rig->in_flight ? rig->in_flight : scheduler_pack(&rig->scheduler);
+    if (!rig->in_flight) scheduler_seal(&rig->scheduler);
     const struct batch *batch = &pass->batch;
     if (!batch->n_rows && !pass->n_parked) {
         assert_true(awaits_disk(rig));

@@ -47,8 +47,10 @@ static idem_status matrix_open(struct backend *backend, const struct matrix_spec
 }
 
 static void set_up(struct fixture *fixture, const char *shape, double yarn_factor) {
-    assert_int_equal(idem_model_open_random(shape, &(idem_model_options){.yarn_factor = yarn_factor},
-                                            &fixture->model, NULL),
+    assert_int_equal(idem_model_open_random(
+                         shape,
+                         &(idem_model_options){.yarn_factor = yarn_factor, .no_mtp = true, .no_vision = true},
+                         &fixture->model, NULL),
                      IDEM_OK);
     const idem_engine_options options = {.device = "cpu", .n_threads = 1};
     assert_int_equal(plan_open_backend(fixture->model, &options, &fixture->backend, NULL), IDEM_OK);
@@ -198,7 +200,7 @@ static void rope_is_filled_as_far_as_it_is_reached(void **state) {
         set_up(&fixture, "tiny", factor);
         const struct model_config *config = &fixture.model->config;
         struct rope rope;
-        assert_int_equal(rope_open(&rope, config, 3001, fixture.backend, NULL), IDEM_OK);
+        assert_int_equal(rope_open(&rope, config, 3001, 0, fixture.backend, NULL), IDEM_OK);
         rope_reach(&rope, fixture.backend, 10);
         assert_in_range(rope.n_filled, 10, 1000);
         rope_reach(&rope, fixture.backend, 3001);

@@ -21,12 +21,14 @@ static int close_bytes(void **state) {
 }
 
 static void byte_tokenizer_has_text_for_every_id(void **state) {
+    enum { N_IMAGE_TAGS = 3 };
     assert_int_equal(tokenizer_sampled_ids(*state), N_VOCAB);
     for (int32_t id = 0; id < N_VOCAB; id++) {
         size_t n_bytes;
         const char *bytes = tokenizer_token_bytes(*state, id, &n_bytes);
         if (id < 256) assert_true(n_bytes == 1 && (uint8_t)bytes[0] == id);
-        if (id > END_THINK) assert_true(n_bytes == 1 && bytes[0] >= ' ' && bytes[0] <= '~');
+        if (id > END_THINK && id < N_VOCAB - N_IMAGE_TAGS)
+            assert_true(n_bytes == 1 && bytes[0] >= ' ' && bytes[0] <= '~');
         assert_int_equal(tokenizer_is_stop_token(*state, id), id == END_OF_TEXT || id == IM_END);
     }
     assert_false(tokenizer_is_stop_token(*state, -1));

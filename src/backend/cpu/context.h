@@ -115,6 +115,19 @@ struct scratch_size cpu_pair_scratch(const struct workload *workload);
 void cpu_pair_rows(struct backend *backend, const struct pair_layer *layer, const float *embeddings,
                    const void *hidden, void *out);
 
+/* tower.c */
+struct scratch_size cpu_tower_scratch(const struct workload *workload);
+size_t cpu_tower_heads_bytes(const struct backend *backend, const struct tower_shape *shape, int n_patches);
+void cpu_unpack_pixels(struct backend *backend, const uint8_t *pixels, int n_rows, void *out);
+void cpu_add_places(struct backend *backend, const float *table, struct patch_range range, int width,
+                    float *x);
+void cpu_add_layer_norm(struct backend *backend, const struct layer_norm *norm, float *x, const void *delta,
+                        int n_rows, void *out);
+void cpu_gelu(struct backend *backend, void *rows, const float *bias, int n_rows, int width, bool is_exact);
+void cpu_split_heads(struct backend *backend, const struct tower_layer *layer, const void *in,
+                     struct patch_range range);
+void cpu_tower_attention(struct backend *backend, const struct tower_layer *layer, int n_patches, void *out);
+
 /* indexer.c */
 struct scratch_size cpu_select_scratch(const struct workload *workload);
 void cpu_index(struct backend *backend, const struct index_layer *layer, void *in);

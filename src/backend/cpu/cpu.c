@@ -23,6 +23,7 @@ static struct scratch_size plan_scratch(const struct backend *backend, const str
                                          cpu_hc_scratch(backend, workload),
                                          cpu_ple_scratch(workload),
                                          cpu_pair_scratch(workload),
+                                         cpu_tower_scratch(workload),
                                          cpu_select_scratch(workload),
                                          cpu_sample_scratch(workload)};
     struct scratch_size most = {0};
@@ -115,6 +116,7 @@ static const struct backend_ops OPS = {
     .scratch_bytes = scratch_bytes,
     .gdn_state_bytes = cpu_gdn_state_bytes,
     .kv_page_bytes = cpu_kv_page_bytes,
+    .tower_heads_bytes = cpu_tower_heads_bytes,
     .prepare = prepare,
     .alloc = cpu_alloc,
     .release = release,
@@ -151,6 +153,12 @@ static const struct backend_ops OPS = {
     .hc_mix = cpu_hc_mix,
     .ple = cpu_ple,
     .pair_rows = cpu_pair_rows,
+    .unpack_pixels = cpu_unpack_pixels,
+    .add_places = cpu_add_places,
+    .add_layer_norm = cpu_add_layer_norm,
+    .gelu = cpu_gelu,
+    .split_heads = cpu_split_heads,
+    .tower_attention = cpu_tower_attention,
     .gather_rows = cpu_gather_rows,
     .sample = cpu_sample,
     .take_saturation = cpu_take_saturation,

@@ -54,8 +54,8 @@ size_t converted_bytes(const struct backend *backend, int n_rows, int n_cols) {
 struct scratch_size cpu_matmul_scratch(const struct backend *backend, const struct workload *workload) {
     struct scratch_size size = {.per_thread = sizeof(struct workspace)};
     for (int i = 0; i < workload->n_matrices; i++) {
-        size_t n_bytes = converted_bytes(backend, MAX(workload->max_rows, workload->max_logit_rows),
-                                         workload->matrices[i].parts[0].n_cols);
+        size_t n_bytes =
+            converted_bytes(backend, workload_product_rows(workload), workload->matrices[i].parts[0].n_cols);
         size.shared = MAX(size.shared, n_bytes);
     }
     return size;

@@ -209,6 +209,18 @@ void gpu_hc_mix(struct backend *backend, const struct matrix *up, const float *l
                 int n_rows, void *out);
 void gpu_ple(struct backend *backend, const struct ple_layer *layer, void *in, float *streams);
 
+/* ops/tower.c */
+size_t gpu_tower_heads_bytes(const struct backend *backend, const struct tower_shape *shape, int n_patches);
+void gpu_unpack_pixels(struct backend *backend, const uint8_t *pixels, int n_rows, void *out);
+void gpu_add_places(struct backend *backend, const float *table, struct patch_range range, int width,
+                    float *x);
+void gpu_add_layer_norm(struct backend *backend, const struct layer_norm *norm, float *x, const void *delta,
+                        int n_rows, void *out);
+void gpu_gelu(struct backend *backend, void *rows, const float *bias, int n_rows, int width, bool is_exact);
+void gpu_split_heads(struct backend *backend, const struct tower_layer *layer, const void *in,
+                     struct patch_range range);
+void gpu_tower_attention(struct backend *backend, const struct tower_layer *layer, int n_patches, void *out);
+
 /* device/timing.c */
 void gpu_mark(struct backend *backend, const char *stage);
 void gpu_collect_marks(struct gpu *gpu);

@@ -2,7 +2,14 @@
 
 #include "args/gemv.h"
 #include "args/qsa.h"
+#include "args/tower.h"
 #include "backend/gpu/weights/experts.h"
+
+#define PORTABLE_TOWER                                                                                       \
+    {                                                                                                        \
+        KERNEL_tower_attention, .threads = TOWER_THREADS,                                                    \
+                                .shared_bytes = TOWER_STAGES * TOWER_STAGE_VALUES * sizeof(h16)              \
+    }
 
 /* ---- NVIDIA, from sm_80 ---- */
 
@@ -50,6 +57,7 @@ static const struct kernel_set NVIDIA = {
     .expert_row_step = GROUPED_ROW_STEP,
     .gdn_scan = {KERNEL_gdn_scan, .threads = GDN_THREADS, .shared_bytes = sizeof(struct gdn_scan_shared)},
     .attention = nvidia_attention,
+    .tower_attention = PORTABLE_TOWER,
 };
 
 /* ---- Hopper ---- */
@@ -77,6 +85,9 @@ static const struct kernel_set HOPPER = {
                  .cluster_size = GDN_HEAD_SIZE / GDN_SCAN_COLS},
     .scan_gates = true,
     .attention = hopper_attention,
+    .tower_attention = {KERNEL_hopper_tower_attention, .threads = HOPPER_TOWER_GROUPS * 4 * WAVE,
+                        .shared_bytes = HOPPER_TOWER_SHARED_BYTES, .cluster_size = 1},
+    .turns_tower_keys = true,
 };
 
 /* ---- Radeon ---- */
@@ -120,6 +131,7 @@ static const char AMD_NOTICE[] =
     .gdn_scan = {KERNEL_gdn_scan, .threads = GDN_THREADS,             \
                  .shared_bytes = sizeof(struct rdna_scan_shared)},        \
     .attention = rdna_attention,                                          \
+    .tower_attention = PORTABLE_TOWER,                                    \
     .segment_keys = 1024,                                                 \
     .sparse_segment_keys = 512,                                           \
     .sparse_shared_bytes = sizeof(struct rdna_sparse_shared)

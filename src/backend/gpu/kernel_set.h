@@ -59,6 +59,8 @@ struct kernel_set {
     struct launch (*attention)(int head_size, bool reads_int8); /* it may be NO_KERNEL */
     int segment_keys, sparse_segment_keys;                      /* these decide the order of sums */
     int sparse_shared_bytes;
+    struct launch tower_attention;
+    bool turns_tower_keys; /* as in tower_heads_args */
 };
 
 struct kernel_set kernel_set_for(const struct card *card, idem_kernels choice);

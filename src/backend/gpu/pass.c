@@ -13,7 +13,7 @@ enum {
 
 static struct capacity plan(const struct gpu *gpu, const struct workload *workload) {
     struct capacity c = {
-        .n_rows = MAX(workload->max_rows, workload->max_logit_rows),
+        .n_rows = workload_product_rows(workload),
         .n_spans = workload->max_spans,
     };
     gpu_plan_gdn(workload, &c);

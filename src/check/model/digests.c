@@ -30,7 +30,7 @@ struct digest_case {
     const char *type;
     const idem_engine_options *options;
     const char *key;
-    bool is_card;
+    bool is_card, has_image;
 };
 
 static const struct pinned_digest *find_pinned(const char *key) {
@@ -64,6 +64,14 @@ static struct pinned_digest measure(struct trial *trial, const struct digest_cas
         .seed = 1,
         .ignore_eos = true,
     };
+    trial->seed = 1; /* it follows the name, which has a prefix while other modes are sampled */
+    idem_image *image = c->has_image ? image_of_noise(trial, model, 300, c->is_card ? 400 : 90) : NULL;
+    if (image) {
+        request.n_prompt = n_prompt = (size_t)image->info.n_tokens + 2;
+        for (size_t i = 0; i < n_prompt; i++) ids[i] = i % (n_prompt - 1) ? model->info.image_pad_id : 1;
+        request.images = &image;
+        request.n_images = 1;
+    }
     idem_engine_options options = *c->options;
     options.no_cache = true;
     options.kv = IDEM_KV_AUTO;
@@ -108,8 +116,13 @@ void check_digests(struct harness *harness, const idem_engine_options *options, 
         for (size_t t = options->math == IDEM_MATH_INT8; t < COUNT_OF(types); t++) {
             char key[128];
             snprintf(key, sizeof key, "%s/%s/%s:%s", kind, math_name(options->math), tiny->shape, types[t]);
-            struct digest_case c = {tiny, types[t], options, key, is_card};
+            struct digest_case c = {tiny, types[t], options, key, is_card, false};
             trial_run(harness, compare_with_pinned, &c, "digest/%s:%s", tiny->shape, types[t]);
         }
     }
+    if (options->math == IDEM_MATH_INT8) return;
+    char key[128];
+    snprintf(key, sizeof key, "%s/%s/tiny:image", kind, math_name(options->math));
+    struct digest_case c = {TINY_MODELS, "bf16", options, key, is_card, true};
+    trial_run(harness, compare_with_pinned, &c, "digest/tiny:image");
 }

@@ -40,6 +40,7 @@ static struct budgets list_budgets(struct trial *trial, const idem_model *model,
     options.gpu_memory = UINT64_MAX;
     idem_model trunk = *model;
     trunk.draft = NULL;
+    trunk.tower = NULL;
     trial_require(trial, plan_open_backend(model, &options, &backend, &err), &err);
     trial_hold(trial, backend, close_backend);
     int n_layers = model->config.n_layers, n_experts = model->config.moe.n_experts;
@@ -109,7 +110,8 @@ static void shrink_budget(struct trial *trial, const void *parameters) {
     options.context = lengths.long_prompt + N_LINES * PAGE_TOKENS;
     options.max_sequences = N_LINES - 1;
     options.no_cache = true;
-    options.draft = IDEM_DRAFT_LOOKUP; /* the draft layer would give way first */
+    options.draft = IDEM_DRAFT_LOOKUP; /* the draft layer and the tower would give way first */
+    options.vision = IDEM_OFF;
     struct budgets budgets = list_budgets(trial, model, options);
     if (!budgets.count)
         trial_skip(trial, "the model has too few layers to stream, or the host too little memory");

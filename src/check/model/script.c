@@ -1,6 +1,7 @@
 #include "check/model/script.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <xxhash.h>
 
@@ -8,11 +9,11 @@
 
 /* The last takes thousands of tokens to reach its budget, the real model's. */
 const struct tiny_model TINY_MODELS[] = {
-    {"tiny", "tiny", "q4_k_m", false, 0},
-    {"tiny-plain", "tiny-plain", "q4_k_m", false, 0},
-    {"tiny-moe", "tiny-moe", "q4_k_m", true, 0},
-    {"tiny-next", "tiny-next", "iq3_s", true, 16},
-    {"tiny-next-2048", "tiny-next", "iq3_s", true, 2048},
+    {"tiny", "tiny", "q4_k_m", false, true, 0},
+    {"tiny-plain", "tiny-plain", "q4_k_m", false, false, 0},
+    {"tiny-moe", "tiny-moe", "q4_k_m", true, true, 0},
+    {"tiny-next", "tiny-next", "iq3_s", true, true, 16},
+    {"tiny-next-2048", "tiny-next", "iq3_s", true, true, 2048},
 };
 
 int count_tiny_models(const struct harness *harness) { return (int)COUNT_OF(TINY_MODELS) - !harness->full; }
@@ -26,6 +27,21 @@ idem_model *tiny_model_open(struct trial *trial, const struct tiny_model *tiny, 
     model->info.attention_budget = tiny->budget;
     model->config.attention.n_kept_blocks = tiny->budget / QSA_BLOCK;
     return model;
+}
+
+static void close_image(void *image) { idem_image_close(image); }
+
+idem_image *image_of_noise(struct trial *trial, const idem_model *model, int width, int height) {
+    size_t n_bytes = (size_t)width * (size_t)height * 3;
+    uint64_t key = trial_key(trial);
+    uint8_t *rgb = malloc(n_bytes);
+    if (!rgb) trial_fail(trial, "out of host memory for an image");
+    for (size_t i = 0; i < n_bytes; i++) rgb[i] = (uint8_t)random_bits(key, i);
+    idem_image *image;
+    idem_error err;
+    trial_require(trial, image_from_pixels(rgb, width, height, model->tower->limits, &image, &err), &err);
+    trial_hold(trial, image, close_image);
+    return image;
 }
 
 static void close_engine(void *object) {

@@ -8,7 +8,7 @@
 struct tiny_model {
     const char *name, *shape;
     const char *quantized; /* its type in int8 math */
-    bool has_experts;
+    bool has_experts, has_tower;
     int budget; /* of sparse attention, in tokens; 0 if dense */
 };
 
@@ -18,6 +18,9 @@ extern const struct tiny_model TINY_MODELS[];
 int count_tiny_models(const struct harness *harness);
 /* The caller closes it. */
 idem_model *tiny_model_open(struct trial *trial, const struct tiny_model *tiny, idem_math math);
+
+/* The trial owns it. */
+idem_image *image_of_noise(struct trial *trial, const idem_model *model, int width, int height);
 
 struct line {
     idem_request request;

@@ -77,7 +77,7 @@ void disk_cache_start(struct cache *cache, idem_job *job) {
                                .min_end = CEIL_DIV(job->position + cache->rules.saves.min_gain, PAGE_TOKENS),
                                .max_end = (job->next_read - 1) / PAGE_TOKENS};
     if (range.min_end <= range.max_end)
-        place->fetch = fetch_begin(&disk->reader, place->root->salt, job->ids, range);
+        place->fetch = fetch_begin(&disk->reader, place->root->salt, job->keys, range);
 }
 
 /* Returns false if other jobs have taken the pages that it needs. The job's own copy of a partly shared page

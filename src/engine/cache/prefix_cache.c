@@ -31,7 +31,7 @@ static void set_mark(struct node **mark, struct node *node) {
 /* The node of the job's path that ends at `position`, found from a later one. NULL if memory ran out. */
 static struct node *node_at(struct cache *cache, const idem_job *job, struct node *later, int position) {
     while (later->end > position) later = later->parent;
-    return tree_reach(&cache->space.tree, later, job->ids, position, NULL);
+    return tree_reach(&cache->space.tree, later, job->keys, position, NULL);
 }
 
 /* The latest position at which the job could resume and still get every result, if its first n_shared tokens
@@ -48,7 +48,7 @@ idem_status cache_add(struct cache *cache, idem_job *job, const char *salt, idem
     int n_known = 0;
     place->root = tree_root(tree, salt ? salt : "");
     if (place->root)
-        place->leaf = tree_reach(tree, place->root, job->ids, (int)job->result.n_prompt, &n_known);
+        place->leaf = tree_reach(tree, place->root, job->keys, (int)job->result.n_prompt, &n_known);
     if (!place->leaf) return FAIL_NO_MEMORY(err, "the prefix cache");
     place->leaf->n_holds++;
     snapshot_find_turns(&cache->rules, job);
@@ -111,12 +111,12 @@ struct offer cache_look(struct cache *cache, idem_job *job) {
     struct offer offer = {0, n_pages};
     if (!job->place.leaf) return offer;
     for (const struct node *node = job->place.root; node != job->place.leaf;) {
-        node = tree_child(node, job->ids);
+        node = tree_child(node, job->keys);
         logprobs_reuse(node, job);
     }
     int latest = job->next_read - 1;
     for (const struct node *node = job->place.root; node != job->place.leaf && node->end < latest;) {
-        node = tree_child(node, job->ids);
+        node = tree_child(node, job->keys);
         const struct block *page = node->blocks[KV_BLOCK];
         if (!page && ends_page(node)) break;
         if (!page) continue;
@@ -259,7 +259,7 @@ static void keep_node(struct node *node, const idem_job *job) {
  * and being pinned they cannot be evicted from under later nodes while the job runs. */
 static struct node *commit(struct cache *cache, idem_job *job) {
     struct place *place = &job->place;
-    struct node *last = tree_reach(&cache->space.tree, place->cursor, job->ids, job->position, NULL);
+    struct node *last = tree_reach(&cache->space.tree, place->cursor, job->keys, job->position, NULL);
     if (!last) return NULL;
     if (last->end > place->leaf->end) {
         place->leaf->n_holds--;
@@ -269,7 +269,7 @@ static struct node *commit(struct cache *cache, idem_job *job) {
     int first = place->cursor->end / PAGE_TOKENS * PAGE_TOKENS;
     for (struct node *node = last; node->end > first; node = node->parent) keep_node(node, job);
     /* The last row gave the logprob of the token after it, which a job that resumes here will not read. */
-    if (last != place->leaf) logprobs_keep(tree_child(last, job->ids), job);
+    if (last != place->leaf) logprobs_keep(tree_child(last, job->keys), job);
     place->cursor = last;
     return last;
 }

@@ -43,7 +43,7 @@ static int next_turn(const struct snapshot_rules *rules, const idem_job *job, in
 
 static int next_wanted(const idem_job *job, int end) {
     for (const struct node *node = job->place.cursor; node != job->place.leaf;) {
-        node = tree_child(node, job->ids);
+        node = tree_child(node, job->keys);
         if (node->end > end) break;
         if (node->n_wanted && !node->blocks[STATE_BLOCK] && node->end > job->position) return node->end;
     }

@@ -9,7 +9,7 @@ static int compare_salts(const void *a, const void *b) {
 }
 
 static int compare_first_tokens(const void *a, const void *b) {
-    int32_t x = ((const struct node *)a)->tokens[0], y = ((const struct node *)b)->tokens[0];
+    int64_t x = ((const struct node *)a)->tokens[0], y = ((const struct node *)b)->tokens[0];
     return (x > y) - (x < y);
 }
 
@@ -30,14 +30,14 @@ struct node *tree_root(struct tree *tree, const char *salt) {
     return NULL;
 }
 
-static struct node **find_child(const struct node *node, int32_t token) {
+static struct node **find_child(const struct node *node, int64_t token) {
     struct node key; /* not zeroed: only tokens[0] is read, and this runs for every page of a prompt */
     key.tokens[0] = token;
     return tfind(&key, &node->children, compare_first_tokens);
 }
 
-struct node *tree_child(const struct node *node, const int32_t *ids) {
-    struct node **found = find_child(node, ids[node->end]);
+struct node *tree_child(const struct node *node, const int64_t *keys) {
+    struct node **found = find_child(node, keys[node->end]);
     return found ? *found : NULL;
 }
 
@@ -52,13 +52,13 @@ void node_tie(struct node *node, enum block_kind kind, struct block *block) {
     if (block) LIST_INSERT_HEAD(&block->nodes, node, links[kind]);
 }
 
-static struct node *add_child(struct node *parent, const int32_t *ids, int end) {
+static struct node *add_child(struct node *parent, const int64_t *keys, int end) {
     struct node *node = calloc(1, sizeof *node);
     if (!node) return NULL;
     node->parent = parent;
     node->start = parent->end;
     node->end = MIN(end, ROUND_UP(node->start + 1, PAGE_TOKENS));
-    memcpy(node->tokens, ids + node->start, (size_t)(node->end - node->start) * sizeof *ids);
+    memcpy(node->tokens, keys + node->start, (size_t)(node->end - node->start) * sizeof *keys);
     if (tsearch(node, &parent->children, compare_first_tokens)) return node;
     free_node(node);
     return NULL;
@@ -100,25 +100,25 @@ static struct node *split(struct node *node, int position) {
     return upper;
 }
 
-/* The position at which a node and the ids first differ, or one of them ends. */
-static int common_end(const struct node *node, const int32_t *ids, int end) {
+/* The position at which a node and the keys first differ, or one of them ends. */
+static int common_end(const struct node *node, const int64_t *keys, int end) {
     int position = node->start;
     end = MIN(end, node->end);
-    if (memcmp(node->tokens, ids + position, (size_t)(end - position) * sizeof *ids) == 0) return end;
-    while (node->tokens[position - node->start] == ids[position]) position++;
+    if (memcmp(node->tokens, keys + position, (size_t)(end - position) * sizeof *keys) == 0) return end;
+    while (node->tokens[position - node->start] == keys[position]) position++;
     return position;
 }
 
-struct node *tree_reach(struct tree *tree, struct node *node, const int32_t *ids, int end, int *n_known) {
+struct node *tree_reach(struct tree *tree, struct node *node, const int64_t *keys, int end, int *n_known) {
     if (n_known) *n_known = node->end;
     while (node->end < end) {
-        struct node *next = tree_child(node, ids);
+        struct node *next = tree_child(node, keys);
         if (next) {
-            int common = common_end(next, ids, end);
+            int common = common_end(next, keys, end);
             if (n_known) *n_known = common;
             if (common < next->end) next = split(next, common);
         } else {
-            next = add_child(node, ids, end);
+            next = add_child(node, keys, end);
         }
         if (!next) {
             tree_prune(tree, node);

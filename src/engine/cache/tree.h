@@ -14,11 +14,11 @@ struct scores {
 };
 
 struct node {
-    struct node *parent; /* NULL for a root, which has no tokens */
-    void *children;      /* a tsearch tree, by first token */
-    char *salt;          /* of a root */
-    int start, end;      /* positions */
-    int32_t tokens[PAGE_TOKENS];
+    struct node *parent;         /* NULL for a root, which has no tokens */
+    void *children;              /* a tsearch tree, by first token */
+    char *salt;                  /* of a root */
+    int start, end;              /* positions */
+    int64_t tokens[PAGE_TOKENS]; /* as a job's keys */
 
     /* Either may be NULL. The KV block is valid from its page's start to `end`, and the state at `end`. */
     struct block *blocks[N_BLOCK_KINDS];
@@ -39,11 +39,11 @@ struct tree {
 
 /* Finds or makes the root for a salt. NULL if memory ran out. */
 struct node *tree_root(struct tree *tree, const char *salt);
-/* The child that starts with ids[node->end], or NULL. */
-struct node *tree_child(const struct node *node, const int32_t *ids);
-/* Follows ids from a node on their path, adding and splitting nodes until one ends at `end`, and returns it,
- * or NULL if memory ran out. Unless NULL, *n_known is how many of the ids were in the tree. */
-struct node *tree_reach(struct tree *tree, struct node *node, const int32_t *ids, int end, int *n_known);
+/* The child that starts with keys[node->end], or NULL. */
+struct node *tree_child(const struct node *node, const int64_t *keys);
+/* Follows keys from a node on their path, adding and splitting nodes until one ends at `end`, and returns it,
+ * or NULL if memory ran out. Unless NULL, *n_known is how many of the keys were in the tree. */
+struct node *tree_reach(struct tree *tree, struct node *node, const int64_t *keys, int end, int *n_known);
 /* Removes the node, and then its ancestors, for as long as they have no KV block, child or hold. Returns the
  * first that stays, if any does. */
 struct node *tree_prune(struct tree *tree, struct node *node);

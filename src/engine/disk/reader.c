@@ -125,7 +125,7 @@ static bool is_stalled(const struct reader *reader) {
 
 /* ---- A fetch ---- */
 
-struct fetch *fetch_begin(struct reader *reader, const char *salt, const int32_t *ids,
+struct fetch *fetch_begin(struct reader *reader, const char *salt, const int64_t *tokens,
                           struct page_range range) {
     struct fetch *fetch = is_stalled(reader) ? NULL : malloc(sizeof *fetch);
     if (!fetch) return NULL;
@@ -135,7 +135,7 @@ struct fetch *fetch_begin(struct reader *reader, const char *salt, const int32_t
         free(fetch);
         return NULL;
     }
-    memcpy(fetch->chain.ids, ids, (size_t)range.max_end * PAGE_TOKENS * sizeof *ids);
+    memcpy(fetch->chain.tokens, tokens, (size_t)range.max_end * PAGE_TOKENS * sizeof *tokens);
     TAILQ_INSERT_TAIL(&reader->fetches, fetch, link);
     workers_submit(reader->workers, &fetch->lookup, run_lookup);
     return fetch;

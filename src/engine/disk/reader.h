@@ -39,8 +39,8 @@ struct page_range {
     int min_end, max_end; /* of a prefix that is worth reading, counted in pages */
 };
 
-/* The ids are copied. NULL if memory ran out, or the disk does not answer. */
-struct fetch *fetch_begin(struct reader *reader, const char *salt, const int32_t *ids,
+/* The tokens are copied. NULL if memory ran out, or the disk does not answer. */
+struct fetch *fetch_begin(struct reader *reader, const char *salt, const int64_t *tokens,
                           struct page_range range);
 void fetch_end(struct fetch *fetch); /* at any stage; accepts NULL */
 

@@ -43,14 +43,14 @@ idem_status store_open(struct store *store, struct folder *folder, const char *f
 
 bool chain_open(struct chain *chain, const struct store *store, const char *salt, int n_pages) {
     *chain = (struct chain){store, strdup(salt), n_pages,
-                            .ids = malloc((size_t)n_pages * PAGE_TOKENS * sizeof *chain->ids),
+                            .tokens = malloc((size_t)n_pages * PAGE_TOKENS * sizeof *chain->tokens),
                             .keys = malloc((size_t)n_pages * sizeof *chain->keys)};
-    return chain->salt && chain->ids && chain->keys;
+    return chain->salt && chain->tokens && chain->keys;
 }
 
 void chain_close(struct chain *chain) {
     free(chain->salt);
-    free(chain->ids);
+    free(chain->tokens);
     free(chain->keys);
     *chain = (struct chain){0};
 }
@@ -59,8 +59,8 @@ bool chain_hash(struct chain *chain) {
     struct entry_key key = chain->store->key;
     if (!entry_key_extend(&key, chain->salt, strlen(chain->salt))) return false;
     for (int page = 0; page < chain->n_pages; page++) {
-        const int32_t *ids = chain->ids + (size_t)page * PAGE_TOKENS;
-        if (!entry_key_extend(&key, ids, PAGE_TOKENS * sizeof *ids)) return false;
+        const int64_t *tokens = chain->tokens + (size_t)page * PAGE_TOKENS;
+        if (!entry_key_extend(&key, tokens, PAGE_TOKENS * sizeof *tokens)) return false;
         chain->keys[page] = key;
     }
     return true;

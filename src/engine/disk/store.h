@@ -28,7 +28,7 @@ struct chain {
     const struct store *store;
     char *salt;
     int n_pages;
-    int32_t *ids;           /* [n_pages][PAGE_TOKENS], which the caller fills in */
+    int64_t *tokens;        /* [n_pages][PAGE_TOKENS], which the caller fills in */
     struct entry_key *keys; /* [n_pages], from chain_hash on */
 };
 

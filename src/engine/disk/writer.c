@@ -92,7 +92,7 @@ static void begin_save(struct writer *writer) {
     }
     bool is_saturated = false; /* an entry has no flags for that */
     for (struct node *node = last; node != root; node = node->parent) {
-        memcpy(save->chain.ids + node->start, node->tokens,
+        memcpy(save->chain.tokens + node->start, node->tokens,
                (size_t)(node->end - node->start) * sizeof *node->tokens);
         if (node->end % PAGE_TOKENS) continue;
         save->nodes[node->start / PAGE_TOKENS] = node;

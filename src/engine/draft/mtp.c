@@ -95,8 +95,12 @@ static void queue_step(struct mtp *mtp, int n_jobs, int step, int n_ids) {
     for (; n_rows < n_jobs && mtp->jobs[n_rows]->drafts.count > step; n_rows++) {
         const idem_job *job = mtp->jobs[n_rows];
         mtp->tokens[n_rows] = job->ids[job->drafts.start - 1];
-        mtp->spans[n_rows] =
-            (struct span){n_rows, 1, job->drafts.start - 1 + step, job->slot, .pages = job->pages};
+        mtp->spans[n_rows] = (struct span){n_rows,
+                                           1,
+                                           job->drafts.start - 1 + step,
+                                           job->slot,
+                                           .pages = job->pages,
+                                           .images = job_images(job)};
     }
     const struct batch batch = {n_rows, n_rows, step ? NULL : mtp->tokens, mtp->spans, .is_draft = true};
     forward_draft(mtp->forward, &batch, step, n_ids);

@@ -35,3 +35,11 @@ struct pacing planner_pace(const struct planner *planners, int n_devices) {
     int pass_rows = planner_default_chunk(planners) * MAX(planners->pieces.max_count, 1);
     return (struct pacing){(int)(pass_rows * PACED_SHARE), a_key / with_weights};
 }
+
+double planner_tower_work(const struct planner *planners, int n_devices) {
+    double a_row = 0;
+    for (int device = 0; device < n_devices; device++)
+        for (int i = 0; i < planners[device].model->config.n_layers; i++)
+            a_row += planner_row_products(&planners[device].model->layers[i]);
+    return a_row * planner_default_chunk(planners) * MAX(planners->pieces.max_count, 1) * PACED_SHARE;
+}

@@ -53,6 +53,7 @@ idem_status plan_open_backend(const idem_model *model, const idem_engine_options
     TRY(check_range("the depth of drafts", options->draft_depth, IDEM_MAX_DRAFTS, err));
     if ((unsigned)options->draft > IDEM_DRAFT_MTP)
         return FAIL(err, IDEM_ERR_ARGUMENT, "the source of drafts is not one of its enum's values");
+    if ((unsigned)options->vision > IDEM_OFF) return FAIL(err, IDEM_ERR_ARGUMENT, "vision is no idem_switch");
     TRY(backend_open(options, model->weight_type, out, err));
     const struct model_config *config = &model->config;
     idem_status status = backend_check_shapes(*out, &config->attention, &config->index, &config->hc, err);
@@ -327,7 +328,8 @@ idem_status planner_conclude(const struct planner *planners, const size_t *avail
     *limits = (struct engine_limits){.forward = planner_limits(planners, planners->sizes),
                                      .caches = !options->no_cache,
                                      .pacing = planner_pace(planners, n_devices),
-                                     .drafts = planner_draft_rules(planners, n_devices, options)};
+                                     .drafts = planner_draft_rules(planners, n_devices, options),
+                                     .tower_work = planner_tower_work(planners, n_devices)};
     int piece_rows = limits->forward.max_rows;
     limits->forward.max_rows = MAX(piece_rows, limits->forward.max_pass_rows);
     *plan = (idem_plan){.context = planners->sizes.context,
@@ -335,6 +337,7 @@ idem_status planner_conclude(const struct planner *planners, const size_t *avail
                         .max_sequences = limits->forward.max_sequences,
                         .n_threads = pool_size(backend->pool),
                         .draft_depth = limits->drafts.depth,
+                        .vision = planners->model->tower != NULL,
                         .piece_rows = piece_rows};
     struct forward_bytes parts = {0};
     for (int i = 0; i < n_devices; i++) TRY(add_device(&planners[i], available[i], plan, &parts));

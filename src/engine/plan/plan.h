@@ -38,6 +38,7 @@ struct engine_limits {
     bool caches;
     struct pacing pacing;
     struct draft_rules drafts;
+    double tower_work; /* multiplications that the vision tower may take between two passes */
 };
 
 /* Checks the options, which may be NULL, and opens the device that they name. */

@@ -68,8 +68,15 @@ idem_status planner_grow(struct planner *planner, int *size, int wanted, int ste
 size_t planner_share(const struct planner *planner, size_t budget, size_t n_shares);
 int planner_default_chunk(const struct planner *planner);
 
+/* split.c */
+/* As plan_pipeline, for just what the model has. */
+idem_status plan_devices(const idem_model *model, const idem_engine_options *options,
+                         struct pipeline *pipeline, idem_plan *plan, struct engine_limits *limits,
+                         idem_error *err);
+
 /* pacing.c */
 struct pacing planner_pace(const struct planner *planners, int n_devices);
+double planner_tower_work(const struct planner *planners, int n_devices);
 double planner_row_products(const struct layer_weights *layer);
 
 /* drafts.c */

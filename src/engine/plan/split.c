@@ -76,9 +76,9 @@ static idem_status plan_split(struct split *split, const idem_engine_options *op
     return IDEM_OK;
 }
 
-static idem_status plan_devices(const idem_model *model, const idem_engine_options *options,
-                                struct pipeline *pipeline, idem_plan *plan, struct engine_limits *limits,
-                                idem_error *err) {
+idem_status plan_devices(const idem_model *model, const idem_engine_options *options,
+                         struct pipeline *pipeline, idem_plan *plan, struct engine_limits *limits,
+                         idem_error *err) {
     struct split split = {.count = pipeline->n_ranks};
     devices_available(pipeline, split.available);
     TRY(devices_split(model, options, split.available, pipeline, err));
@@ -100,48 +100,4 @@ static idem_status plan_devices(const idem_model *model, const idem_engine_optio
     for (int i = 0; i < split.count; i++)
         pipeline->ranks[i].limits = planner_limits(&split.planners[i], split.planners[i].sizes);
     return planner_conclude(split.planners, split.available, split.count, options, plan, limits);
-}
-
-static idem_status refuse_mtp(const idem_model *model, idem_error *err) {
-    if (model->info.mtp_problem)
-        return FAIL(err, IDEM_ERR_UNSUPPORTED, "the draft (MTP) layer cannot be used: %s",
-                    model->info.mtp_problem);
-    return FAIL(err, IDEM_ERR_UNSUPPORTED,
-                "%s has no draft (MTP) layer; name its mtp file, or use lookup drafts", model->info.name);
-}
-
-static bool displaces(const idem_plan *with, const idem_plan *without) {
-    return (with->streamed_expert_layers && !without->streamed_expert_layers) ||
-           (with->streamed_layers && !without->streamed_layers) ||
-           (with->kv_host_bytes && !without->kv_host_bytes);
-}
-
-/* By default the draft layer is left out if it alone would send weights or KV to the host, or not fit. */
-idem_status plan_pipeline(const idem_model *model, const idem_engine_options *options,
-                          struct pipeline *pipeline, idem_plan *plan, struct engine_limits *limits,
-                          idem_error *err) {
-    idem_draft mode = options ? options->draft : IDEM_DRAFT_AUTO;
-    if (mode == IDEM_DRAFT_MTP)
-        return model->draft ? plan_devices(model, options, pipeline, plan, limits, err)
-                            : refuse_mtp(model, err);
-    bool has_draft = mode == IDEM_DRAFT_AUTO && model->draft &&
-                     plan_devices(model, options, pipeline, plan, limits, NULL) == IDEM_OK;
-    if (has_draft && !plan->streamed_bytes && !plan->kv_host_bytes) return IDEM_OK;
-    const idem_plan with_draft = has_draft ? *plan : (idem_plan){0};
-    idem_model plain = *model;
-    plain.draft = NULL;
-    TRY(plan_devices(&plain, options, pipeline, plan, limits, err));
-    return has_draft && !displaces(&with_draft, plan)
-               ? plan_devices(model, options, pipeline, plan, limits, err)
-               : IDEM_OK;
-}
-
-idem_status idem_engine_plan(const idem_model *model, const idem_engine_options *options, idem_plan *plan,
-                             idem_error *err) {
-    struct pipeline pipeline = {0};
-    struct engine_limits limits;
-    idem_status status = devices_open(model, options, &pipeline, err);
-    if (status == IDEM_OK) status = plan_pipeline(model, options, &pipeline, plan, &limits, err);
-    pipeline_close(&pipeline);
-    return status;
 }

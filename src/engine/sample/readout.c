@@ -71,12 +71,7 @@ static void note_saturated(const struct readout *readout, idem_job *job, int pos
     if (!readout->backend->refuses_clamping) return;
     job->uncacheable = true;
     if (job->lingers || job->result.finish == IDEM_FINISH_ERROR) return;
-    idem_error cause;
-    error_set(&cause, IDEM_ERR_NOT_FINITE,
-              "an activation at position %d is beyond 65504, the range of f16, and a card has no bf16; "
-              "use the CPU",
-              position);
-    job_fail(job, &cause);
+    job_fail_saturated(job, position);
 }
 
 /* A tentative row counts only if it is delivered. */

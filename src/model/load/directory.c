@@ -1,24 +1,15 @@
 /* A model from a Hugging Face directory: config.json becomes the configuration, with transformers' defaults.
  */
 #include "formats/diagnose.h"
-#include "formats/json_file.h"
 #include "formats/safetensors.h"
-#include "model/load/load.h"
+#include "model/load/config_fields.h"
 #include "model/load/sampling.h"
 #include "model/load/side_files.h"
+#include "model/load/tower.h"
 #include "text/tokenizer/tokenizer.h"
 
 #include <dirent.h>
 #include <stdlib.h>
-
-enum { REQUIRED = -1 };
-
-/* A field that changes the computation unless it has the value that idem assumes. False counts as 0. */
-struct fixed_field {
-    const char *key;
-    double value;
-    const char *feature;
-};
 
 static const struct fixed_field FIXED_FIELDS[] = {
     {"attention_bias", 0, "an attention bias"},
@@ -64,82 +55,6 @@ static const struct fixed_field FIXED_YARN_FIELDS[] = {
     {"mscale_all_dim", 0, "a custom YaRN attention factor"},    /* without it, mscale is ignored */
 };
 
-struct config_fields {
-    const json_t *object; /* may be NULL */
-    const char *path;
-    idem_error *err;
-};
-
-/* NULL for a field that is absent or null. */
-static const json_t *get(const struct config_fields *fields, const char *key) {
-    const json_t *value = json_object_get(fields->object, key);
-    return json_is_null(value) ? NULL : value;
-}
-
-static idem_status wrong_kind(const struct config_fields *fields, const char *key, const char *kind) {
-    return FAIL(fields->err, IDEM_ERR_FORMAT, "%s: '%s' must be %s", fields->path, key, kind);
-}
-
-static idem_status get_size(const struct config_fields *fields, const char *key, int fallback, int high,
-                            int *out) {
-    const json_t *value = get(fields, key);
-    if (!value && fallback == REQUIRED)
-        return FAIL(fields->err, IDEM_ERR_FORMAT, "%s: '%s' is missing", fields->path, key);
-    int64_t size = fallback;
-    if (value && !json_whole_number(value, 1, high, &size))
-        return FAIL(fields->err, IDEM_ERR_FORMAT, "%s: '%s' must be a whole number from 1 to %d",
-                    fields->path, key, high);
-    *out = (int)size;
-    return IDEM_OK;
-}
-
-/* These four leave *out as it was if the field is absent. */
-static idem_status get_number(const struct config_fields *fields, const char *key, double *out) {
-    const json_t *value = get(fields, key);
-    if (value && !json_is_number(value)) return wrong_kind(fields, key, "a number");
-    if (value) *out = json_number_value(value);
-    return IDEM_OK;
-}
-
-static idem_status get_text(const struct config_fields *fields, const char *key, const char **out) {
-    const json_t *value = get(fields, key);
-    if (value && !json_is_string(value)) return wrong_kind(fields, key, "a string");
-    if (value) *out = json_string_value(value);
-    return IDEM_OK;
-}
-
-static idem_status get_flag(const struct config_fields *fields, const char *key, bool *out) {
-    const json_t *value = get(fields, key);
-    if (value && !json_is_boolean(value)) return wrong_kind(fields, key, "true or false");
-    if (value) *out = json_is_true(value);
-    return IDEM_OK;
-}
-
-static idem_status get_object(const struct config_fields *fields, const char *key,
-                              struct config_fields *out) {
-    const json_t *value = get(fields, key);
-    if (value && !json_is_object(value)) return wrong_kind(fields, key, "an object");
-    if (json_object_size(value)) out->object = value;
-    return IDEM_OK;
-}
-
-static idem_status refuse_field(const struct config_fields *fields, const char *key, const char *feature) {
-    return FAIL(fields->err, IDEM_ERR_UNSUPPORTED,
-                "%s: '%s' asks for %s, which is not supported in this version", fields->path, key, feature);
-}
-
-static idem_status check_fixed(const struct config_fields *fields, const struct fixed_field *fixed,
-                               size_t n_fixed) {
-    for (size_t i = 0; i < n_fixed; i++) {
-        const json_t *value = get(fields, fixed[i].key);
-        if (!value) continue;
-        bool is_scalar = json_is_boolean(value) || json_is_number(value);
-        if (!is_scalar || (json_is_true(value) ? 1 : json_number_value(value)) != fixed[i].value)
-            return refuse_field(fields, fixed[i].key, fixed[i].feature);
-    }
-    return IDEM_OK;
-}
-
 static bool is_empty(const json_t *value) {
     return !value || (json_is_array(value) && !json_array_size(value)) ||
            (json_is_object(value) && !json_object_size(value));
@@ -147,26 +62,26 @@ static bool is_empty(const json_t *value) {
 
 static idem_status check_features(const struct config_fields *fields,
                                   const struct architecture *architecture) {
-    const json_t *quantization = get(fields, "quantization_config");
+    const json_t *quantization = config_get(fields, "quantization_config");
     const char *method = json_string_value(json_object_get(quantization, "quant_method"));
     /* An n-gram table may be FP8. Any other tensor of that type is refused when it is reached. */
     bool may_be_sound = architecture->is_qwen4 && method && !strcmp(method, "fp8");
-    if ((quantization && !may_be_sound) || get(fields, "quantization")) {
+    if ((quantization && !may_be_sound) || config_get(fields, "quantization")) {
         return FAIL(
             fields->err, IDEM_ERR_UNSUPPORTED,
             "%s: a checkpoint quantized with %s is not supported; use the BF16 original or a GGUF file",
             fields->path, method ? excerpt_text(method).text : "MLX or a like method");
     }
     const char *activation = "silu";
-    TRY(get_text(fields, "hidden_act", &activation));
+    TRY(config_text(fields, "hidden_act", &activation));
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
-        return refuse_field(fields, "hidden_act", "an activation other than silu");
+        return config_refuse_feature(fields, "hidden_act", "an activation other than silu");
     for (size_t i = 0; i < COUNT_OF(REFUSED_FIELDS); i++)
-        if (!is_empty(get(fields, REFUSED_FIELDS[i].key)))
-            return refuse_field(fields, REFUSED_FIELDS[i].key, REFUSED_FIELDS[i].feature);
+        if (!is_empty(config_get(fields, REFUSED_FIELDS[i].key)))
+            return config_refuse_feature(fields, REFUSED_FIELDS[i].key, REFUSED_FIELDS[i].feature);
     if (architecture->is_hybrid && !architecture->is_qwen4)
-        TRY(check_fixed(fields, FIXED_QWEN35_FIELDS, COUNT_OF(FIXED_QWEN35_FIELDS)));
-    return check_fixed(fields, FIXED_FIELDS, COUNT_OF(FIXED_FIELDS));
+        TRY(config_check_fixed(fields, FIXED_QWEN35_FIELDS, COUNT_OF(FIXED_QWEN35_FIELDS)));
+    return config_check_fixed(fields, FIXED_FIELDS, COUNT_OF(FIXED_FIELDS));
 }
 
 static bool is_named(const struct architecture *architecture, const char *model_type) {
@@ -177,7 +92,7 @@ static bool is_named(const struct architecture *architecture, const char *model_
 
 static idem_status read_architecture(const struct config_fields *root, const struct architecture **out) {
     const char *model_type = NULL;
-    TRY(get_text(root, "model_type", &model_type));
+    TRY(config_text(root, "model_type", &model_type));
     if (!model_type) return FAIL(root->err, IDEM_ERR_FORMAT, "%s: 'model_type' is missing", root->path);
     for (int i = 0; i < N_ARCHITECTURES; i++) {
         *out = &ARCHITECTURES[i];
@@ -188,12 +103,13 @@ static idem_status read_architecture(const struct config_fields *root, const str
 
 static idem_status read_experts(const struct config_fields *text, const struct config_defaults *defaults,
                                 struct model_config *config) {
-    TRY(get_size(text, "num_experts", defaults->n_experts, MAX_WIDTH, &config->moe.n_experts));
-    TRY(get_size(text, "num_experts_per_tok", defaults->n_chosen_experts, MAX_WIDTH, &config->moe.n_chosen));
-    TRY(get_size(text, "moe_intermediate_size", 512, MAX_WIDTH, &config->moe.ffn_size));
-    TRY(get_size(text, "shared_expert_intermediate_size", 512, MAX_WIDTH, &config->ffn_size));
+    TRY(config_size(text, "num_experts", defaults->n_experts, MAX_WIDTH, &config->moe.n_experts));
+    TRY(config_size(text, "num_experts_per_tok", defaults->n_chosen_experts, MAX_WIDTH,
+                    &config->moe.n_chosen));
+    TRY(config_size(text, "moe_intermediate_size", 512, MAX_WIDTH, &config->moe.ffn_size));
+    TRY(config_size(text, "shared_expert_intermediate_size", 512, MAX_WIDTH, &config->ffn_size));
     bool renormalizes = true;
-    TRY(get_flag(text, "norm_topk_prob", &renormalizes));
+    TRY(config_flag(text, "norm_topk_prob", &renormalizes));
     config->moe.softmax_over_all = !renormalizes;
     return IDEM_OK;
 }
@@ -202,25 +118,25 @@ static idem_status read_sizes(const struct config_fields *text, const struct arc
                               struct model_config *config) {
     const struct config_defaults *defaults = &architecture->defaults;
     struct attention_shape *attention = &config->attention;
-    TRY(get_size(text, "num_hidden_layers", REQUIRED, MAX_LAYERS, &config->n_layers));
-    TRY(get_size(text, "hidden_size", REQUIRED, MAX_WIDTH, &config->hidden_size));
+    TRY(config_size(text, "num_hidden_layers", REQUIRED, MAX_LAYERS, &config->n_layers));
+    TRY(config_size(text, "hidden_size", REQUIRED, MAX_WIDTH, &config->hidden_size));
     if (architecture->has_experts)
         TRY(read_experts(text, defaults, config));
     else
-        TRY(get_size(text, "intermediate_size", REQUIRED, MAX_WIDTH, &config->ffn_size));
-    TRY(get_size(text, "vocab_size", REQUIRED, MAX_VOCAB, &config->n_vocab));
-    TRY(get_size(text, "max_position_embeddings", defaults->context, MAX_CONTEXT, &config->max_context));
-    TRY(get_size(text, "num_attention_heads", REQUIRED, MAX_HEADS, &attention->n_heads));
-    TRY(get_size(text, "num_key_value_heads",
-                 defaults->n_kv_heads ? defaults->n_kv_heads : attention->n_heads, MAX_HEADS,
-                 &attention->n_kv_heads));
-    TRY(get_size(text, "head_dim",
-                 defaults->head_size ? defaults->head_size : config->hidden_size / attention->n_heads,
-                 MAX_WIDTH, &attention->head_size));
-    TRY(get_size(text, "linear_num_key_heads", 16, MAX_HEADS, &config->gdn.n_key_heads));
-    TRY(get_size(text, "linear_num_value_heads", 32, MAX_HEADS, &config->gdn.n_value_heads));
+        TRY(config_size(text, "intermediate_size", REQUIRED, MAX_WIDTH, &config->ffn_size));
+    TRY(config_size(text, "vocab_size", REQUIRED, MAX_VOCAB, &config->n_vocab));
+    TRY(config_size(text, "max_position_embeddings", defaults->context, MAX_CONTEXT, &config->max_context));
+    TRY(config_size(text, "num_attention_heads", REQUIRED, MAX_HEADS, &attention->n_heads));
+    TRY(config_size(text, "num_key_value_heads",
+                    defaults->n_kv_heads ? defaults->n_kv_heads : attention->n_heads, MAX_HEADS,
+                    &attention->n_kv_heads));
+    TRY(config_size(text, "head_dim",
+                    defaults->head_size ? defaults->head_size : config->hidden_size / attention->n_heads,
+                    MAX_WIDTH, &attention->head_size));
+    TRY(config_size(text, "linear_num_key_heads", 16, MAX_HEADS, &config->gdn.n_key_heads));
+    TRY(config_size(text, "linear_num_value_heads", 32, MAX_HEADS, &config->gdn.n_value_heads));
     double epsilon = 1e-6;
-    TRY(get_number(text, "rms_norm_eps", &epsilon));
+    TRY(config_number(text, "rms_norm_eps", &epsilon));
     config->epsilon = (float)epsilon;
     return IDEM_OK;
 }
@@ -229,11 +145,11 @@ static idem_status read_yarn(const struct config_fields *text, const struct conf
                              struct model_config *config) {
     static const char ORIGINAL[] = "original_max_position_embeddings";
     int *original = &config->rope.original_context;
-    TRY(check_fixed(rope, FIXED_YARN_FIELDS, COUNT_OF(FIXED_YARN_FIELDS)));
-    TRY(get_size(rope, ORIGINAL, config->max_context, MAX_CONTEXT, original));
-    TRY(get_size(text, ORIGINAL, *original, MAX_CONTEXT, original));
+    TRY(config_check_fixed(rope, FIXED_YARN_FIELDS, COUNT_OF(FIXED_YARN_FIELDS)));
+    TRY(config_size(rope, ORIGINAL, config->max_context, MAX_CONTEXT, original));
+    TRY(config_size(text, ORIGINAL, *original, MAX_CONTEXT, original));
     config->rope.yarn_factor = (double)config->max_context / *original;
-    return get_number(rope, "factor", &config->rope.yarn_factor);
+    return config_number(rope, "factor", &config->rope.yarn_factor);
 }
 
 /* Older files keep theta beside a `rope_scaling` object, which replaces `rope_parameters` if both are there.
@@ -241,22 +157,31 @@ static idem_status read_yarn(const struct config_fields *text, const struct conf
 static idem_status read_rope(const struct config_fields *text, const struct config_defaults *defaults,
                              struct model_config *config) {
     struct config_fields rope = {.path = text->path, .err = text->err};
-    TRY(get_object(text, "rope_parameters", &rope));
-    TRY(get_object(text, "rope_scaling", &rope));
-    if (get(&rope, "full_attention")) return refuse_field(&rope, "rope_parameters", "rope by kind of layer");
+    TRY(config_object(text, "rope_parameters", &rope));
+    TRY(config_object(text, "rope_scaling", &rope));
+    if (config_get(&rope, "full_attention"))
+        return config_refuse_feature(&rope, "rope_parameters", "rope by kind of layer");
     config->rope = (struct rope_config){.theta = 1e4, .yarn_factor = 1};
-    TRY(get_number(text, "rope_theta", &config->rope.theta));
-    TRY(get_number(&rope, "rope_theta", &config->rope.theta));
+    TRY(config_number(text, "rope_theta", &config->rope.theta));
+    TRY(config_number(&rope, "rope_theta", &config->rope.theta));
 
     double share = defaults->rope_share;
-    TRY(get_number(text, "partial_rotary_factor", &share));
-    TRY(get_number(&rope, "partial_rotary_factor", &share));
-    if (!(share > 0 && share <= 1)) return wrong_kind(text, "partial_rotary_factor", "above 0 and at most 1");
+    TRY(config_number(text, "partial_rotary_factor", &share));
+    TRY(config_number(&rope, "partial_rotary_factor", &share));
+    if (!(share > 0 && share <= 1))
+        return config_refuse_kind(text, "partial_rotary_factor", "above 0 and at most 1");
     config->attention.rope_size = (int)(config->attention.head_size * share);
 
+    const json_t *sections = config_get(&rope, "mrope_section");
+    for (size_t i = 0; i < 2; i++) {
+        int64_t n_pairs;
+        if (json_whole_number(json_array_get(sections, i + 1), 1, MAX_WIDTH, &n_pairs))
+            config->rope.side_pairs[i] = (int)n_pairs;
+    }
+
     const char *type = "default";
-    TRY(get_text(&rope, "type", &type));
-    TRY(get_text(&rope, "rope_type", &type));
+    TRY(config_text(&rope, "type", &type));
+    TRY(config_text(&rope, "rope_type", &type));
     if (!strcmp(type, "default")) return IDEM_OK;
     if (!strcmp(type, "yarn")) return read_yarn(text, &rope, config);
     return FAIL(text->err, IDEM_ERR_UNSUPPORTED,
@@ -268,20 +193,20 @@ static idem_status read_layers(const struct config_fields *text, const struct ar
                                idem_model *model) {
     bool hybrid = architecture->is_hybrid;
     int interval = 1;
-    if (hybrid) TRY(get_size(text, "full_attention_interval", 4, MAX_LAYERS, &interval));
+    if (hybrid) TRY(config_size(text, "full_attention_interval", 4, MAX_LAYERS, &interval));
     TRY(model_add_layers(model, interval, text->err));
-    const json_t *kinds = get(text, "layer_types");
+    const json_t *kinds = config_get(text, "layer_types");
     if (!kinds) return IDEM_OK;
     if (json_array_size(kinds) != (size_t)model->config.n_layers)
-        return wrong_kind(text, "layer_types", "a list with one entry for each layer");
+        return config_refuse_kind(text, "layer_types", "a list with one entry for each layer");
     for (int i = 0; i < model->config.n_layers; i++) {
         const char *kind = json_string_value(json_array_get(kinds, (size_t)i));
-        if (!kind) return wrong_kind(text, "layer_types", "a list of strings");
+        if (!kind) return config_refuse_kind(text, "layer_types", "a list of strings");
         bool is_gdn = hybrid && !strcmp(kind, "linear_attention");
         bool is_sparse = architecture->is_qwen4 &&
                          (!strcmp(kind, "indexed_attention") || !strcmp(kind, "qwen_sparse_attention"));
         if (!is_gdn && !is_sparse && strcmp(kind, "full_attention") != 0)
-            return refuse_field(text, "layer_types", excerpt_text(kind).text);
+            return config_refuse_feature(text, "layer_types", excerpt_text(kind).text);
         model->layers[i].kind = is_gdn ? MIXER_GDN : MIXER_ATTENTION;
     }
     return IDEM_OK;
@@ -290,28 +215,30 @@ static idem_status read_layers(const struct config_fields *text, const struct ar
 static idem_status read_ngram_sizes(const struct config_fields *text, struct model_config *config) {
     struct ngram_config *ngrams = &config->ngrams;
     int width;
-    TRY(get_size(text, "ngram_size", 3, MAX_HEADS, &ngrams->size));
-    TRY(get_size(text, "heads_per_ngram", 8, MAX_HEADS, &ngrams->heads_per_size));
-    TRY(get_size(text, "ple_conv_kernel_size", 4, MAX_WIDTH, &config->hc.ple_taps));
-    TRY(get_size(text, "ple_embed_dim", config->hidden_size, MAX_WIDTH, &width));
+    TRY(config_size(text, "ngram_size", 3, MAX_HEADS, &ngrams->size));
+    TRY(config_size(text, "heads_per_ngram", 8, MAX_HEADS, &ngrams->heads_per_size));
+    TRY(config_size(text, "ple_conv_kernel_size", 4, MAX_WIDTH, &config->hc.ple_taps));
+    TRY(config_size(text, "ple_embed_dim", config->hidden_size, MAX_WIDTH, &width));
     int n_heads = MAX(ngram_heads(ngrams), 1);
-    if (width % n_heads) return wrong_kind(text, "ple_embed_dim", "a multiple of the number of n-gram heads");
+    if (width % n_heads)
+        return config_refuse_kind(text, "ple_embed_dim", "a multiple of the number of n-gram heads");
     ngrams->row_width = width / n_heads;
-    const json_t *eos = get(text, "eos_token_id");
+    const json_t *eos = config_get(text, "eos_token_id");
     int64_t id;
     if (!json_whole_number(json_is_array(eos) ? json_array_get(eos, 0) : eos, 0, INT32_MAX, &id))
-        return wrong_kind(text, "eos_token_id", "an id, or a list that starts with one: the n-grams need it");
+        return config_refuse_kind(text, "eos_token_id",
+                                  "an id, or a list that starts with one: the n-grams need it");
     ngrams->eos = (int32_t)id;
     return IDEM_OK;
 }
 
 static idem_status read_ngrams(const struct config_fields *text, idem_model *model) {
-    const json_t *layers = get(text, "ple_layer_ids");
-    if (layers && !json_is_array(layers)) return wrong_kind(text, "ple_layer_ids", "a list");
+    const json_t *layers = config_get(text, "ple_layer_ids");
+    if (layers && !json_is_array(layers)) return config_refuse_kind(text, "ple_layer_ids", "a list");
     for (size_t i = 0; i < json_array_size(layers); i++) {
         int64_t number;
         if (!json_whole_number(json_array_get(layers, i), 1, INT32_MAX, &number))
-            return wrong_kind(text, "ple_layer_ids", "a list of layers, which count from 1");
+            return config_refuse_kind(text, "ple_layer_ids", "a list of layers, which count from 1");
         TRY(model_add_ngrams(model, text->path, number - 1, text->err));
     }
     return json_array_size(layers) ? read_ngram_sizes(text, &model->config) : IDEM_OK;
@@ -321,12 +248,12 @@ static idem_status read_ngrams(const struct config_fields *text, idem_model *mod
 static idem_status read_gdn_gate(const struct config_fields *text, const struct architecture *architecture,
                                  struct gdn_shape *gdn) {
     const char *gate = "silu";
-    TRY(get_text(text, "output_gate_type", &gate));
+    TRY(config_text(text, "output_gate_type", &gate));
     gdn->sigmoid_gate = architecture->is_qwen4 && !strcmp(gate, "sigmoid");
     if (gdn->sigmoid_gate || !strcmp(gate, "silu") || !strcmp(gate, "swish")) return IDEM_OK;
-    return refuse_field(text, "output_gate_type",
-                        architecture->is_qwen4 ? "a gate other than sigmoid or silu"
-                                               : "a gate other than silu");
+    return config_refuse_feature(text, "output_gate_type",
+                                 architecture->is_qwen4 ? "a gate other than sigmoid or silu"
+                                                        : "a gate other than silu");
 }
 
 static idem_status read_qwen4(const struct config_fields *text, const struct architecture *architecture,
@@ -334,14 +261,15 @@ static idem_status read_qwen4(const struct config_fields *text, const struct arc
     const struct config_defaults *defaults = &architecture->defaults;
     struct index_shape *index = &model->config.index;
     int budget;
-    TRY(get_size(text, "indexer_n_heads", defaults->n_index_heads, MAX_INDEX_HEADS, &index->n_heads));
-    TRY(get_size(text, "indexer_head_dim", defaults->index_head_size, MAX_INDEX_HEAD_SIZE,
-                 &index->head_size));
-    TRY(get_size(text, "indexer_compress_ratio", 4, MAX_WIDTH, &index->block_tokens));
-    TRY(get_size(text, "hc_count", 4, MAX_STREAMS, &model->config.hc.n_streams));
-    TRY(get_size(text, "hc_lowrank", 320, MAX_WIDTH, &model->config.hc.rank));
-    TRY(get_size(text, "indexer_budget", defaults->attention_budget ? defaults->attention_budget : REQUIRED,
-                 MAX_CONTEXT, &budget));
+    TRY(config_size(text, "indexer_n_heads", defaults->n_index_heads, MAX_INDEX_HEADS, &index->n_heads));
+    TRY(config_size(text, "indexer_head_dim", defaults->index_head_size, MAX_INDEX_HEAD_SIZE,
+                    &index->head_size));
+    TRY(config_size(text, "indexer_compress_ratio", 4, MAX_WIDTH, &index->block_tokens));
+    TRY(config_size(text, "hc_count", 4, MAX_STREAMS, &model->config.hc.n_streams));
+    TRY(config_size(text, "hc_lowrank", 320, MAX_WIDTH, &model->config.hc.rank));
+    TRY(config_size(text, "indexer_budget",
+                    defaults->attention_budget ? defaults->attention_budget : REQUIRED, MAX_CONTEXT,
+                    &budget));
     TRY(model_set_budget(model, text->path, budget, text->err));
     return architecture->has_experts ? read_ngrams(text, model) : IDEM_OK;
 }
@@ -351,7 +279,7 @@ static idem_status read_config(struct loader *loader, const struct config_fields
     struct config_fields text = *root;
     TRY(read_architecture(root, &loader->architecture));
     const struct architecture *architecture = loader->architecture;
-    TRY(get_object(root, "text_config", &text));
+    TRY(config_object(root, "text_config", &text));
     TRY(check_features(root, architecture));
     TRY(check_features(&text, architecture));
     TRY(read_sizes(&text, architecture, &model->config));
@@ -360,8 +288,8 @@ static idem_status read_config(struct loader *loader, const struct config_fields
     if (architecture->is_hybrid) TRY(read_gdn_gate(&text, architecture, &model->config.gdn));
     if (architecture->is_qwen4) TRY(read_qwen4(&text, architecture, model));
     bool is_root_tied = false, is_text_tied = false;
-    TRY(get_flag(root, "tie_word_embeddings", &is_root_tied));
-    TRY(get_flag(&text, "tie_word_embeddings", &is_text_tied));
+    TRY(config_flag(root, "tie_word_embeddings", &is_root_tied));
+    TRY(config_flag(&text, "tie_word_embeddings", &is_text_tied));
     *may_tie = is_root_tied || is_text_tied;
     return model_settle_config(loader, root->path, root->err);
 }
@@ -377,13 +305,13 @@ static idem_status read_model(struct loader *loader, const struct config_fields 
     struct tokenizer *tokenizer;
     TRY(tokenizer_open_directory(directory, model->config.n_vocab, &tokenizer, root->err));
     model_set_tokenizer(model, tokenizer);
-    return IDEM_OK;
+    return load_own_tower(loader, root, directory);
 }
 
 /* Without a generation_config.json, transformers takes its fields from config.json. */
 static idem_status read_generation(const char *path, const struct config_fields *config, idem_model *model) {
     if (!path_exists(path)) {
-        TRY(sampling_from_json(get(config, "text_config"), config->path, model, config->err));
+        TRY(sampling_from_json(config_get(config, "text_config"), config->path, model, config->err));
         return sampling_from_json(config->object, config->path, model, config->err);
     }
     json_t *generation;

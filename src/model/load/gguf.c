@@ -130,6 +130,13 @@ static idem_status read_rope(const struct model_keys *keys, struct rope_config *
     *rope = (struct rope_config){.theta = 1e4, .yarn_factor = 1};
     struct gguf_string type = {"linear", strlen("linear")}; /* what a factor alone means */
     double factor = 1;
+    int64_t *sections;
+    size_t n_sections;
+    TRY(gguf_get_ints(keys->gguf, full_name(keys, "rope.dimension_sections").text, &sections, &n_sections,
+                      keys->err));
+    for (size_t i = 1; i < MIN(n_sections, 3); i++)
+        rope->side_pairs[i - 1] = (int)MIN(MAX(sections[i], 0), MAX_WIDTH);
+    free(sections);
     TRY(get_number(keys, "rope.freq_base", &rope->theta));
     TRY(get_number(keys, "rope.scaling.factor", &factor));
     TRY(gguf_get_string(keys->gguf, full_name(keys, "rope.scaling.type").text, &type, keys->err));

@@ -41,7 +41,7 @@ static const char *const IDLE_KEYS[] = {
     /* The tensors' shapes settle these. */
     "vocab_size", "feed_forward_length", "attention.value_length",
     /* Only images, drafts or a feature that is off depend on these. */
-    "vision.*", "*_token_id", "*mrope*", "rope.dimension_sections", "rope.section_order", "nextn*", "mtp*",
+    "vision.*", "*_token_id", "*mrope*", "rope.section_order", "nextn*", "mtp*",
     "rope.scaling.original_context_length", "rope.scaling.finetuned", "ple.ngram_size", "ple.heads_per_ngram",
     "ple.conv_kernel", "embedding_length_per_layer_input",
     /* Ollama moves these notes under the architecture's name. */

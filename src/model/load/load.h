@@ -110,6 +110,7 @@ enum role {
     ROLE_DRAFT_HC_NORM,
     ROLE_DRAFT_HC_DOWN,
     ROLE_DRAFT_HC_UP,
+    ROLE_TOWER, /* any of its weights; see tower.h */
     N_ROLES
 };
 

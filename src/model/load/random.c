@@ -3,6 +3,7 @@
 #include "base/buffer.h"
 #include "base/numerics.h"
 #include "model/load/random_types.h"
+#include "model/load/tower.h"
 #include "text/tokenizer/tokenizer.h"
 
 #include <math.h>
@@ -33,6 +34,12 @@ struct next_shape {
 static const struct next_shape FLASH_NEXT = {320, 2048, {3, 8, 160, 248044}, 20000000};
 static const struct next_shape TINY_NEXT = {32, 16, {3, 2, 32, 1}, 1000};
 
+static const struct tower SMALL_TOWER = {{12, 64}, 12, 3072, .limits = QWEN_IMAGE_LIMITS};
+static const struct tower MEDIUM_TOWER = {{16, 64}, 24, 4096, .limits = QWEN_IMAGE_LIMITS};
+static const struct tower LARGE_TOWER = {{16, 72}, 27, 4304, .limits = QWEN_IMAGE_LIMITS};
+static const struct tower TINY_TOWER = {{2, 72}, 2, 88, .limits = {4 * TOKEN_PIXELS, 128 * TOKEN_PIXELS}};
+static const struct tower TINY_MOE_TOWER = {{1, 64}, 1, 64, .limits = {4 * TOKEN_PIXELS, 128 * TOKEN_PIXELS}};
+
 struct random_shape {
     const char *name;
     int n_layers, hidden_size, ffn_size, n_heads, n_kv_heads;
@@ -41,20 +48,23 @@ struct random_shape {
     bool tied;
     int n_experts, n_chosen; /* each is as large as the shared one */
     const struct next_shape *next;
+    const struct tower *tower;
 };
 
 static const struct random_shape SHAPES[] = {
-    {"0.8b", 24, 1024, 3584, 8, 2, 16, 16, QWEN35_VOCAB, QWEN35_CONTEXT, true, 0, 0, NULL},
-    {"2b", 24, 2048, 6144, 8, 2, 16, 16, QWEN35_VOCAB, QWEN35_CONTEXT, true, 0, 0, NULL},
-    {"4b", 32, 2560, 9216, 16, 4, 16, 32, QWEN35_VOCAB, QWEN35_CONTEXT, true, 0, 0, NULL},
-    {"9b", 32, 4096, 12288, 16, 4, 16, 32, QWEN35_VOCAB, QWEN35_CONTEXT, false, 0, 0, NULL},
-    {"27b", 64, 5120, 17408, 24, 4, 16, 48, QWEN35_VOCAB, QWEN35_CONTEXT, false, 0, 0, NULL},
-    {"35b-a3b", 40, 2048, 512, 16, 2, 16, 32, QWEN35_VOCAB, QWEN35_CONTEXT, false, 256, 8, NULL},
-    {"flash-next", 48, 2560, 640, 24, 2, 16, 48, QWEN35_VOCAB, QWEN35_CONTEXT, false, 512, 10, &FLASH_NEXT},
-    {"tiny", 4, 256, 512, 4, 2, 2, 6, 1000, 8192, false, 0, 0, NULL},
-    {"tiny-plain", 2, 256, 512, 6, 2, 0, 0, 1000, 8192, true, 0, 0, NULL},
-    {"tiny-moe", 2, 256, 256, 2, 1, 1, 2, 1000, 8192, false, 12, 3, NULL},
-    {"tiny-next", 3, 256, 64, 3, 1, 1, 2, 1000, 8192, false, 12, 3, &TINY_NEXT},
+    {"0.8b", 24, 1024, 3584, 8, 2, 16, 16, QWEN35_VOCAB, QWEN35_CONTEXT, true, 0, 0, NULL, &SMALL_TOWER},
+    {"2b", 24, 2048, 6144, 8, 2, 16, 16, QWEN35_VOCAB, QWEN35_CONTEXT, true, 0, 0, NULL, &MEDIUM_TOWER},
+    {"4b", 32, 2560, 9216, 16, 4, 16, 32, QWEN35_VOCAB, QWEN35_CONTEXT, true, 0, 0, NULL, &MEDIUM_TOWER},
+    {"9b", 32, 4096, 12288, 16, 4, 16, 32, QWEN35_VOCAB, QWEN35_CONTEXT, false, 0, 0, NULL, &LARGE_TOWER},
+    {"27b", 64, 5120, 17408, 24, 4, 16, 48, QWEN35_VOCAB, QWEN35_CONTEXT, false, 0, 0, NULL, &LARGE_TOWER},
+    {"35b-a3b", 40, 2048, 512, 16, 2, 16, 32, QWEN35_VOCAB, QWEN35_CONTEXT, false, 256, 8, NULL,
+     &LARGE_TOWER},
+    {"flash-next", 48, 2560, 640, 24, 2, 16, 48, QWEN35_VOCAB, QWEN35_CONTEXT, false, 512, 10, &FLASH_NEXT,
+     &LARGE_TOWER},
+    {"tiny", 4, 256, 512, 4, 2, 2, 6, 1000, 8192, false, 0, 0, NULL, &TINY_TOWER},
+    {"tiny-plain", 2, 256, 512, 6, 2, 0, 0, 1000, 8192, true, 0, 0, NULL, NULL},
+    {"tiny-moe", 2, 256, 256, 2, 1, 1, 2, 1000, 8192, false, 12, 3, NULL, &TINY_MOE_TOWER},
+    {"tiny-next", 3, 256, 64, 3, 1, 1, 2, 1000, 8192, false, 12, 3, &TINY_NEXT, &TINY_TOWER},
 };
 
 struct random_pool {
@@ -204,6 +214,39 @@ static idem_status make_vector(void *context, struct weight weight, float *value
     return IDEM_OK;
 }
 
+static struct weight tower_as_weight(struct tower_weight weight) {
+    return (struct weight){ROLE_TOWER, weight.layer, weight.n_rows, weight.n_cols,
+                           2 * (int)weight.part + weight.is_bias};
+}
+
+static idem_status make_tower_matrix(void *context, struct tower_weight weight, struct tensor *out,
+                                     idem_error *err) {
+    return make_matrix(context, tower_as_weight(weight), out, err);
+}
+
+/* The table of places is large, and so repeats itself. */
+static idem_status make_tower_vector(void *context, struct tower_weight weight, float *values,
+                                     idem_error *err) {
+    (void)context, (void)err;
+    enum { PERIOD = 10007 };
+    uint64_t seed = weight_seed(tower_as_weight(weight));
+    bool is_scale = weight.n_rows == 1 && !weight.is_bias;
+    for (int i = 0; i < weight.n_rows * weight.n_cols; i++)
+        values[i] =
+            i < PERIOD ? (float)is_scale + 0.1f * random_normal(seed, (uint64_t)i) : values[i - PERIOD];
+    return IDEM_OK;
+}
+
+/* Towers are published in floats. */
+static idem_status add_tower(struct loader *loader, struct weight_generator generator, idem_error *err) {
+    if (!generator.shape->tower || !loader_wants_own_tower(loader)) return IDEM_OK;
+    if (!type_is_float(generator.mix.type)) generator.mix = (struct type_mix){TYPE_BF16, TYPE_BF16};
+    generator.pool_bytes = SMALL_POOL_BYTES;
+    generator.pools = NULL;
+    return model_fill_tower(loader, *generator.shape->tower, "random model",
+                            &(struct tower_source){make_tower_matrix, make_tower_vector, &generator}, err);
+}
+
 static void configure(const struct random_shape *sizes, struct loader *loader) {
     bool hybrid = sizes->n_gdn_key_heads;
     enum architecture_id id = sizes->next        ? ARCHITECTURE_FLASH_NEXT
@@ -253,5 +296,5 @@ idem_status load_random(struct loader *loader, const char *shape, idem_error *er
     struct tokenizer *tokenizer;
     TRY(tokenizer_open_bytes(sizes->n_vocab, &tokenizer, err));
     model_set_tokenizer(model, tokenizer);
-    return IDEM_OK;
+    return add_tower(loader, generator, err);
 }

@@ -12,6 +12,7 @@ struct result {
 struct arranger {
     const struct turn *turns;
     const idem_tool_call *calls;
+    idem_image *const *images;
     size_t n_turns, n_calls;
     struct result *results; /* scratch, for as many as there are turns */
     struct arrangement *out;
@@ -23,7 +24,14 @@ static int compare_results(const void *left, const void *right) {
     return (a->turn > b->turn) - (a->turn < b->turn);
 }
 
-static void add_turn(struct arrangement *out, const struct turn *turn) {
+static void add_turn(const struct arranger *arranger, const struct turn *turn) {
+    struct arrangement *out = arranger->out;
+    for (size_t i = 0; i < turn->image_offsets.size / sizeof(size_t); i++) {
+        const idem_image_place place = {out->n_messages, ((const size_t *)turn->image_offsets.data)[i]};
+        buffer_append(&out->images, (const void *)&arranger->images[turn->first_image + i],
+                      sizeof(idem_image *));
+        buffer_append(&out->image_places, &place, sizeof place);
+    }
     out->names[out->n_messages] = turn->name.data;
     out->messages[out->n_messages++] =
         (idem_message){ROLE_NAMES[turn->role], turn->content.data, turn->reasoning.data};
@@ -45,12 +53,12 @@ static size_t add_span(const struct arranger *arranger, size_t start, size_t fir
     const struct result *result = arranger->results;
     for (size_t i = start, next_call = first_call; i < end; i++) {
         if (arranger->turns[i].role != ROLE_TOOL) {
-            add_turn(out, &arranger->turns[i]);
+            add_turn(arranger, &arranger->turns[i]);
             continue;
         }
         for (; n_missing && result->call != SIZE_MAX && next_call < result->call; n_missing--, next_call++)
             out->messages[out->n_messages++] = (idem_message){"tool", "[This call has no result.]", NULL};
-        add_turn(out, result->turn);
+        add_turn(arranger, result->turn);
         result++;
         next_call++;
     }
@@ -66,7 +74,7 @@ static void add_all(const struct arranger *arranger) {
             out->calls[out->n_calls] = arranger->calls[out->n_calls];
             out->calls[out->n_calls].message = out->n_messages;
         }
-        add_turn(out, &arranger->turns[reply]);
+        add_turn(arranger, &arranger->turns[reply]);
         reply = add_span(arranger, reply + 1, first_call);
     }
 }
@@ -75,6 +83,7 @@ idem_status arrangement_make(const struct conversation *conversation, struct arr
                              idem_error *err) {
     struct arranger arranger = {.turns = (const struct turn *)conversation->turns.data,
                                 .calls = (const idem_tool_call *)conversation->calls.data,
+                                .images = album_images(&conversation->album),
                                 .n_turns = conversation_count_turns(conversation),
                                 .n_calls = conversation_count_calls(conversation),
                                 .out = out};
@@ -86,9 +95,11 @@ idem_status arrangement_make(const struct conversation *conversation, struct arr
     bool failed = !arranger.results || !out->messages || !out->names || !out->calls;
     for (size_t i = 0; i < arranger.n_turns; i++) {
         const struct turn *turn = &arranger.turns[i];
-        failed |= turn->content.failed || turn->reasoning.failed || turn->name.failed;
+        failed |=
+            turn->content.failed || turn->reasoning.failed || turn->name.failed || turn->image_offsets.failed;
     }
     if (!failed) add_all(&arranger);
+    failed |= out->images.failed || out->image_places.failed;
     free(arranger.results);
     return failed ? FAIL_NO_MEMORY(err, "the messages") : IDEM_OK;
 }
@@ -97,4 +108,6 @@ void arrangement_free(struct arrangement *arrangement) {
     free(arrangement->messages);
     free((void *)arrangement->names);
     free(arrangement->calls);
+    buffer_free(&arrangement->images);
+    buffer_free(&arrangement->image_places);
 }

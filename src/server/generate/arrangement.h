@@ -13,6 +13,7 @@ struct arrangement {
     const char **names;
     idem_tool_call *calls;
     size_t n_messages, n_calls;
+    struct buffer images, image_places; /* of idem_image * and of idem_image_place */
 };
 
 /* After a reply, the results of its calls take the places of all results in the order of those calls, and the

@@ -1,5 +1,6 @@
 #include "server/generate/content.h"
 
+#include "base/json/image_part.h"
 #include "base/json/python.h"
 
 /* Claude Code starts its system prompt with this and a value that changes with every request. */
@@ -91,7 +92,7 @@ static const char *medium_of(const struct fields *part) {
     return NULL;
 }
 
-#define NOTE_FORMAT "[%s was left out here: this model reads only text.]"
+#define NOTE_FORMAT "[%s was left out here: it cannot be shown to this model.]"
 
 /* A new reference to the value without what only its provider can read, and with notes for media. */
 static json_t *readable_copy(json_t *value) {
@@ -124,7 +125,9 @@ static void append_without_tags(const struct conversation *conversation, struct 
 static void add_other_part(struct conversation *conversation, const struct fields *part) {
     if (medium_of(part) && conversation->unreadable.status == IDEM_OK)
         field_refuse_type(&(struct fields){part->object, part->prefix, &conversation->unreadable},
-                          "only text is");
+                          conversation->exchange->service->has_vision
+                              ? "only text is, and inline images from the user or a tool"
+                              : "only text is");
     if (!conversation->gap) conversation->gap = "\n";
     struct buffer *content = open_content(conversation);
     json_t *readable = readable_copy(part->object);
@@ -137,6 +140,32 @@ static void add_other_part(struct conversation *conversation, const struct field
     conversation->gap = "\n";
 }
 
+/* The note for a bad image tells an agent what went wrong. */
+static void add_image(struct conversation *conversation, const struct fields *part) {
+    if (conversation->failure.status != IDEM_OK) return;
+    struct turn *turn = conversation_last_turn(conversation);
+    idem_error cause;
+    idem_status status = album_add(&conversation->album, conversation->exchange, part->object, &cause);
+    if (status == IDEM_OK) {
+        size_t offset = open_content(conversation)->size;
+        buffer_append(&turn->image_offsets, &offset, sizeof offset);
+    } else if (status == IDEM_ERR_ARGUMENT || status == IDEM_ERR_UNSUPPORTED) {
+        if (turn->role == ROLE_USER && conversation->bad_image.status == IDEM_OK)
+            error_set(&conversation->bad_image, status, "'%.*s': %s", (int)MAX(strlen(part->prefix), 1) - 1,
+                      part->prefix, cause.message);
+        if (!conversation->gap) conversation->gap = "\n";
+        buffer_printf(open_content(conversation), "[An image was left out here: %s.]", cause.message);
+        conversation->gap = "\n";
+    } else {
+        conversation->failure = cause;
+    }
+}
+
+static bool takes_images(const struct conversation *conversation) {
+    return conversation->exchange->service->has_vision && (conversation_ends_with(conversation, ROLE_USER) ||
+                                                           conversation_ends_with(conversation, ROLE_TOOL));
+}
+
 void content_add_part(struct conversation *conversation, const struct fields *part) {
     bool is_text = field_is(part, "type", "text") || field_is(part, "type", "input_text") ||
                    field_is(part, "type", "output_text");
@@ -146,6 +175,8 @@ void content_add_part(struct conversation *conversation, const struct fields *pa
         content_add_value(conversation, field_get(part, "refusal"));
     else if (field_is(part, "type", "thinking") && conversation_ends_with(conversation, ROLE_ASSISTANT))
         content_add_reasoning(conversation, field_get(part, "thinking"));
+    else if (takes_images(conversation) && is_image_part(part->object))
+        add_image(conversation, part);
     else if (!field_is(part, "type", "redacted_thinking")) /* that is encrypted */
         add_other_part(conversation, part);
 }

@@ -21,7 +21,8 @@ void content_add_reasoning(struct conversation *conversation, json_t *value);
 void content_add_field(struct conversation *conversation, const struct fields *fields, const char *key);
 void content_add_item(struct conversation *conversation, const struct fields *fields, const char *key,
                       size_t index);
-/* Text as it is. A picture, a sound or a file as a note that it was left out. Anything else as JSON. */
+/* Text as it is, and an image if the model sees it. Other media as a note that they were left out. Anything
+ * else as JSON. */
 void content_add_part(struct conversation *conversation, const struct fields *part);
 
 #endif

@@ -30,7 +30,9 @@ idem_status conversation_open_turn(struct conversation *conversation, enum role 
     if (joins) return IDEM_OK;
     conversation->has_history |= role == ROLE_ASSISTANT || role == ROLE_TOOL;
     conversation->unreadable.status = IDEM_OK;
-    const struct turn turn = {.role = role, .call = SIZE_MAX};
+    conversation->bad_image.status = IDEM_OK;
+    const struct turn turn = {
+        .role = role, .call = SIZE_MAX, .first_image = album_count(&conversation->album)};
     buffer_append(&conversation->turns, &turn, sizeof turn);
     return conversation->turns.failed ? FAIL_NO_MEMORY(err, "the messages") : IDEM_OK;
 }
@@ -136,6 +138,9 @@ static idem_status encode_messages(const struct conversation *conversation,
     tools.n_calls = arranged->n_calls;
     idem_chat_options options = conversation->options;
     options.names = arranged->names;
+    options.images = (idem_image *const *)arranged->images.data;
+    options.image_places = (const idem_image_place *)arranged->image_places.data;
+    options.n_images = album_count(&conversation->album);
     options.lenient = true;
     if (is_prefilled(conversation)) {
         options.continue_final_message = true;
@@ -151,17 +156,21 @@ static idem_status encode_messages(const struct conversation *conversation,
     return status;
 }
 
-/* Whoever opens a conversation with a picture is told that the model cannot see it. No work is lost by that.
- */
+/* Whoever opens a conversation with what the model cannot read, or has just sent a bad image, is told so. No
+ * work is lost by that. */
 idem_status conversation_encode(struct conversation *conversation, int32_t **ids, size_t *n_ids,
                                 bool *in_reasoning, idem_error *err) {
     *ids = NULL;
+    TRY(error_pass_on(&conversation->failure, err));
+    TRY(error_pass_on(&conversation->bad_image, err));
     if (!conversation->has_history && conversation->unreadable.status != IDEM_OK)
         return error_pass_on(&conversation->unreadable, err);
     if (conversation->tools.definitions.failed) return FAIL_NO_MEMORY(err, "the tools");
     struct arrangement arranged;
     idem_status status = arrangement_make(conversation, &arranged, err);
     if (status == IDEM_OK) status = encode_messages(conversation, &arranged, ids, n_ids, in_reasoning, err);
+    conversation->images = arranged.images;
+    arranged.images = (struct buffer){0};
     arrangement_free(&arranged);
     return status;
 }
@@ -172,6 +181,7 @@ void conversation_free(struct conversation *conversation) {
         buffer_free(&turn->content);
         buffer_free(&turn->reasoning);
         buffer_free(&turn->name);
+        buffer_free(&turn->image_offsets);
     }
     for (size_t i = 0; i < conversation_count_calls(conversation); i++) {
         const idem_tool_call *call = (const idem_tool_call *)conversation->calls.data + i;
@@ -181,6 +191,8 @@ void conversation_free(struct conversation *conversation) {
     buffer_free(&conversation->turns);
     buffer_free(&conversation->calls);
     buffer_free(&conversation->kwargs);
+    buffer_free(&conversation->images);
+    album_free(&conversation->album);
     json_decref(conversation->call_places);
     toolset_free(&conversation->tools);
 }

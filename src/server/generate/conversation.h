@@ -7,13 +7,16 @@
 #define IDEM_SERVER_GENERATE_CONVERSATION_H
 
 #include "server/generate/tools.h"
+#include "server/images/album.h"
 
 enum role { ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_TOOL };
 
 struct turn {
     enum role role;
     struct buffer content, reasoning, name;
-    size_t call; /* that a result answers; SIZE_MAX if it is not known */
+    size_t call;                 /* that a result answers; SIZE_MAX if it is not known */
+    size_t first_image;          /* in the album */
+    struct buffer image_offsets; /* size_t: where in the content each of its images stands */
 };
 
 /* Zero it but for the exchange. It copies what it is given. Free it after a failure too. */
@@ -29,7 +32,12 @@ struct conversation {
     json_t *call_places;        /* from an id to the place of the last call that had it */
     const char *gap;            /* before more text in this turn; may be NULL */
     bool has_history;           /* a turn of the assistant or of a tool */
-    idem_error unreadable;      /* unless its status is IDEM_OK, the last turn has a part that is not text */
+    idem_error
+        unreadable; /* unless its status is IDEM_OK, the last turn has a part that the model cannot read */
+    idem_error bad_image; /* the same, if it is the user's and has an image that cannot be decoded */
+    idem_error failure;   /* of the whole request */
+    struct album album;
+    struct buffer images; /* idem_image *: the album's in the order of the prompt, once that is encoded */
 };
 
 static inline size_t conversation_count_turns(const struct conversation *conversation) {

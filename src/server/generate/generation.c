@@ -37,6 +37,8 @@ idem_status generation_add_chat(struct generation *generation, idem_error *err) 
     struct prompt *prompt = generation->prompts;
     bool in_reasoning;
     TRY(conversation_encode(&generation->conversation, &prompt->ids, &prompt->n_ids, &in_reasoning, err));
+    generation->request.images = (idem_image *const *)generation->conversation.images.data;
+    generation->request.n_images = album_count(&generation->conversation.album);
     generation->tools = toolset_view(tools, true);
     generation->rules.reply = (idem_reply_options){.tools = &generation->tools, .in_reasoning = in_reasoning};
     generation->rules.single_call = tools->single;

@@ -54,6 +54,24 @@ static idem_status check_tools(const struct chat *chat, idem_error *err) {
     return tools->must_call ? tools_need_dialect(chat->template->dialect, err) : IDEM_OK;
 }
 
+static idem_status check_image(const struct chat *chat, size_t index, idem_error *err) {
+    const idem_image_place *place = &chat->options->image_places[index];
+    const idem_message *message = place->message < chat->n_messages ? &chat->messages[place->message] : NULL;
+    if (!message || !(has_role(message, "user") || has_role(message, "tool")))
+        return FAIL(err, IDEM_ERR_ARGUMENT,
+                    "image %zu is in messages[%zu], which is neither a user's nor a tool's", index,
+                    place->message);
+    const struct view content = view_of(message->content ? message->content : "");
+    if (place->offset > content.size || (content.data[place->offset] & 0xC0) == 0x80)
+        return FAIL(err, IDEM_ERR_ARGUMENT,
+                    "image %zu stands at byte %zu of its message, where no character starts", index,
+                    place->offset);
+    bool is_early = index > 0 && (place->message == place[-1].message ? place->offset < place[-1].offset
+                                                                      : place->message < place[-1].message);
+    return is_early ? FAIL(err, IDEM_ERR_ARGUMENT, "image %zu stands before the one before it", index)
+                    : IDEM_OK;
+}
+
 static idem_status check_kwargs(const char *text, idem_error *err) {
     static const char *const RESERVED[] = {"messages", "tools", "add_generation_prompt"};
     if (!text || !*text) return IDEM_OK;
@@ -81,6 +99,9 @@ idem_status chat_check(const struct chat *chat, idem_error *err) {
     if (chat->n_messages == 0) return FAIL(err, IDEM_ERR_ARGUMENT, "the conversation has no messages");
     for (size_t i = 0; i < chat->n_messages; i++) TRY(check_message(chat, i, err));
     TRY(check_tools(chat, err));
+    if (chat->options->n_images && !chat->options->image_places)
+        return FAIL(err, IDEM_ERR_ARGUMENT, "the images have no image_places");
+    for (size_t i = 0; i < chat->options->n_images; i++) TRY(check_image(chat, i, err));
     if (chat->options->continue_final_message) TRY(check_continuing(chat, err));
     if (!is_utf8(chat->options->reasoning_effort))
         return FAIL(err, IDEM_ERR_ARGUMENT, "the reasoning effort is not valid UTF-8");

@@ -158,6 +158,7 @@ struct chat_template *chat_template_open(const char *source, const struct tokeni
         error_set(&template->unusable, IDEM_ERR_UNSUPPORTED, "the model has no chat template");
     else if (jinja_open(view_of(source), &template->jinja, &cause) != IDEM_OK)
         error_set(&template->unusable, cause.status, TEMPLATE_CANNOT_RUN "%s", cause.message);
+    template->writes_images = source &&strstr(source, IDEM_IMAGE_PAD);
     struct prober prober = {.template = template};
     find_form(&prober);
     probe_roles(&prober);

@@ -17,6 +17,7 @@ struct chat_template {
     idem_call_dialect dialect;
     int32_t turn_token; /* the tag that starts a turn, or -1 */
     bool wants_parts;   /* it writes content only if that is a list of parts */
+    bool writes_images; /* from parts */
     bool trims;         /* white space from content */
     bool names_system;  /* in the head of a system turn */
     bool loses_late_system, loses_definitions, loses_calls, loses_results;

@@ -76,7 +76,7 @@ struct writer {
     const struct chat *chat;
     struct attempt attempt;
     struct list messages;
-    size_t n_calls_written;
+    size_t n_calls_written, n_images_written;
     size_t next_answered; /* the call that the next result answers, if it is one of those written */
 };
 
@@ -159,14 +159,44 @@ static struct text hide_mentions(struct run *run, struct text content, bool may_
     return hidden;
 }
 
+static struct value add_part(struct run *run, struct list *parts, const char *type) {
+    struct value part = value_new_dict(run);
+    set(run, part, "type", value_own(type));
+    list_append(run, parts, part);
+    return part;
+}
+
 static struct value content_value(const struct writer *writer, struct text content) {
     if (!writer->chat->template->wants_parts) return value_text(content);
-    struct value part = value_new_dict(writer->run);
     struct list parts = {0};
-    set(writer->run, part, "type", value_own("text"));
-    set(writer->run, part, "text", value_text(content));
-    list_append(writer->run, &parts, part);
+    set(writer->run, add_part(writer->run, &parts, "text"), "text", value_text(content));
     return value_list(VALUE_LIST, parts);
+}
+
+static bool has_image_left(const struct writer *writer, size_t message) {
+    const idem_chat_options *options = writer->chat->options;
+    return writer->n_images_written < options->n_images &&
+           options->image_places[writer->n_images_written].message == message;
+}
+
+/* As parts, or for a template that knows no images as text with their tags. */
+static struct value content_with_images(struct writer *writer, size_t message, struct text content) {
+    struct run *run = writer->run;
+    struct list parts = {0};
+    struct text tagged = text_of("");
+    for (size_t start = 0, end;; start = end) {
+        bool is_last = !has_image_left(writer, message);
+        end = is_last ? content.view.size
+                      : writer->chat->options->image_places[writer->n_images_written++].offset;
+        struct text piece = text_slice(content, start, end);
+        if (end > start) set(run, add_part(run, &parts, "text"), "text", value_text(piece));
+        text_append(run, &tagged, piece);
+        if (is_last) break;
+        add_part(run, &parts, "image");
+        text_append_own(run, &tagged, IDEM_IMAGE_TAGS);
+    }
+    return writer->chat->template->writes_images ? value_list(VALUE_LIST, parts)
+                                                 : content_value(writer, tagged);
 }
 
 static struct value open_message(struct writer *writer, const char *role) {
@@ -199,7 +229,9 @@ static void add_message(struct writer *writer, size_t index) {
         if (options->lenient) content = hide_mentions(run, content, !given->reasoning);
     }
     if (is_result) tie_result(writer, message);
-    set(run, message, "content", content_value(writer, content));
+    set(run, message, "content",
+        has_image_left(writer, index) ? content_with_images(writer, index, content)
+                                      : content_value(writer, content));
     if (given->reasoning) {
         set(run, message, "reasoning_content", value_text(reasoning));
         set(run, message, "thinking", value_text(reasoning));

@@ -2,6 +2,7 @@
 #include "text/tokenizer/vocabulary.h"
 
 static const char *const tags[] = {"<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"};
+static const char *const last_tags[] = {"<|vision_start|>", "<|vision_end|>", IDEM_IMAGE_PAD};
 
 /* The turns, the reasoning and the calls of Qwen3.5's small models, which think only when asked. */
 static const char TEMPLATE[] =
@@ -41,6 +42,8 @@ static void list_tokens(struct tokenizer_source *source, char spellings[256][2])
                 (struct source_token){alphabet_spell((uint8_t)id, spellings[id]), .kind = TOKEN_ORDINARY};
         else if (id < 256 + COUNT_OF(tags))
             *token = (struct source_token){view_of(tags[id - 256]), .kind = TOKEN_TAG};
+        else if (source->n_tokens - id <= COUNT_OF(last_tags))
+            *token = (struct source_token){view_of(last_tags[source->n_tokens - id - 1]), .kind = TOKEN_TAG};
         else
             *token = (struct source_token){source->tokens['a' + id % 26].text, .kind = TOKEN_OUTPUT_ONLY};
     }

@@ -21,7 +21,8 @@ idem_status tokenizer_open_directory(const char *directory, int n_vocab, struct 
 idem_status tokenizer_open_gguf(const struct gguf *gguf, int n_vocab, struct tokenizer **out,
                                 idem_error *err);
 /* For random models. Ids 0 to 255 are the bytes, the next five are <|endoftext|>, <|im_start|>, <|im_end|>,
- * <think> and </think>, and each further id decodes to a printable ASCII character. */
+ * <think> and </think>, the last three are the tags of an image, and each other id decodes to a printable
+ * ASCII character. */
 idem_status tokenizer_open_bytes(int n_vocab, struct tokenizer **out, idem_error *err);
 void tokenizer_close(struct tokenizer *tokenizer);
 

@@ -131,7 +131,8 @@ def test_bad_lines_keep_their_place(idem):
         (chat(role="human"), 'messages[0]: "role" must be'),
         (chat(content=None), 'no "content"'),
         (chat(content="a\0b"), "NUL"),
-        (chat(content=[{"type": "image_url"}]), "only text"),
+        (chat(content=[{"type": "image_url"}]), "no data URL"),
+        (chat(content=[{"type": "input_audio"}]), "neither text nor an inline image"),
         (chat() | {"chat_template_kwargs": {"enable_thinking": "no"}}, "true or false"),
     ]
     wrong = [("temperature", "1"), ("temperature", -1), ("top_p", 2), ("top_k", 1.5), ("max_tokens", -2)]

@@ -108,6 +108,7 @@ UBUNTU_22_04 = {
     "libc6": (2, 35),
     "libjansson4": (2, 13, 1),
     "libpcre2-8-0": (10, 39),
+    "libpng16-16": (1, 6, 37),
     "libssl3": (3, 0, 2),
     "libutf8proc2": (2, 7, 0),
     "libxxhash0": (0, 8, 1),
@@ -140,7 +141,7 @@ def test_the_symbols_are_in_ubuntu_22_04(name):
     needed = re.findall(r"NEEDED.*\[(.+?)\.so", run("readelf", "--dynamic", BUILD / name))
     allowed = ["libc", "libm", "ld-linux"]
     if name == "libidem.so":
-        allowed += ["libjansson", "libpcre2-8", "libutf8proc", "libxxhash", "libcrypto"]
+        allowed += ["libjansson", "libpcre2-8", "libutf8proc", "libxxhash", "libcrypto", "libpng16", "libz"]
     assert {re.sub("^ld-linux.*", "ld-linux", library) for library in needed} <= set(allowed)
 
 

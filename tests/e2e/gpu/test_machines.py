@@ -76,7 +76,7 @@ def test_memory_set_aside_for_an_apu_is_its_own(plan, host):
 @pytest.mark.parametrize(("shape", "pin_mib"), [("tiny", 0), ("tiny-next", SPARE_MIB + 2)])
 def test_weights_that_cannot_be_pinned_give_the_same_bits(gpu, plan, shape, pin_mib):
     options = ["--shape", shape, "--context", 64, "--sequences", 1, "--no-cache"]
-    whole = plan(*options, "--draft", "off", "--gpu-memory", "2G")
+    whole = plan(*options, "--draft", "off", "--no-vision", "--gpu-memory", "2G")
     budget = ["--gpu-memory", whole["driver_bytes"] + whole["total_bytes"] - 3 * MIB]
     assert plan(*options, *budget)["streamed_bytes"] > 2 * MIB
     document = json.dumps({"ids": random_ids(4)})

@@ -47,7 +47,7 @@ def test_self_test(gpu, math, only):
 
 def test_free_memory_is_the_default_budget(gpu, plan):
     options = ["--shape", "tiny:q8_0", "--math", "int8", "--context", 64, "--sequences", 1, "--no-cache"]
-    whole = plan(*options)
+    whole = plan(*options, "--no-vision")
     small = -(-budget_below(whole, MIB) // MIB)
     assert "streamed_bytes" not in whole and plan(*options, card_mib=small)["streamed_layers"] >= 3
     document = json.dumps({"ids": random_ids(4)})

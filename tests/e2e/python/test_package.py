@@ -310,7 +310,8 @@ def test_errors_have_their_kinds(llm, tmp_path):
         (idem_llm.FileError, lambda: LLM(tmp_path / "absent.gguf")),
         (idem_llm.FormatError, lambda: LLM(tmp_path / "m.gguf")),
         (idem_llm.DeviceError, lambda: LLM(shape="tiny", device="cuda:7")),
-        (idem_llm.UnsupportedError, lambda: llm.chat(message(content=[{"type": "image_url"}]))),
+        (idem_llm.ArgumentError, lambda: llm.chat(message(content=[{"type": "image_url"}]))),
+        (idem_llm.UnsupportedError, lambda: llm.chat(message(content=[{"type": "input_audio"}]))),
     ]:
         with pytest.raises(kind):
             use()

@@ -129,7 +129,7 @@ def test_entries_are_private_and_as_documented(saved):
     key = extend(bytes(32), f"1 {fingerprint} {sizes['.page']} {sizes['.state']}".encode())
     key, expected = extend(key, b":"), {}
     for end, suffixes in [(64, [".page"]), (128, [".page", ".state"])]:
-        key = extend(key, struct.pack("<64i", *PROMPT[end - 64 : end]))
+        key = extend(key, struct.pack("<64q", *PROMPT[end - 64 : end]))
         for kind, suffix in enumerate(suffixes):
             expected[f"{key.hex()}-{end}{suffix}"] = (b"idem-kv\n", 1, kind, key, sizes[suffix])
     assert {name: HEADER.unpack_from(data)[:5] for name, data in contents(folder).items()} == expected

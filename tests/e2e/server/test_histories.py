@@ -27,7 +27,7 @@ IMAGES = {
     MESSAGES: {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "QUJD"}},
     RESPONSES: {"type": "input_image", "image_url": "data:image/png;base64,QUJD"},
 }
-NOTE = "[An image was left out here: this model reads only text.]"
+NOTE = "[An image was left out here: it cannot be shown to this model.]"
 
 
 @pytest.fixture(scope="module")

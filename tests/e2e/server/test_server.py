@@ -79,7 +79,7 @@ def test_completion_equals_the_command_line(idem, client):
 
 
 def test_echo_as_the_evaluation_harness_asks(idem, client):
-    prompts = [list("é€ and\0".encode()) + [999, 973], [7]]
+    prompts = [list("é€ and\0".encode()) + [973, 973], [7]]
     lines = "".join(json.dumps(ids) + "\n" for ids in prompts)
     scored = idem("score", *TINY, "--device", "cpu", stdin=lines).stdout.splitlines()
     fields = {"echo": True, "logprobs": 64, "temperature": 0, "logit_bias": only(IM_END)}

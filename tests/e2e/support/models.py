@@ -179,7 +179,7 @@ def _random_weight(rng, family, name, shape):
 
 
 def _takes_the_type(name, values):
-    return values.ndim >= 2 and len(values) > 1 and "conv" not in name
+    return values.ndim in (2, 3) and len(values) > 1 and "conv" not in name
 
 
 def _round_trip(values, type_name):

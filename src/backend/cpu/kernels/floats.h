@@ -10,12 +10,14 @@
 
 const struct float_kernels FLOAT_KERNELS = {
     .norm = norm,
+    .centre = centre,
     .add = add,
     .add_scaled = add_scaled,
     .add_products = add_products,
     .dot = dot,
     .sigmoid = sigmoid,
     .scaled_silu = scaled_silu,
+    .gelu = gelu,
     .hc_mix = hc_mix,
     .swiglu = swiglu,
     .gate = apply_gate,

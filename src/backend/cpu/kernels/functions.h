@@ -39,6 +39,21 @@ INLINE vec vec_softplus(vec x) {
     return vec_fma(z, vec_polynomial(vec_mul(z, z), SERIES, COUNT_OF(SERIES)), vec_max(vec_splat(0), x));
 }
 
+/* x / 2 * (1 + tanh(u)) is x * sigmoid(2 u). */
+INLINE vec vec_gelu_tanh(vec x) {
+    vec slope = vec_fma(vec_mul(x, x), vec_splat(-0.0713548163f), vec_splat(-1.59576912f));
+    return vec_over_one_plus_exp(x, vec_mul(x, slope));
+}
+
+/* max(x, 0) - |x| / 2 * erfc(|x| / sqrt(2)), with Abramowitz and Stegun's 7.1.26, which is within 1.5e-7. */
+INLINE vec vec_gelu_erf(vec x) {
+    static const float SERIES[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f, 0};
+    vec z = vec_mul(vec_max(vec_negate(x), x), vec_splat(0.707106781f));
+    vec t = vec_div(vec_splat(1), vec_fma(z, vec_splat(0.3275911f), vec_splat(1)));
+    vec tail = vec_mul(vec_polynomial(t, SERIES, COUNT_OF(SERIES)), vec_exp(vec_negate(vec_mul(z, z))));
+    return vec_fma(vec_mul(z, vec_splat(-0.707106781f)), tail, vec_max(vec_splat(0), x));
+}
+
 INLINE float vec_greatest(vec a) {
     float lanes[LANES];
     vec_store(lanes, a);

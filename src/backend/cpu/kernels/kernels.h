@@ -96,6 +96,8 @@ struct input_chunk;
 struct float_kernels {
     /* out = (x * r) * weight, with r = 1 / sqrtf(lane sum of x * x / width + epsilon). out may be x. */
     void (*norm)(const float *x, const float *weight, float epsilon, int width, float *out);
+    /* out = x - (the lane sum of x) / width */
+    void (*centre)(const float *x, int width, float *out);
     void (*add)(float *x, const float *delta, int width);
     /* x = fmaf(scale, delta, x) */
     void (*add_scaled)(float *x, const float *delta, float scale, int width);
@@ -106,6 +108,8 @@ struct float_kernels {
     float (*sigmoid)(float x);
     /* out = silu(x * scale). out may be x. */
     void (*scaled_silu)(const float *x, float scale, int width, float *out);
+    /* In place, with erf if it is exact, and otherwise with tanh. */
+    void (*gelu)(float *x, int width, bool is_exact);
     /* One chain of fmaf(sigmoid(gate), value, sum) over the streams, from zero, times 1 / n_streams. */
     void (*hc_mix)(const float *gates, const float *values, int width, int n_streams, float *out);
     /* out = silu(gate) * up */

@@ -25,6 +25,13 @@ KERNEL void norm(const float *x, const float *weight, float epsilon, int width, 
         vec_store(out + i, vec_mul(vec_mul(vec_load(x + i), r), vec_load(weight + i)));
 }
 
+KERNEL void centre(const float *x, int width, float *out) {
+    vec sum = vec_splat(0);
+    for (int i = 0; i < width; i += LANES) sum = vec_add(sum, vec_load(x + i));
+    vec mean = vec_splat(vec_sum(sum) / (float)width);
+    for (int i = 0; i < width; i += LANES) vec_store(out + i, vec_sub(vec_load(x + i), mean));
+}
+
 KERNEL void add(float *x, const float *delta, int width) {
     for (int i = 0; i < width; i += LANES) vec_store(x + i, vec_add(vec_load(x + i), vec_load(delta + i)));
 }
@@ -44,6 +51,11 @@ KERNEL float sigmoid(float x) { return vec_first(vec_sigmoid(vec_splat(x))); }
 KERNEL void scaled_silu(const float *x, float scale, int width, float *out) {
     for (int i = 0; i < width; i += LANES)
         vec_store(out + i, vec_silu(vec_mul(vec_load(x + i), vec_splat(scale))));
+}
+
+KERNEL void gelu(float *x, int width, bool is_exact) {
+    for (int i = 0; i < width; i += LANES)
+        vec_store(x + i, is_exact ? vec_gelu_erf(vec_load(x + i)) : vec_gelu_tanh(vec_load(x + i)));
 }
 
 KERNEL void hc_mix(const float *gates, const float *values, int width, int n_streams, float *out) {

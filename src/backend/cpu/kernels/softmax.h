@@ -12,7 +12,7 @@ struct update {
     const float *a, *b; /* b is [depth][width] */
     float *c;
     int a_stride, c_stride;
-    int depth, width; /* the width is a multiple of 64 */
+    int depth, width;
 };
 
 /* n_rows and n_vecs are constants at each call, with a product of at most 12. */
@@ -35,7 +35,13 @@ INLINE void update_tile(const struct update *u, int n_rows, int n_vecs, int row,
 }
 
 KERNEL void update_rows(const struct update *u, int first, int end) {
-    for (int col = 0; col < u->width; col += 8 * LANES) {
+    int n_whole = u->width / (8 * LANES) * (8 * LANES);
+    for (int col = n_whole; col < u->width; col += LANES) {
+        int row = first;
+        for (; end - row >= 8; row += 8) update_tile(u, 8, 1, row, col);
+        for (; row < end; row++) update_tile(u, 1, 1, row, col);
+    }
+    for (int col = 0; col < n_whole; col += 8 * LANES) {
         int row = first;
         for (; end - row >= 6; row += 6)
             for (int i = 0; i < 4; i++) update_tile(u, 6, 2, row, col + i * 2 * LANES);

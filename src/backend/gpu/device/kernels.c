@@ -14,6 +14,7 @@
 #include "args/quant_wgmma.h"
 #include "args/rowwise.h"
 #include "args/sample.h"
+#include "args/tower.h"
 
 const struct kernel_info KERNEL_INFO[N_KERNELS] = {
 #define DESCRIBE(file, name, args) [KERNEL_##name] = {#file, #name, sizeof(struct args)},

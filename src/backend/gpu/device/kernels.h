@@ -57,6 +57,13 @@
     X(rowwise, add_norm, norm_args)                                                                          \
     X(rowwise, gather_rows, gather_rows_args)                                                                \
     X(scan_logits, scan_logits, sample_args)                                                                 \
+    X(tower_attention, tower_attention, tower_attention_args)                                                \
+    X(tower_rows, unpack_pixels, pixels_args)                                                                \
+    X(tower_rows, add_places, places_args)                                                                   \
+    X(tower_rows, add_layer_norm, layer_norm_args)                                                           \
+    X(tower_rows, gelu, gelu_args)                                                                           \
+    X(tower_rows, split_heads, tower_heads_args)                                                             \
+    X(hopper_tower, hopper_tower_attention, tower_attention_args)                                            \
     X(hopper_attention, hopper_attention, attention_args)                                                    \
     X(hopper_gdn, hopper_gdn_scan, gdn_args)                                                                 \
     X(hopper_gemm, hopper_gemm_64, hopper_gemm_args)                                                         \

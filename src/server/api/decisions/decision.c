@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/json/image_part.h"
 #include "base/numerics.h"
 #include "server/api/decisions/decider.h"
 
@@ -25,6 +26,7 @@ void decision_close(struct decision *decision) {
     jobs_close(&decision->jobs);
     for (size_t i = 0; i < decision->n_prompts; i++) free(decision->prompts[i]);
     free(decision->prompts);
+    album_free(&decision->album);
     idem_free(decision->head);
     free(decision->scores);
 }
@@ -47,17 +49,60 @@ static idem_status tokenize(struct decision *decision, const char *before, struc
     return status;
 }
 
+/* Sets *name, unless the value is no image and stays. */
+static idem_status take_images(struct decision *decision, json_t *value, json_t **name, idem_error *err) {
+    *name = NULL;
+    if (is_image_part(value)) {
+        idem_error cause;
+        size_t number = album_count(&decision->album) + 1;
+        if (album_add(&decision->album, decision->jobs.exchange, value, &cause) != IDEM_OK)
+            return cause.status == IDEM_ERR_CONTEXT
+                       ? error_pass_on(&cause, err)
+                       : FAIL(err, cause.status, "image %zu of 'state': %s", number, cause.message);
+        *name = json_sprintf("Picture %zu", number);
+        return *name ? IDEM_OK : FAIL_NO_MEMORY(err, "the state");
+    }
+    json_t *inner;
+    for (size_t i = 0; i < json_array_size(value); i++) {
+        TRY(take_images(decision, json_array_get(value, i), &inner, err));
+        if (inner) json_array_set_new(value, i, inner);
+    }
+    for (void *at = json_object_iter(value); at; at = json_object_iter_next(value, at)) {
+        TRY(take_images(decision, json_object_iter_value(at), &inner, err));
+        if (inner) json_object_iter_set_new(value, at, inner);
+    }
+    return IDEM_OK;
+}
+
+idem_status decision_take_images(struct decision *decision, json_t *owner, const char *key, idem_error *err) {
+    json_t *name;
+    TRY(take_images(decision, json_object_get(owner, key), &name, err));
+    if (name) json_object_iter_set_new(owner, json_object_iter_at(owner, key), name);
+    decision->request.images = album_images(&decision->album);
+    decision->request.n_images = album_count(&decision->album);
+    return IDEM_OK;
+}
+
 /* A long state is tokenized once, not once for each option. No pre-tokenizer that idem runs lets a piece span
  * a letter and the colon after it, so cutting there gives the tokens of the whole string. */
 idem_status decision_set_state(struct decision *decision, const struct buffer *state, idem_error *err) {
-    struct buffer text = {.failed = state->failed};
-    buffer_append_text(&text, "Context:\n");
+    const struct service *service = decision->jobs.exchange->service;
+    const idem_request *request = &decision->request;
+    struct buffer frame = {0}, text = {.failed = state->failed};
+    buffer_printf(&frame, "%sContext:\n", service->decider->prefix);
+    for (size_t i = 0; i < request->n_images; i++)
+        buffer_printf(&frame, "Picture %zu: " IDEM_IMAGE_TAGS "\n", i + 1);
     buffer_append(&text, state->data, state->size);
     buffer_append_text(&text, "\n\nQuestion");
+    text.failed |= frame.failed;
     idem_free(decision->head);
     decision->head = NULL;
-    return tokenize(decision, decision->jobs.exchange->service->decider->prefix, &text, "", &decision->head,
-                    &decision->n_head, err);
+    idem_status status = tokenize(decision, frame.failed ? "" : frame.data, &text, "", &decision->head,
+                                  &decision->n_head, err);
+    buffer_free(&frame);
+    TRY(status);
+    return idem_repeat_pads(service->model, request->images, request->n_images, &decision->head,
+                            &decision->n_head, err);
 }
 
 static idem_status add_prompt(struct decision *decision, const int32_t *tail, size_t n_tail,

@@ -198,6 +198,7 @@ static idem_status answer(struct exchange *exchange, json_t *given, struct quest
         n_prompts += questions[n_questions++].n_prompts;
     }
     TRY(decision_open(decision, exchange, n_prompts, err));
+    TRY(decision_take_images(decision, exchange->body, "state", err));
     TRY(set_state(decision, json_object_get(exchange->body, "state"), err));
     for (size_t i = 0; i < n_questions; i++) TRY(ask(decision, &questions[i], err));
     TRY(decision_run(decision, err));
