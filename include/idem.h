@@ -325,7 +325,14 @@ void idem_reply_close(idem_reply *reply);
 
 typedef struct idem_engine idem_engine;
 
-typedef enum { IDEM_MATH_AUTO, IDEM_MATH_F32, IDEM_MATH_F16, IDEM_MATH_BF16, IDEM_MATH_INT8 } idem_math;
+typedef enum {
+    IDEM_MATH_AUTO,
+    IDEM_MATH_F32,
+    IDEM_MATH_F16,
+    IDEM_MATH_BF16,
+    IDEM_MATH_INT8,
+    IDEM_MATH_FP8
+} idem_math;
 typedef enum { IDEM_KERNELS_AUTO, IDEM_KERNELS_PORTABLE } idem_kernels;
 typedef enum { IDEM_KV_AUTO, IDEM_KV_INT8 } idem_kv; /* auto: f32 on the CPU, and 16 bits on a GPU */
 /* Where drafts come from: tokens that are guessed ahead, and kept only if they are the ones that are drawn.

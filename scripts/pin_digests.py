@@ -18,7 +18,7 @@ TABLE = ROOT / "src/check/model/digests.inc"
 HEADING = "/* Written by scripts/pin_digests.py: key, numerics version, digests of logits and reply. */"
 # The device, its emulated card, and its math modes.
 DEVICES = [
-    ("cpu", "", ["f32", "f16", "bf16", "int8"]),
+    ("cpu", "", ["f32", "f16", "bf16", "int8", "fp8"]),
     ("cuda", "sm_86", ["f16", "bf16", "int8"]),
     ("hip", "gfx1030", ["f16", "int8"]),
     ("hip", "gfx1100", ["f16", "bf16", "int8"]),

@@ -22,7 +22,7 @@ struct sizes {
     int n_candidates, state, conversation, n_short, one_prompt;
 };
 
-static const struct sizes GPU_SIZES = {255, 3072, 32768, 256, 4096}, CPU_SIZES = {15, 384, 2048, 16, 1024};
+static const struct sizes GPU_SIZES = {63, 3072, 32768, 256, 4096}, CPU_SIZES = {15, 384, 2048, 16, 1024};
 
 struct bench {
     const idem_model *model;

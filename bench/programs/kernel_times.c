@@ -139,6 +139,7 @@ static struct tensor random_weights(enum tensor_type type, int n, int k) {
 
 static double time_matmul(struct trial *t, enum tensor_type type, int n, int k) {
     struct matrix_spec spec = {.parts = {random_weights(type, n, k)}, .n_parts = 1};
+    spec.n_fp8_parts = tensor_suits_fp8(spec.parts);
     prepare(t, (struct workload){.matrices = &spec, .n_matrices = 1}, k, n);
     do {
         need(t->backend->ops->matrix_open(t->backend, &spec, &t->matrices[t->n_matrices++], &err) == IDEM_OK,
@@ -222,7 +223,7 @@ static double time_moe(struct trial *t, enum tensor_type in_type, enum tensor_ty
     prepare(t, (struct workload){.moe = shape}, shape.width, shape.width);
     b->ops->fill(b, t->out, 0, (size_t)t->n_rows * activation_row_bytes(b, shape.width));
     t->routes = distinct_buffer(t, TYPE_F32, (size_t)t->n_rows * (size_t)row_stride(shape.n_experts + 1));
-    struct experts_spec spec = {shape, gates, ups, downs};
+    struct experts_spec spec = {shape, gates, ups, downs, tensor_suits_fp8(&in)};
     need(b->ops->experts_open(b, &spec, &t->experts, &err) == IDEM_OK, err.message);
     double seconds = median_seconds(t, call_moe);
     b->ops->experts_close(b, t->experts);
@@ -322,9 +323,10 @@ int main(int argc, char **argv) {
     need(argc == 4, "usage: kernel_times DEVICE KERNELS MATH");
     idem_engine_options options = {.device = argv[1]};
     if (strcmp(argv[2], "portable") == 0) options.kernels = IDEM_KERNELS_PORTABLE;
-    while (options.math <= IDEM_MATH_INT8 && strcmp(math_name(options.math), argv[3]) != 0) options.math++;
+    while (options.math <= IDEM_MATH_FP8 && strcmp(math_name(options.math), argv[3]) != 0) options.math++;
     struct backend *backend;
-    need(backend_open(&options, TYPE_BF16, &backend, &err) == IDEM_OK, err.message);
+    need(backend_open(&options, (struct weight_kind){.type = TYPE_BF16}, &backend, &err) == IDEM_OK,
+         err.message);
     for (char line[256]; fgets(line, sizeof line, stdin);) {
         struct trial t = {.backend = backend};
         printf("%.2f\n", 1e6 * answer(&t, line));

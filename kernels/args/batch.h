@@ -29,6 +29,7 @@ struct span_info {
     int32_t first_page;  /* in batch_info.pages */
     int32_t first_chunk; /* in gdn_args.chunks */
     int32_t rope_offset; /* from a position to its row of the rotary table */
+    int32_t source_slot; /* of a scan's first state; another than `slot` after a snapshot */
 };
 
 struct chunk_info {

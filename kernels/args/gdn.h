@@ -2,7 +2,7 @@
 #ifndef IDEM_KERNELS_ARGS_GDN_H
 #define IDEM_KERNELS_ARGS_GDN_H
 
-#include "args/batch.h"
+#include "args/fp8_rows.h"
 
 enum {
     GDN_CHUNK = 64,
@@ -45,6 +45,7 @@ struct gdn_args {
     struct batch_info batch;
     const h16 *in;
     h16 *out;
+    struct fp8_rows twin; /* which only gdn_step writes */
     const float *conv, *decay, *dt_bias, *norm;
     uint8_t *states;
     struct gdn_slot slot;

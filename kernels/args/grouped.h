@@ -1,26 +1,11 @@
 /* The arguments of the kernels for routed experts, and of the grouped product that they share with the gates
- * of hyper-connections. A *pair* is one row with one of its chosen experts: row * n_chosen + rank. */
+ * of hyper-connections. */
 #ifndef IDEM_KERNELS_ARGS_GROUPED_H
 #define IDEM_KERNELS_ARGS_GROUPED_H
 
 #include "args/quant.h"
 
 enum { ROUTE_THREADS = 128, COMBINE_THREADS = 128 };
-
-/* Consecutive entries of one expert's list. */
-struct group_tile {
-    int32_t expert, first, n_rows;
-};
-
-struct routing {
-    int32_t *counts;          /* [n_experts]: zero between layers */
-    int32_t *lists;           /* [n_experts][n_rows]: each expert's pairs, in any order */
-    float *weights;           /* [pair] */
-    struct group_tile *tiles; /* [max_tiles]; those past the last have no rows */
-    int32_t n_rows, n_experts, n_chosen;
-    int32_t tile_rows, max_tiles;
-    int32_t is_unlisted; /* tile p is pair p alone, so `route` makes the tiles, and nothing is counted */
-};
 
 struct route_args {
     struct routing routing;
@@ -41,30 +26,6 @@ enum {
     GROUPED_MAX_ROWS = 128,
     RDNA_GROUPED_ROWS = 96, /* what AMD cards have registers for */
     GROUPED_DEPTH = 64      /* of a stage */
-};
-
-enum {
-    HOPPER_GROUPED_THREADS = 512,
-    HOPPER_GROUPED_ROWS = 192,
-    HOPPER_GROUPED_STAGES = 6,
-    HOPPER_GROUPED_SLOTS = 3 /* the most in a ring */
-};
-
-/* A ring of Hopper's is two slots of 256 values, or three shorter ones if a type is larger than Q6_K. */
-ANYWHERE int hopper_slot_cols(int type) {
-    return type == BLOCK_H16 ? K_TILE / 4 : type == TYPE_Q8_0 ? K_TILE / 2 : K_TILE;
-}
-ANYWHERE int hopper_slot_bytes(int type) { return (int)block_strip_bytes(type, hopper_slot_cols(type)); }
-ANYWHERE int hopper_ring_slots(int type) {
-    return hopper_slot_cols(type) == K_TILE ? 2 : HOPPER_GROUPED_SLOTS;
-}
-
-/* The start of Hopper's shared memory. The stages follow, aligned to 1024, and then the parts. */
-struct hopper_grouped_shared {
-    alignas(16) h16 staging[2][2 * STORE_BYTES]; /* for each warpgroup */
-    int32_t pairs[2][256];
-    uint64_t full[HOPPER_GROUPED_STAGES], empty[HOPPER_GROUPED_STAGES];
-    uint64_t landed[GROUPED_COLS / TILE][HOPPER_GROUPED_SLOTS];
 };
 
 enum grouped_form {
@@ -97,6 +58,30 @@ struct grouped_args {
     struct grouped_part parts[GROUPED_STRIPS];
     int32_t form, n_cols, n_outputs;
     int32_t n_stages; /* 2 or 3; on AMD 1, of RDNA_GROUPED_ROWS whatever the tile */
+};
+
+enum {
+    HOPPER_GROUPED_THREADS = 512,
+    HOPPER_GROUPED_ROWS = 192,
+    HOPPER_GROUPED_STAGES = 6,
+    HOPPER_GROUPED_SLOTS = 3 /* the most in a ring */
+};
+
+/* A ring of Hopper's is two slots of 256 values, or three shorter ones if a type is larger than Q6_K. */
+ANYWHERE int hopper_slot_cols(int type) {
+    return type == BLOCK_H16 ? K_TILE / 4 : type == TYPE_Q8_0 || type == TYPE_FP8 ? K_TILE / 2 : K_TILE;
+}
+ANYWHERE int hopper_slot_bytes(int type) { return (int)block_strip_bytes(type, hopper_slot_cols(type)); }
+ANYWHERE int hopper_ring_slots(int type) {
+    return hopper_slot_cols(type) == K_TILE ? 2 : HOPPER_GROUPED_SLOTS;
+}
+
+/* The start of Hopper's shared memory. The stages follow, aligned to 1024, and then the parts. */
+struct hopper_grouped_shared {
+    alignas(16) h16 staging[2][2 * STORE_BYTES]; /* for each warpgroup */
+    int32_t pairs[2][256];
+    uint64_t full[HOPPER_GROUPED_STAGES], empty[HOPPER_GROUPED_STAGES];
+    uint64_t landed[GROUPED_COLS / TILE][HOPPER_GROUPED_SLOTS];
 };
 
 #endif

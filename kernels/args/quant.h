@@ -12,6 +12,7 @@
 
 #include "args/anywhere.h"
 #include "args/gemm.h"
+#include "args/routing.h"
 #include "formats/quant/types.h"
 
 enum {
@@ -33,7 +34,7 @@ struct block_type {
 };
 
 /* clang-format off */
-#define EACH_BLOCK_TYPE(X)                                                     \
+#define EACH_INTEGER_TYPE(X)                                                   \
     /*             values bytes head bias scale offsets  grid    quads */      \
     X(TYPE_Q4_0,     32,    18,   2,   8,  32,    0,        0,   2,  18)       \
     X(TYPE_Q4_1,     32,    20,   4,   0,  32,    1,        0,   4,  20)       \
@@ -56,7 +57,13 @@ struct block_type {
     X(TYPE_IQ2_XS,  256,    74,   2,  64,  16,    0,     4096,   0,   0)       \
     X(TYPE_IQ2_XXS, 256,    66,   2,  64,  32,    0,     2048,   0,   0)       \
     X(TYPE_IQ1_S,   256,    50,   2,   9,  32,    0,    16384,   0,   0)       \
-    X(TYPE_IQ1_M,   256,    56,   0,   9,  16,    0,    16384,   0,   0)
+    X(TYPE_IQ1_M,   256,    56,   0,   9,  16,    0,    16384,   0,   0)       \
+    X(TYPE_INT4,    128,    68,   4,   0,  32,    1,        0,   4,  68)       \
+    X(TYPE_INT4_32,  32,    20,   4,   0,  32,    1,        0,   4,  20)       \
+    X(TYPE_FP4,     128,    76,  12, 128,  16,    0,        0,  12,  76)
+#define EACH_BLOCK_TYPE(X)                                                     \
+    EACH_INTEGER_TYPE(X)                                                       \
+    X(TYPE_FP8,     128,   132,   4,   0,  32,    0,        0,   4, 132)
 /* clang-format on */
 
 ANYWHERE struct block_type block_type(int type) {
@@ -129,7 +136,8 @@ struct h16_k_tile {
     alignas(16) h16 values[TILE][K_TILE + SHARED_PAD];
 };
 
-/* The input of int8 math, as quantize_rows leaves it in memory: [K tile][row tile]. */
+/* The input of int8 math, as quantize_rows leaves it in memory: [K tile][row tile]. For routed experts each
+ * tile of the routing has the same number of row tiles there, of which it fills the first. */
 struct int8_k_tile {
     alignas(16) uint8_t codes[TILE][K_TILE + 16]; /* each 16 in the order of their quads */
     float scales[K_TILE / BLOCK_GROUP][TILE];
@@ -139,11 +147,14 @@ struct int8_k_tile {
 struct quantize_args {
     const h16 *in;
     struct int8_k_tile *k_tiles;
-    int32_t n_rows, n_cols;
+    struct routing routing; /* zeros, unless the rows are gathered for experts */
+    int32_t n_rows, n_cols; /* of k_tiles */
+    int32_t n_tiles;        /* for each tile of the routing */
+    int32_t pairs_a_row;    /* of `in` */
 };
 
 struct strip_part {
-    const uint8_t *strips;
+    uint64_t offset; /* of its strips, within the matrix or an expert's record */
     int32_t type, n_rows, first_output;
     int32_t first_block;              /* of the grid's x */
     int32_t n_waves;                  /* of each block, that have a strip */
@@ -155,7 +166,10 @@ struct strip_part {
 /* In a SwiGLU even waves take the gate and odd ones up, and both parts have one n_waves and slot_bytes. */
 struct strip_args {
     const struct int8_k_tile *in;
-    struct product_out out;
+    const uint8_t *matrix;         /* or NULL, and then */
+    const uint8_t *const *experts; /* their records, */
+    struct routing routing;        /* and the pairs that are the rows of `out` */
+    struct product_out out;        /* its n_rows are those of `in` */
     struct strip_part parts[MATRIX_MAX_PARTS];
     int32_t n_parts, n_cols;
     int32_t n_threads, n_tiles; /* of a block */

@@ -2,7 +2,7 @@
 #ifndef IDEM_KERNELS_ARGS_ROWWISE_H
 #define IDEM_KERNELS_ARGS_ROWWISE_H
 
-#include "args/batch.h"
+#include "args/fp8_rows.h"
 
 enum { ROW_THREADS = 256 };
 
@@ -14,6 +14,7 @@ struct norm_args {
     uint8_t *saturated;
     int32_t width;
     float epsilon;
+    struct fp8_rows twin;
 };
 
 struct embed_args {

@@ -86,6 +86,20 @@ DEVICE void load_bytes_once(uint32_t to, const void *from, int n_bytes, uint32_t
                  : "memory");
 }
 
+/* The same to the same addresses in both blocks of a cluster. */
+DEVICE void load_bytes_for_both(uint32_t to, const void *from, int n_bytes, uint32_t barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+                 "l"(from), "r"(n_bytes), "r"(barrier), "h"((uint16_t)3)
+                 : "memory");
+}
+
+/* As copy_async, of four bytes. */
+DEVICE void copy_word_async(void *shared, const void *global) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(shared)), "l"(global)
+                 : "memory");
+}
+
 /* As one instruction, which the compiler otherwise splits where the words come from different places. */
 DEVICE void store_shared(void *to, struct words4 run) {
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)), "r"(run.w[0]),

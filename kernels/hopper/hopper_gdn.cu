@@ -141,9 +141,9 @@ DEVICE void run_epilogue(const struct gdn_args *a, struct scan s, int epilogue, 
     }
 }
 
-DEVICE void run_scan(struct scan s, int n_chunks) {
+DEVICE void run_scan(const struct gdn_args *a, struct scan s, int n_chunks) {
     struct acc state[DIM_TILES];
-    load_state(state, s);
+    load_state(a, state, s);
 
     NO_UNROLL for (int i = 0, slot = 0, parity = 0; i < n_chunks; i++) {
         const struct hopper_scan_stage *stage = stage_at(slot);
@@ -226,11 +226,12 @@ EARLY_KERNEL(hopper_gdn_scan, HOPPER_SCAN_THREADS, 1, gdn_args) {
     publish_barriers(2);
     await_earlier_kernels();
     struct scan s = find_scan(a);
+    if (uniform(s.span.n_rows) == 0) return;
     int n_chunks = (s.end - s.start + GDN_CHUNK - 1) / GDN_CHUNK;
     int group = uniform(thread_index() / GDN_THREADS);
     if (group == 0) {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-        run_scan(s, n_chunks);
+        run_scan(a, s, n_chunks);
     } else {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 136;");
         run_epilogue(a, s, group - 1, n_chunks);

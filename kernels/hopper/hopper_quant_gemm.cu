@@ -21,11 +21,11 @@ DEVICE int first_row(const struct wgmma_args *a, int tile_rows) {
 }
 
 DEVICE void feed_input(const struct wgmma_args *a, struct pipeline p, int tile_rows) {
-    int n_panels = WGMMA_STAGE_BYTES / HOPPER_LINE_BYTES / tile_rows, row = first_row(a, tile_rows);
+    int n_panels = wgmma_stage_panels(tile_rows), row = first_row(a, tile_rows);
     prefetch_map(&a->in);
     await_earlier_kernels();
     NO_UNROLL for (int col = 0; col < a->n_cols; col += n_panels * HOPPER_DEPTH) {
-        uint32_t stage = p.stages + p.stage * WGMMA_STAGE_BYTES, full = p.full + 8 * p.stage;
+        uint32_t stage = p.stages + p.stage * wgmma_stage_bytes(tile_rows), full = p.full + 8 * p.stage;
         barrier_wait(p.empty + 8 * p.stage, p.parity ^ 1);
         barrier_expect(full, n_panels * a->box_rows * HOPPER_LINE_BYTES);
         UNROLL for (int i = 0; i < n_panels; i++) {
@@ -59,10 +59,10 @@ DEVICE void fill_slot(const struct wgmma_args *a, struct strip *s, int slot) {
  * sets. */
 DEVICE void issue_panel(const struct wgmma_args *a, struct pipeline *p, int panel, int tile_rows,
                         const struct frag_a steps[PANEL_STEPS], struct acc *sums) {
-    int n_panels = WGMMA_STAGE_BYTES / HOPPER_LINE_BYTES / tile_rows, within = panel % n_panels;
+    int n_panels = wgmma_stage_panels(tile_rows), within = panel % n_panels;
     if (within == 0) barrier_wait(p->full + 8 * p->stage, p->parity);
-    uint64_t in =
-        tile_descriptor(p->stages + p->stage * WGMMA_STAGE_BYTES + within * tile_rows * HOPPER_LINE_BYTES);
+    uint64_t in = tile_descriptor(p->stages + p->stage * wgmma_stage_bytes(tile_rows) +
+                                  within * tile_rows * HOPPER_LINE_BYTES);
     wgmma_begin();
     UNROLL for (int k = 0; k < PANEL_STEPS; k++) {
         wgmma_held_rows_step(sums, tile_rows, steps[k], in + 2 * k);
@@ -73,7 +73,7 @@ DEVICE void issue_panel(const struct wgmma_args *a, struct pipeline *p, int pane
 
 DEVICE void multiply_typed(int type, const struct wgmma_args *a, struct strip s, struct pipeline p,
                            int tile_rows, struct acc *sums) {
-    int n_panels = WGMMA_STAGE_BYTES / HOPPER_LINE_BYTES / tile_rows, unreleased = -1;
+    int n_panels = wgmma_stage_panels(tile_rows), unreleased = -1;
     struct words4 *factors = (struct words4 *)(s.ring + a->n_slots * a->slot_bytes);
     NO_UNROLL for (int col = 0; col < a->n_cols; col += K_TILE) {
         const uint8_t *slot =
@@ -130,7 +130,7 @@ DEVICE void store_f32(const struct product_out *out, const struct acc *sums, int
 
 /* A warpgroup past the last repeats it, and stores nothing. In a SwiGLU, even waves take the gate. */
 DEVICE void run_group(const struct wgmma_args *a, struct pipeline p, int wave, int tile_rows) {
-    enum { MAX_TILES = 128 / TILE };
+    enum { MAX_TILES = 256 / TILE };
     int number = block_x() / a->n_row_tiles * a->n_groups + wave / WGMMA_GROUP_STRIPS;
     int group = min(number, a->n_all_groups - 1), index = a->out.swiglu ? wave % 2 : 0;
     while (!a->out.swiglu && index + 1 < a->n_parts && group >= a->parts[index + 1].first_group) index++;
@@ -163,7 +163,7 @@ DEVICE void run_group(const struct wgmma_args *a, struct pipeline p, int wave, i
     store_columns_as_rows(&out, c, sums, tile_rows / TILE);
 }
 
-/* hopper_quant_gemm_64, hopper_quant_gemm_128: out = weights in, for tiles of that many rows.
+/* hopper_quant_gemm_64, _128 and _256: out = weights in, for tiles of that many rows.
  * Grid:   (n_groups warpgroups of 4 strips, tile of rows), the tile changing fastest.
  * Reads:  the weights, while the kernel before may still run. in: h16 [row][n_cols], in whole K tiles.
  * Writes: out: h16, or f32 unless it is a SwiGLU; the flags of saturated rows.
@@ -181,14 +181,21 @@ DEVICE void quant_gemm(const struct wgmma_args *a, int tile_rows) {
     if (thread_index() < n_waves * WGMMA_MAX_SLOTS)
         barrier_init(shared_address(shared->landed) + 8 * thread_index(), 1);
     NO_UNROLL for (int i = 0; i < a->n_parts; i++) {
-        copy_grid(a->parts[i].type, a->parts[i].grid_bytes, a->parts[i].grid_offset, (n_waves + 1) * WAVE);
+        copy_grid(a->parts[i].type, a->parts[i].grid_bytes, a->parts[i].grid_offset,
+                  wgmma_threads(a->n_groups, tile_rows));
     }
     publish_barriers(1);
-    if (wave < n_waves)
+    if (wave < n_waves) {
+        if (tile_rows == 256) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
         run_group(a, p, wave, tile_rows);
-    else if (lane_index() == 0)
-        feed_input(a, p, tile_rows);
+    } else {
+        if (tile_rows == 256) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        if (thread_index() == n_waves * WAVE) feed_input(a, p, tile_rows);
+    }
 }
 
 EARLY_KERNEL(hopper_quant_gemm_64, (WGMMA_MAX_WAVES + 1) * WAVE, 1, wgmma_args) { quant_gemm(a, 64); }
 EARLY_KERNEL(hopper_quant_gemm_128, (WGMMA_MAX_WAVES + 1) * WAVE, 1, wgmma_args) { quant_gemm(a, 128); }
+EARLY_KERNEL(hopper_quant_gemm_256, (WGMMA_TALL_GROUPS + 1) * GROUP_THREADS, 1, wgmma_args) {
+    quant_gemm(a, 256);
+}

@@ -3,6 +3,7 @@
 #ifndef IDEM_KERNELS_HOPPER_PIPELINE_H
 #define IDEM_KERNELS_HOPPER_PIPELINE_H
 
+#include "args/grouped.h"
 #include "hopper/hopper.h"
 
 struct pipeline {
@@ -14,6 +15,11 @@ DEVICE void next_stage(struct pipeline *p, int n_stages) {
     if (++p->stage < n_stages) return;
     p->stage = 0;
     p->parity ^= 1;
+}
+
+/* pair / n_chosen, which floats give exactly for any pair below 2^20, in far fewer instructions. */
+DEVICE uint32_t row_of_pair(const struct routing *routing, uint32_t pair) {
+    return (uint32_t)(((float)pair + 0.5f) * fast_rcp((float)routing->n_chosen));
 }
 
 /* Runs CASE(n) for each width n of a wgmma that is a multiple of 16. */

@@ -94,6 +94,27 @@ DEVICE void wgmma_step(struct acc *d, int n_cols, uint64_t a, uint64_t b) {
     }
 }
 
+#define WGMMA_FP8(n, operands)                                                                               \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" NAMES_##n "}, " operands       \
+                                                                                        ", 1, 1;"            \
+                 : SUMS_##n                                                                                  \
+                 : "l"(a), "l"(b))
+
+/* d[64][n_cols] += a[64][32] b[n_cols][32]' in FP8, or the first step of a sum unless `adds`. n_cols is 16,
+ * 32, 64 or 128. */
+DEVICE void wgmma_fp8_step(struct acc *d, int n_cols, uint64_t a, uint64_t b, bool adds) {
+    switch (n_cols + adds) {
+    case 16: WGMMA_FP8(16, "%8, %9, 0"); break;
+    case 17: WGMMA_FP8(16, "%8, %9, 1"); break;
+    case 32: WGMMA_FP8(32, "%16, %17, 0"); break;
+    case 33: WGMMA_FP8(32, "%16, %17, 1"); break;
+    case 64: WGMMA_FP8(64, "%32, %33, 0"); break;
+    case 65: WGMMA_FP8(64, "%32, %33, 1"); break;
+    case 128: WGMMA_FP8(128, "%64, %65, 0"); break;
+    case 129: WGMMA_FP8(128, "%64, %65, 1"); break;
+    }
+}
+
 /* d[64][64] = a[64][16] b[64][16]', the first step of a sum. */
 DEVICE void wgmma_first_step(struct acc *d, uint64_t a, uint64_t b) {
     WGMMA(64, "%32, %33, 0, 1, 1, 0, 0", "l"(a), "l"(b));
@@ -115,14 +136,14 @@ DEVICE void wgmma_held_step_transposed(struct acc *d, struct frag_a a, uint64_t 
         WGMMA(64, "{%32, %33, %34, %35}, %36, 0, 1, 1, 1", FRAGMENT(a), "l"(b));
 }
 
-/* d[64][n_cols] += a[64][16] b[n_cols][16]', with `a` in registers. n_cols is 64, 80 or 128. */
+/* d[64][n_cols] += a[64][16] b[n_cols][16]', with `a` in registers. n_cols is 64, 80, 128 or 256. */
 DEVICE void wgmma_held_rows_step(struct acc *d, int n_cols, struct frag_a a, uint64_t b) {
-    if (n_cols == 64)
-        wgmma_held_step(d, a, b, true);
-    else if (n_cols == 80)
-        WGMMA(80, "{%40, %41, %42, %43}, %44, 1, 1, 1, 0", FRAGMENT(a), "l"(b));
-    else
-        WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 0", FRAGMENT(a), "l"(b));
+    switch (n_cols) {
+    case 64: WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", FRAGMENT(a), "l"(b)); break;
+    case 80: WGMMA(80, "{%40, %41, %42, %43}, %44, 1, 1, 1, 0", FRAGMENT(a), "l"(b)); break;
+    case 128: WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 0", FRAGMENT(a), "l"(b)); break;
+    case 256: WGMMA(256, "{%128, %129, %130, %131}, %132, 1, 1, 1, 0", FRAGMENT(a), "l"(b)); break;
+    }
 }
 
 /* d[64][n_cols] += a[64][16] b[16][n_cols], with `a` in registers and b from a transposed_descriptor. n_cols

@@ -42,10 +42,15 @@ DEVICE struct run unpack_run(struct words4 words) {
 
 DEVICE struct run load_run(const h16 *from) { return unpack_run(*(const struct words4 *)from); }
 
-DEVICE void store_run(h16 *to, struct run run, uint8_t *saturated) {
+DEVICE struct words4 pack_run(struct run run) {
     struct words4 words;
-    float largest = 0;
     UNROLL for (int i = 0; i < 4; i++) words.w[i] = pack_pair_saturated(run.v[2 * i], run.v[2 * i + 1]);
+    return words;
+}
+
+DEVICE void store_run(h16 *to, struct run run, uint8_t *saturated) {
+    struct words4 words = pack_run(run);
+    float largest = 0;
     UNROLL for (int i = 0; i < RUN; i++) largest = fmaxf(largest, fabsf(run.v[i]));
     *(struct words4 *)to = words;
     note_saturation(saturated, largest);

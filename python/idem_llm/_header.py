@@ -20,7 +20,7 @@ from typing import Any
 
 MAX_TOP, MAX_DEVICES, FINGERPRINT_SIZE = 64, 8, 160
 KERNELS = ["auto", "portable"]
-MATHS = ["auto", "f32", "f16", "bf16", "int8"]
+MATHS = ["auto", "f32", "f16", "bf16", "int8", "fp8"]
 KV_TYPES = ["auto", "int8"]
 DRAFTS = ["auto", "off", "lookup", "mtp"]
 SWITCHES = {None: 0, True: 1, False: 2}

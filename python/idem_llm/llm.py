@@ -61,7 +61,7 @@ class LLM:
         device: str = "auto",
         split: Sequence[int] = (),
         kernels: Literal["auto", "portable"] = "auto",
-        math: Literal["auto", "f32", "f16", "bf16", "int8"] = "auto",
+        math: Literal["auto", "f32", "f16", "bf16", "int8", "fp8"] = "auto",
         kv: Literal["auto", "int8"] = "auto",
         context: int = 0,
         chunk: int = 0,

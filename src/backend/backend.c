@@ -40,7 +40,7 @@ idem_status backend_check_shapes(const struct backend *backend, const struct att
 }
 
 const char *math_name(idem_math math) {
-    static const char *const NAMES[] = {"auto", "f32", "f16", "bf16", "int8"};
+    static const char *const NAMES[] = {"auto", "f32", "f16", "bf16", "int8", "fp8"};
     return NAMES[math];
 }
 

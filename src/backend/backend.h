@@ -25,7 +25,12 @@ enum {
     MAX_CHUNK = 32768,    /* rows in one pass */
     MAX_SEQUENCES = 1024, /* spans in one pass */
     MAX_TOP_ROWS = 128,
-    N_FENCES = 2,
+    N_READOUT_FENCES = 2,
+    SPILL_FENCE = N_READOUT_FENCES,
+    N_FENCES = SPILL_FENCE + 1,
+    /* Of one span: how many, and the rows that each must leave on either side. */
+    MAX_SPAN_SNAPSHOTS = 3,
+    SNAPSHOT_MARGIN = 16,
     MAX_CONTEXT = 1 << 24 /* positions must be exact in f32 */
 };
 
@@ -44,6 +49,11 @@ static inline size_t mask_words(int n_vocab) { return CEIL_DIV((size_t)n_vocab, 
 
 struct placed_images;
 
+/* A slot that is to get a sequence's state as it is before a position. */
+struct span_snapshot {
+    int position, slot;
+};
+
 /* Consecutive rows of one sequence. Spans tile a batch in order, and a sequence has at most one. */
 struct span {
     int first_row, n_rows; /* n_rows >= 1 */
@@ -55,6 +65,9 @@ struct span {
      * any of them. But not before a multiple of backend.state_period that this span's end has reached. */
     bool is_tentative;
     const struct placed_images *images; /* of its sequence, or NULL; only the forward pass reads them */
+    /* Ascending multiples of backend.state_period, if it has one. Only gdn and pair_rows write them. */
+    struct span_snapshot snapshots[MAX_SPAN_SNAPSHOTS];
+    int n_snapshots;
 };
 
 struct batch {
@@ -79,6 +92,9 @@ struct matrix_spec {
      * from the f32 sums. Otherwise it is the parts' outputs end to end. */
     bool swiglu;
     bool is_hc_gate; /* it has one part, and serves hc_mix instead of matmul */
+    /* The first parts, which fp8 math multiplies in 8 bits: of a SwiGLU both or none. They are alike in
+     * tensor_has_row_scales, and their outputs are never f32. */
+    int n_fp8_parts;
 };
 
 static inline int matrix_spec_outputs(const struct matrix_spec *spec) {
@@ -94,6 +110,7 @@ struct experts_spec {
     struct moe_shape shape;
     const struct tensor *gate, *up; /* [ffn_size][width] */
     const struct tensor *down;      /* [width][ffn_size] */
+    bool is_fp8_operand;            /* as a matrix's n_fp8_parts, for all of them */
 };
 
 /* out[row] = matrix in[row], as `matmul` takes them. */
@@ -231,13 +248,19 @@ struct offload_counts {
     uint64_t n_expert_uses, n_expert_hits, n_streamed_bytes;
 };
 
+/* What settles `auto` math. */
+struct weight_kind {
+    enum tensor_type type; /* holds most of the model's bytes, n-gram tables aside */
+    bool prefers_fp8;      /* it has FP8 weights that fp8 math would multiply */
+};
+
 /* What a back end is opened with. */
 struct backend_options {
     idem_math math;
     idem_kernels kernels;
     int n_threads;
-    size_t memory_bytes;          /* that a GPU may use; 0 for what is free */
-    enum tensor_type weight_type; /* holds most of the model's bytes, and settles `auto` math */
+    size_t memory_bytes; /* that a GPU may use; 0 for what is free */
+    struct weight_kind weights;
 };
 
 struct backend_ops {
@@ -318,6 +341,10 @@ struct backend_ops {
     /* out[row] = matrix in[row]. `in` is activations; so is `out`, or f32 at the same stride if f32_out. */
     void (*matmul)(struct backend *backend, const struct matrix *matrix, const void *in, int n_rows,
                    void *out, bool f32_out);
+    /* Optional, and it moves no bit. The activations that are next written at `rows` stay as they are until
+     * `reader` has multiplied them, so their writer may prepare them for it. If they are a SwiGLU's, nothing
+     * else reads them. Whoever announces a place must announce every write there that a matrix reads. */
+    void (*announce)(struct backend *backend, const void *rows, const struct matrix *reader);
     /* Two products of as many rows, neither of which reads the other's results. A GPU runs short ones at
      * once. */
     void (*matmul_pair)(struct backend *backend, const struct product_call calls[2], int n_rows);
@@ -453,8 +480,8 @@ struct backend {
 };
 
 /* Checks the options, and opens the device that they name. */
-idem_status backend_open(const idem_engine_options *options, enum tensor_type weight_type,
-                         struct backend **out, idem_error *err);
+idem_status backend_open(const idem_engine_options *options, struct weight_kind weights, struct backend **out,
+                         idem_error *err);
 void backend_close(struct backend *backend); /* accepts NULL */
 
 /* Fails, naming the size, if the device's kernels cannot take a model of these shapes. The CPU's take all. */
@@ -469,6 +496,14 @@ static inline size_t activation_row_bytes(const struct backend *backend, int wid
 }
 
 /* Are activations clamped to f16's range? On RDNA2 they are in int8 math too. */
+static inline int backend_fp8_parts(const struct backend *backend, const struct matrix_spec *spec) {
+    return backend->math == IDEM_MATH_FP8 ? spec->n_fp8_parts : 0;
+}
+
+static inline void backend_announce(struct backend *backend, const void *rows, const struct matrix *reader) {
+    if (backend->ops->announce) backend->ops->announce(backend, rows, reader);
+}
+
 static inline bool backend_saturates(const struct backend *backend) {
     return backend->math == IDEM_MATH_F16 || backend->activation_type == TYPE_F16;
 }

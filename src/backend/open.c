@@ -28,10 +28,10 @@ static bool parse_gpu(const char *device, struct gpu_id *id) {
     return false;
 }
 
-idem_status backend_open(const idem_engine_options *options, enum tensor_type weight_type,
-                         struct backend **out, idem_error *err) {
+idem_status backend_open(const idem_engine_options *options, struct weight_kind weights, struct backend **out,
+                         idem_error *err) {
     *out = NULL;
-    if ((unsigned)options->math > IDEM_MATH_INT8 || (unsigned)options->kernels > IDEM_KERNELS_PORTABLE)
+    if ((unsigned)options->math > IDEM_MATH_FP8 || (unsigned)options->kernels > IDEM_KERNELS_PORTABLE)
         return FAIL(err, IDEM_ERR_ARGUMENT,
                     "the math mode or the kernel set is not one of its enum's values");
     if ((unsigned)options->kv > IDEM_KV_INT8)
@@ -45,7 +45,7 @@ idem_status backend_open(const idem_engine_options *options, enum tensor_type we
                     device);
     }
     struct backend_options own = {options->math, options->kernels, options->n_threads, options->gpu_memory,
-                                  weight_type};
+                                  weights};
     TRY(id.index < 0 ? cpu_open(&own, out, err) : gpu_open(id, &own, out, err));
     (*out)->int8_kv = options->kv == IDEM_KV_INT8;
     return IDEM_OK;

@@ -30,6 +30,7 @@ static void check_operations(struct harness *harness) {
     check_gdn(harness);
     check_attention(harness);
     check_moe(harness);
+    check_fp8(harness);
     check_expert_cache(harness);
     check_hc(harness);
     check_ple(harness);
@@ -40,11 +41,14 @@ static void check_operations(struct harness *harness) {
     check_int8_kv(harness);
 }
 
+/* Stands for the small random models where a device is opened. */
+static const idem_model FLOATS = {.weight_kind.type = TYPE_BF16, .suits_fp8 = true};
+
 /* The operations are checked with the plain KV, and check_int8_kv compares the other with that. */
 static idem_status open_backend(struct harness *harness, idem_engine_options engine,
-                                enum tensor_type weight_type, idem_error *err) {
+                                struct weight_kind weights, idem_error *err) {
     if (engine.kv == IDEM_KV_INT8) engine.kv = IDEM_KV_AUTO;
-    return backend_open(&engine, weight_type, &harness->backend, err);
+    return backend_open(&engine, weights, &harness->backend, err);
 }
 
 static void close_backend(struct harness *harness) {
@@ -56,11 +60,11 @@ static void close_backend(struct harness *harness) {
 static idem_status sample_other_modes(struct harness *harness, idem_engine_options engine, idem_error *err) {
     idem_math checked = engine.math;
     harness->full = false;
-    harness->sample = "/integers,/widths,/batch,near-cpu-f32";
-    for (engine.math = IDEM_MATH_F16; engine.math <= IDEM_MATH_INT8 && !harness->device_failed;
+    harness->sample = "/integers,/widths,/batch,near-cpu-f32,w8a8/";
+    for (engine.math = IDEM_MATH_F16; engine.math <= IDEM_MATH_FP8 && !harness->device_failed;
          engine.math++) {
         if (engine.math == checked) continue;
-        idem_status status = open_backend(harness, engine, TYPE_BF16, err);
+        idem_status status = open_backend(harness, engine, FLOATS.weight_kind, err);
         if (status == IDEM_ERR_UNSUPPORTED) continue; /* the card has no such mode */
         TRY(status);
         snprintf(harness->prefix, sizeof harness->prefix, "%s/", math_name(engine.math));
@@ -75,8 +79,7 @@ static idem_status sample_other_modes(struct harness *harness, idem_engine_optio
 static idem_status settle_list(const idem_model *model, idem_engine_options *engine, bool *is_mixed,
                                idem_error *err) {
     struct pipeline pipeline = {0};
-    idem_status status =
-        devices_open(model ? model : &(idem_model){.weight_type = TYPE_BF16}, engine, &pipeline, err);
+    idem_status status = devices_open(model ? model : &FLOATS, engine, &pipeline, err);
     if (status == IDEM_OK) {
         engine->math = pipeline.ranks[0].backend->math;
         *is_mixed = devices_are_mixed(&pipeline);
@@ -102,7 +105,7 @@ static idem_status check_device(struct harness *harness, const idem_model *model
     char name[sizeof harness->backend->device];
     if (is_list) snprintf(name, sizeof name, "%.*s", (int)strcspn(all.device, ","), all.device);
     if (is_list) engine.device = name;
-    TRY(open_backend(harness, engine, model ? model->weight_type : TYPE_BF16, err));
+    TRY(open_backend(harness, engine, (model ? model : &FLOATS)->weight_kind, err));
     const struct backend *backend = harness->backend;
     bool is_gpu = backend->is_gpu, real_gpu = is_gpu && !backend->is_emulated;
     snprintf(name, sizeof name, "%.*s", (int)strcspn(backend->device, " "), backend->device);

@@ -12,6 +12,7 @@ void check_matmul(struct harness *harness);
 void check_gdn(struct harness *harness);
 void check_attention(struct harness *harness);
 void check_moe(struct harness *harness);
+void check_fp8(struct harness *harness);
 void check_expert_cache(struct harness *harness);
 void check_hc(struct harness *harness);
 void check_ple(struct harness *harness);

@@ -25,7 +25,7 @@ struct option_spec {
 #define ALL (IN(N_COMMANDS) - 1)
 #define SEEING (GENERATING | IN(SCORE) | IN(VERIFY))
 #define GENERATING (IN(RUN) | IN(SERVE) | IN(BENCH) | IN(CHECK) | IN(INFO))
-#define MATH_MODES "auto|f32|f16|bf16|int8"
+#define MATH_MODES "auto|f32|f16|bf16|int8|fp8"
 #define MAX_TOKENS (1 << 24)
 
 /* clang-format off */

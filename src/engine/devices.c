@@ -46,6 +46,12 @@ static const struct backend *find_misfit(const struct pipeline *pipeline) {
     return NULL;
 }
 
+static bool all_have_bf16(const struct pipeline *pipeline) {
+    for (const struct rank *rank = pipeline->ranks; rank <= pipeline_last(pipeline); rank++)
+        if (rank->backend->activation_type != TYPE_BF16) return false;
+    return true;
+}
+
 idem_status devices_open(const idem_model *model, const idem_engine_options *options,
                          struct pipeline *pipeline, idem_error *err) {
     if (!options || !options->device || !strchr(options->device, ',')) {
@@ -55,10 +61,11 @@ idem_status devices_open(const idem_model *model, const idem_engine_options *opt
     idem_engine_options common = *options;
     TRY(open_each(model, common, pipeline, err));
     if (find_misfit(pipeline) && common.math == IDEM_MATH_AUTO) {
+        common.math = all_have_bf16(pipeline) ? IDEM_MATH_BF16 : IDEM_MATH_F16;
         pipeline_close(pipeline);
-        common.math = IDEM_MATH_F16; /* which every card has */
         TRY(open_each(model, common, pipeline, err));
-        for (int i = 0; i < pipeline->n_ranks; i++) pipeline->ranks[i].backend->refuses_clamping = true;
+        for (int i = 0; i < pipeline->n_ranks; i++)
+            pipeline->ranks[i].backend->refuses_clamping = common.math == IDEM_MATH_F16;
     }
     const struct backend *first = pipeline->ranks[0].backend, *misfit = find_misfit(pipeline);
     if (!misfit) return IDEM_OK;

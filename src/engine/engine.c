@@ -36,8 +36,8 @@ struct idem_engine {
     struct scheduler scheduler;
     struct mtp mtp;
     struct encoder encoder;
-    struct readout readouts[N_FENCES]; /* of the last pass, and of the one before */
-    struct readout *in_flight;         /* between steps: that of a pass that was queued ahead, or NULL */
+    struct readout readouts[N_READOUT_FENCES]; /* of the last pass, and of the one before */
+    struct readout *in_flight; /* between steps: that of a pass that was queued ahead, or NULL */
     bool runs_ahead;
     idem_error failure;             /* of the device, which then stays failed */
     idem_stage stages[MAX_TIMINGS]; /* the profiles of all devices, added up */
@@ -69,7 +69,7 @@ static idem_status load(idem_engine *engine, idem_error *err) {
     TRY(scheduler_open(&engine->scheduler, &engine->cache, &engine->limits, err));
     TRY(mtp_open(&engine->mtp, engine->model, pipeline, &engine->limits.drafts, err));
     TRY(encoder_open(&engine->encoder, pipeline, &engine->limits, err));
-    for (int i = 0; i < N_FENCES; i++)
+    for (int i = 0; i < N_READOUT_FENCES; i++)
         TRY(readout_open(&engine->readouts[i], engine->model, pipeline, limits, i, err));
     /* N-grams are looked up by the host, and the first of several devices gets its tokens from the host. */
     engine->runs_ahead =
@@ -85,7 +85,7 @@ static idem_status plan_and_load(idem_engine *engine, idem_error *err) {
 
 /* Leaves an engine that has no model, whether or not loading succeeded. */
 static void unload(idem_engine *engine) {
-    for (int i = 0; i < N_FENCES; i++) readout_close(&engine->readouts[i]);
+    for (int i = 0; i < N_READOUT_FENCES; i++) readout_close(&engine->readouts[i]);
     encoder_close(&engine->encoder);
     mtp_close(&engine->mtp);
     scheduler_close(&engine->scheduler);
@@ -213,6 +213,7 @@ static idem_status run_pass(idem_engine *engine, idem_error *err) {
         TRY(submit(engine, readout, packed, err));
     }
     if (!readout->is_queued) TRY(readout_queue(readout, err));
+    space_settle(&engine->scheduler.cache->space);
     TRY(submit_next(engine, readout, err));
     TRY(readout_collect(readout, err));
     if (readout->backend->profiling) add_profiles(engine);
@@ -276,7 +277,7 @@ idem_statistics idem_engine_statistics(const idem_engine *engine) {
     idem_statistics statistics = engine->scheduler.statistics;
     statistics.n_running -= engine->scheduler.n_lingering;
     statistics.n_waiting += engine->scheduler.n_paused;
-    for (int i = 0; i < N_FENCES; i++) statistics.n_generated += engine->readouts[i].n_generated;
+    for (int i = 0; i < N_READOUT_FENCES; i++) statistics.n_generated += engine->readouts[i].n_generated;
     statistics.n_encoded_images = engine->encoder.n_encoded;
     statistics.n_evictions = space->n_evictions;
     statistics.n_spills = space->n_spills;

@@ -11,6 +11,13 @@
 
 /* A job's place in the prefix tree (prefix_cache.h). Its path runs from `root` to `leaf`, which are NULL
  * without a cache; the other nodes lie on that path. */
+/* A snapshot that a span leaves on its way. */
+struct waypoint {
+    int position;
+    bool is_likely;
+    struct block *state; /* during the pass; NULL if there was no slot */
+};
+
 struct place {
     struct node *root, *leaf;
     struct node *wanted;  /* while it waits: where it would like to resume, or NULL */
@@ -25,6 +32,8 @@ struct place {
     int last_snapshot;
     int point;                  /* where its span in this pass stops for a snapshot, or 0 */
     int last_saved, save_point; /* the same two, among the snapshots for the disk */
+    struct waypoint waypoints[MAX_SPAN_SNAPSHOTS];
+    int n_waypoints;
 };
 
 /* Recent drafts, the older ones counting for less. */

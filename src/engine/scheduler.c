@@ -330,6 +330,7 @@ static void add_span(struct scheduler *scheduler, idem_job *job) {
                                                   .pages = job->pages,
                                                   .is_tentative = job->drafts.count > 0,
                                                   .images = job_images(job)};
+    cache_mark_waypoints(scheduler->cache, job, &pass->spans[batch->n_spans - 1]);
     batch->n_rows += job->n_rows;
 }
 

@@ -31,7 +31,7 @@ enum { GGUF_MAX_DIMS = 4, DEFAULT_ALIGNMENT = 32, MAX_KEYS = 1 << 16, MAX_TENSOR
 enum { GGML_TYPE_F8_E4M3 = 43 }; /* a byte a value, with no blocks */
 
 /* ggml's names for its type ids, for refusing by name those that idem does not run. */
-static const char *const GGML_TYPE_NAMES[TYPE_ID_LIMIT] = {
+static const char *const GGML_TYPE_NAMES[GGUF_TYPE_LIMIT] = {
     "F32",   "F16",    "Q4_0",  "Q4_1", NULL,   NULL,      "Q5_0",   "Q5_1",    "Q8_0",  "Q8_1",   "Q2_K",
     "Q3_K",  "Q4_K",   "Q5_K",  "Q6_K", "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S",
     "IQ2_S", "IQ4_XS", "I8",    "I16",  "I32",  "I64",     "F64",    "IQ1_M",   "BF16",  NULL,     NULL,
@@ -181,8 +181,8 @@ static idem_status add_tensor(const struct stored_file *file, const struct tenso
         memcpy(tensor->type_name, FP8_NAME, sizeof FP8_NAME);
         return IDEM_OK;
     }
-    if (!type_info(id)) {
-        const char *name = id < TYPE_ID_LIMIT && GGML_TYPE_NAMES[id] ? GGML_TYPE_NAMES[id] : "unknown";
+    if (id >= GGUF_TYPE_LIMIT || !type_info(id)) {
+        const char *name = id < GGUF_TYPE_LIMIT && GGML_TYPE_NAMES[id] ? GGML_TYPE_NAMES[id] : "unknown";
         snprintf(tensor->type_name, sizeof tensor->type_name, "%s (id %" PRIu32 ")", name, id);
         return IDEM_OK;
     }

@@ -182,30 +182,13 @@ const char *safetensors_unwrap(const char *name) {
     return name;
 }
 
-/* The tensors' names give away what config.json may be silent about. */
-static idem_status refuse_other_checkpoints(const char *directory, const struct tensor_set *set,
-                                            idem_error *err) {
-    static const struct {
-        const char *suffix, *method;
-    } QUANTIZED[] = {{".qweight", "GPTQ or AWQ"},
-                     {".weight_packed", "compressed-tensors"},
-                     {".weight_scale_inv", "FP8"},
-                     {".weight_scale", "FP8 or a like method"},
-                     {".absmax", "bitsandbytes"}};
+static idem_status refuse_side_checkpoints(const char *directory, const struct tensor_set *set,
+                                           idem_error *err) {
     size_t n_draft = 0, n_vision = 0;
     for (size_t i = 0; i < set->n_tensors; i++) {
-        const char *name = set->tensors[i].name, *suffix = strrchr(name, '.');
-        bool draft = starts_with(safetensors_unwrap(name), "mtp.");
-        bool vision = starts_with(safetensors_unwrap(name), "visual.");
-        n_draft += draft;
-        n_vision += vision;
-        bool is_exempt = draft || vision || strstr(name, ".ngram_embedding."); /* that table may be FP8 */
-        for (size_t j = 0; suffix && !is_exempt && j < COUNT_OF(QUANTIZED); j++)
-            if (!strcmp(suffix, QUANTIZED[j].suffix))
-                return FAIL(err, IDEM_ERR_UNSUPPORTED,
-                            "%s: a checkpoint quantized with %s (it has '%s') is not supported; use the BF16 "
-                            "original or a GGUF file",
-                            directory, QUANTIZED[j].method, name);
+        const char *name = safetensors_unwrap(set->tensors[i].name);
+        n_draft += starts_with(name, "mtp.");
+        n_vision += starts_with(name, "visual.");
     }
     if (!set->n_tensors || n_draft + n_vision < set->n_tensors) return IDEM_OK;
     return FAIL(err, IDEM_ERR_FORMAT, "%s: only %s, not a model; give the main model's directory", directory,
@@ -221,7 +204,7 @@ idem_status safetensors_open(const char *directory, struct tensor_set *set, idem
     free(index);
     TRY(status);
     TRY(tensor_set_finish(set, err));
-    return refuse_other_checkpoints(directory, set, err);
+    return refuse_side_checkpoints(directory, set, err);
 }
 
 idem_status safetensors_open_file(const char *path, struct tensor_set *set, idem_error *err) {

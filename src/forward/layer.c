@@ -6,15 +6,17 @@
 struct inlet {
     const float *norm;
     const struct matrix *down, *up; /* hyper-connections only */
+    const struct matrix *reader;    /* the block's first matrix; NULL for the head */
 };
 
 static struct inlet mixer_inlet(const struct device_layer *layer) {
     return (struct inlet){layer->vectors[MIXER_NORM], layer->matrices[MIXER_HC_DOWN],
-                          layer->matrices[MIXER_HC_UP]};
+                          layer->matrices[MIXER_HC_UP], layer->matrices[MIXER_IN]};
 }
 
 static struct inlet ffn_inlet(const struct device_layer *layer) {
-    return (struct inlet){layer->vectors[FFN_NORM], layer->matrices[FFN_HC_DOWN], layer->matrices[FFN_HC_UP]};
+    return (struct inlet){layer->vectors[FFN_NORM], layer->matrices[FFN_HC_DOWN], layer->matrices[FFN_HC_UP],
+                          layer->matrices[FFN_IN]};
 }
 
 static bool is_draft(const struct forward *forward, int index) {
@@ -53,6 +55,7 @@ static void read_residual(struct forward *forward, struct inlet inlet, bool has_
     const void *delta = has_delta ? hidden_rows(forward, DELTA, rows) : NULL;
     void *out = hidden_rows(forward, to, rows), *wide = array(forward, WIDE);
     backend_mark(backend, "norm");
+    backend_announce(backend, out, inlet.reader);
     if (!config->hc.width) {
         backend->ops->add_norm(backend, residual, delta, inlet.norm, config->epsilon, rows.count,
                                config->hidden_size, out);
@@ -188,6 +191,7 @@ static void feed_forward(struct forward *forward, const struct device_layer *lay
     const struct product_call inner = {layer->matrices[FFN_IN], in, array(forward, WIDE), false};
     const struct product_call outer = {layer->matrices[FFN_OUT], inner.out, out, false};
     backend_mark(backend, "ffn in");
+    backend_announce(backend, inner.out, outer.matrix);
     if (!layer->experts) {
         backend_multiply(backend, &inner, rows.count);
         backend_mark(backend, "ffn out");
@@ -211,6 +215,7 @@ void forward_layer(struct forward *forward, int index, const struct batch *batch
     if (host->ngrams) add_ngrams(forward, index, batch, sequences);
     read_residual(forward, mixer_inlet(layer), follows_layer(forward, index) && !host->ngrams,
                   (struct row_range){0, batch->n_rows}, NORMED);
+    backend_announce(backend, array(forward, HEADS), layer->matrices[MIXER_OUT]);
     if (host->kind == MIXER_GDN)
         mix_gdn(forward, index, batch->n_rows);
     else

@@ -41,8 +41,20 @@ static void add_vector(struct hasher *hasher, struct vector vector) {
     add_bytes(hasher, vector.values, (size_t)vector.n_values * sizeof(float));
 }
 
+static void add_split(struct hasher *hasher, const struct split_matrix *matrix, int first_row) {
+    ADD_SETTINGS(hasher, matrix->layout, matrix->scale_type, matrix->group_rows, matrix->group_cols,
+                 matrix->factor, matrix->zero_excess, first_row);
+    add_bytes(hasher, matrix->codes.data, matrix->codes.size);
+    add_bytes(hasher, matrix->scales.data, matrix->scales.size);
+    add_bytes(hasher, matrix->zeros.data, matrix->zeros.size);
+}
+
 static void add_tensor(struct hasher *hasher, const struct tensor *tensor) {
     add_word(hasher, tensor->type);
+    if (tensor->split) {
+        add_split(hasher, tensor->split, tensor->first_row);
+        return;
+    }
     add_word(hasher, tensor->n_windows);
     add_word(hasher, tensor->seed);
     /* A random tensor follows from its seed; one row shows whether the generator has changed. */

@@ -68,7 +68,8 @@ static idem_status describe(const struct loader *loader, const char *name, idem_
     info->n_streams = residual_width(config) / config->hidden_size;
     info->attention_budget = config->attention.n_kept_blocks * config->index.block_tokens;
     for (int type = 0; type < TYPE_ID_LIMIT; type++) info->weight_bytes += loader->type_bytes[type];
-    model->weight_type = largest_type(loader->type_bytes);
+    model->weight_kind.type = largest_type(loader->type_bytes);
+    model_mark_fp8_operands(loader);
     info->name = model_keep_text(model, name);
     info->types = describe_types(model, loader->type_bytes);
     return info->name && info->types ? IDEM_OK : FAIL_NO_MEMORY(err, "the model's description");

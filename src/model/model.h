@@ -125,9 +125,10 @@ struct idem_model {
     struct model_config config;
     struct layer_weights *layers;
     struct matrix_spec embedding, head;
-    bool tied;                    /* head equals embedding */
-    struct layer_weights final;   /* the head reads the residual as a mixer does, and these are the weights */
-    enum tensor_type weight_type; /* holds most of the bytes, n-gram tables aside */
+    bool tied;                  /* head equals embedding */
+    struct layer_weights final; /* the head reads the residual as a mixer does, and these are the weights */
+    struct weight_kind weight_kind;
+    bool suits_fp8;                    /* fp8 math would multiply some weights in 8 bits */
     const struct draft_weights *draft; /* NULL without one. It reaches no result, so no hash covers it. */
     const struct tower *tower;         /* NULL without one */
 

@@ -91,6 +91,76 @@ static void put_adapter(struct buffer parts[N_FILES]) {
                        "\"rank_pattern\":{\"up_pro.\":2},\"init_lora_weights\":\"gaussian\"}");
 }
 
+/* ---- Quantized checkpoints: a Llama of one layer, whose rows are whole blocks ---- */
+
+struct entry {
+    const char *name, *type;
+    int n_rows, n_cols, value_bytes; /* with no rows, a vector */
+};
+
+#define UP "model.layers.0.mlp.up_proj."
+
+static const struct checkpoint {
+    const char *quantization;
+    struct entry up[4]; /* the first gets the data */
+} CHECKPOINTS[] = {
+    {"\"quant_method\":\"fp8\",\"fmt\":\"e4m3\",\"weight_block_size\":[128,128]",
+     {{UP "weight_scale_inv", "F32", 1, 1, 4}, {UP "weight", "F8_E4M3", 32, 128, 1}}},
+    {"\"quant_method\":\"compressed-tensors\",\"format\":\"pack-quantized\","
+     "\"config_groups\":{\"a\":{\"weights\":{\"num_bits\":4,\"group_size\":32}}}",
+     {{UP "weight_scale", "BF16", 32, 4, 2},
+      {UP "weight_packed", "I32", 32, 16, 4},
+      {UP "weight_zero_point", "I32", 4, 4, 4}}},
+    {"\"quant_algo\":\"NVFP4\"",
+     {{UP "weight_scale_2", "F32", 0, 1, 4},
+      {UP "weight_scale", "F8_E4M3", 32, 8, 1},
+      {UP "weight", "U8", 32, 64, 1}}},
+    {"\"quant_method\":\"gptq\",\"bits\":4,\"dynamic\":{\"a\":{\"bits\":16}}",
+     {{UP "scales", "F16", 1, 32, 2},
+      {UP "qweight", "I32", 16, 32, 4},
+      {UP "qzeros", "I32", 1, 4, 4},
+      {UP "g_idx", "I32", 0, 128, 4}}},
+    {"\"quant_method\":\"auto-round\",\"packing_format\":\"auto_round:auto_awq\"",
+     {{UP "scales", "F16", 2, 32, 2}, {UP "qweight", "I32", 128, 4, 4}, {UP "qzeros", "I32", 2, 4, 4}}},
+};
+
+static const struct entry FLOATS[] = {
+    {"model.embed_tokens.weight", "BF16", 32, 128, 2},
+    {"model.norm.weight", "BF16", 0, 128, 2},
+    {"model.layers.0.input_layernorm.weight", "BF16", 0, 128, 2},
+    {"model.layers.0.post_attention_layernorm.weight", "BF16", 0, 128, 2},
+    {"model.layers.0.self_attn.q_proj.weight", "BF16", 64, 128, 2},
+    {"model.layers.0.self_attn.k_proj.weight", "BF16", 64, 128, 2},
+    {"model.layers.0.self_attn.v_proj.weight", "BF16", 64, 128, 2},
+    {"model.layers.0.self_attn.o_proj.weight", "BF16", 128, 64, 2},
+    {"model.layers.0.mlp.gate_proj.weight", "BF16", 32, 128, 2},
+    {"model.layers.0.mlp.down_proj.weight", "BF16", 128, 32, 2},
+};
+
+static void put_entries(struct buffer *header, const struct entry *entries, size_t n_entries, int *offset) {
+    for (const struct entry *e = entries; e < entries + n_entries && e->name; e++) {
+        int end = *offset + MAX(e->n_rows, 1) * e->n_cols * e->value_bytes;
+        buffer_printf(header, "%s\"%s\":{\"dtype\":\"%s\",\"shape\":[", *offset ? "," : "{", e->name,
+                      e->type);
+        if (e->n_rows) buffer_printf(header, "%d,", e->n_rows);
+        buffer_printf(header, "%d],\"data_offsets\":[%d,%d]}", e->n_cols, *offset, end);
+        *offset = end;
+    }
+}
+
+static void put_checkpoint(struct buffer parts[N_FILES], const struct checkpoint *checkpoint) {
+    buffer_printf(&parts[CONFIG],
+                  "{\"model_type\":\"llama\",\"hidden_size\":128,\"intermediate_size\":32,\"vocab_size\":32,"
+                  "\"num_hidden_layers\":1,\"num_attention_heads\":1,\"head_dim\":64,\"rms_norm_eps\":1e-6,"
+                  "\"max_position_embeddings\":64,\"tie_word_embeddings\":true,\"quantization_config\":{%s}}",
+                  checkpoint->quantization);
+    int offset = 0;
+    put_entries(&parts[WEIGHTS], checkpoint->up, COUNT_OF(checkpoint->up), &offset);
+    put_entries(&parts[WEIGHTS], FLOATS, COUNT_OF(FLOATS), &offset);
+    buffer_append_text(&parts[WEIGHTS], "}");
+    buffer_append_text(&parts[DATA], "<<<<<<<<"); /* a small scale in every type */
+}
+
 void fuzz_seeds(void) {
     struct buffer parts[N_FILES] = {0};
     put_model(parts, SMALL_HYBRID, false);
@@ -107,4 +177,8 @@ void fuzz_seeds(void) {
     put_model(parts, SMALL_NEXT, false);
     buffer_append(&parts[DATA], SMALL_NGRAM_CONSTANTS, sizeof SMALL_NGRAM_CONSTANTS);
     seed(parts);
+    for (size_t i = 0; i < COUNT_OF(CHECKPOINTS); i++) {
+        put_checkpoint(parts, &CHECKPOINTS[i]);
+        seed(parts);
+    }
 }

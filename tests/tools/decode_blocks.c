@@ -1,5 +1,5 @@
 /* decode_blocks TYPE_ID: reads blocks from standard input and writes their values as f32. Without an argument
- * it lists the ids of all types. */
+ * it lists the ids of GGUF's types. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -7,7 +7,7 @@
 
 int main(int argc, char **argv) {
     if (argc < 2) {
-        for (uint32_t id = 0; id < TYPE_ID_LIMIT; id++)
+        for (uint32_t id = 0; id < GGUF_TYPE_LIMIT; id++)
             if (type_info(id)) printf("%u\n", id);
         return 0;
     }

@@ -235,7 +235,8 @@ static void keep(void *user, const char *name, idem_outcome outcome, const char 
 static struct report run_faulty(enum fault fault, void (*suite)(struct harness *), const char *only) {
     struct report report = {0};
     struct harness harness = {.options = {.only = only, .on_result = keep, .user = &report}};
-    assert_int_equal(backend_open(&CPU, TYPE_F32, &harness.backend, NULL), IDEM_OK);
+    assert_int_equal(backend_open(&CPU, (struct weight_kind){.type = TYPE_F32}, &harness.backend, NULL),
+                     IDEM_OK);
     struct faulty faulty = {.ops = *harness.backend->ops, .real = harness.backend->ops, .fault = fault};
     faulty.spares_matmul = suite != check_matmul;
     faulty.ops.prepare = faulty_prepare;
@@ -323,7 +324,8 @@ static void staged_gdn(struct backend *backend, const struct gdn_layer *layer, c
 static void a_speed_counts_every_stage_of_its_operation(void **state) {
     (void)state;
     struct harness harness = {.sample = "speed/gdn"};
-    assert_int_equal(backend_open(&CPU, TYPE_F32, &harness.backend, NULL), IDEM_OK);
+    assert_int_equal(backend_open(&CPU, (struct weight_kind){.type = TYPE_F32}, &harness.backend, NULL),
+                     IDEM_OK);
     struct faulty faulty = {.ops = *harness.backend->ops, .real = harness.backend->ops};
     faulty.ops.gdn = staged_gdn;
     harness.backend->ops = &faulty.ops;

@@ -98,14 +98,14 @@ static void the_greatest_integer_sums_do_not_wrap(void **state) {
     for (enum tensor_type type = 0; type < TYPE_ID_LIMIT; type++) {
         const struct type_info *info = type_info(type);
         if (!info || type_is_float(type) || info->d_at < 0) continue;
-        assert_true(!type_has_offsets(info) || info->min_q == 0);
+        assert_true(!info->has_offsets || info->min_q == 0);
         assert_true(format_of(type).chunk_bytes <= MAX_CHUNK_BYTES);
         struct tensor tensor = {.type = type, .n_rows = COUNT_OF(BYTES), .n_cols = N_COLS, .data = blocks};
         for (size_t at = 0; at < tensor_bytes(&tensor); at += (size_t)info->block_bytes) {
             uint16_t one = f16_from_f32(1);
             memset(blocks + at, BYTES[at / tensor_row_bytes(&tensor)], (size_t)info->block_bytes);
             memcpy(blocks + at + info->d_at, &one, sizeof one);
-            if (type_has_offsets(info)) memcpy(blocks + at + info->m_at, &one, sizeof one);
+            if (info->has_offsets) memcpy(blocks + at + info->m_at, &one, sizeof one);
             if (type == TYPE_Q6_K)
                 memset(blocks + at + 192, 1, 16); /* else the least integers have no scale */
         }

@@ -60,7 +60,7 @@ static void every_type_makes_both_tiny_shapes(void **state) {
         char shape[32];
         snprintf(shape, sizeof shape, "%s:%s", id % 2 ? "tiny" : "tiny-plain", type->name);
         idem_model *model = open_random(shape, 0);
-        assert_int_equal(model->weight_type, id / 2);
+        assert_int_equal(model->weight_kind.type, id / 2);
         assert_memory_equal(model->info.types, type->name, strlen(type->name));
         assert_whole_blocks(model->layers[0].matrices[MIXER_OUT].parts);
         idem_model_close(model);
@@ -88,7 +88,7 @@ static void flash_next_has_the_size_of_its_file(void **state) {
     idem_model *model = open_random("flash-next:iq3_s", 0);
     assert_int_equal(model->info.ngram_bytes, 320001536ULL * 90);
     assert_in_range(model->info.weight_bytes + model->info.ngram_bytes, 83000000000, 85000000000);
-    assert_int_equal(model->weight_type, TYPE_IQ3_S);
+    assert_int_equal(model->weight_kind.type, TYPE_IQ3_S);
     idem_model_close(model);
 }
 

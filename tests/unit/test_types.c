@@ -35,7 +35,7 @@ static void integers_fill_their_stated_range_and_products_are_exact(void **state
     (void)state;
     for (uint32_t id = 0; id < TYPE_ID_LIMIT; id++) {
         const struct type_info *info = type_info(id);
-        if (!info || type_is_float(id)) continue;
+        if (!info || !type_has_integers(id)) continue;
         int least = 0, greatest = 0;
         for (int b = 0; b < N_BLOCKS; b++) {
             uint8_t block[MAX_BLOCK_VALUES];

@@ -180,9 +180,12 @@ DEVICE void move_state(struct acc state[DIM_TILES], float *stored, bool save) {
     }
 }
 
-DEVICE void load_state(struct acc state[DIM_TILES], struct scan s) {
+/* A state from another slot goes into the span's own at once, as the span may complete no chunk. */
+DEVICE void load_state(const struct gdn_args *a, struct acc state[DIM_TILES], struct scan s) {
+    int64_t distance = (int64_t)(s.span.source_slot - s.span.slot) * (int64_t)a->slot_bytes;
     UNROLL for (int d = 0; d < DIM_TILES; d++) state[d] = acc_zero();
-    if (s.start > 0) move_state(state, s.state, false);
+    if (s.start > 0) move_state(state, (float *)((uint8_t *)s.state + distance), false);
+    if (distance != 0) move_state(state, s.state, true);
 }
 
 DEVICE void decay_state(struct acc state[DIM_TILES], const struct gdn_decays *decays) {

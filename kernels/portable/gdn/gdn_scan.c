@@ -78,7 +78,7 @@ DEVICE void advance_state(const struct gdn_scan_stage *stage, const struct acc u
 }
 
 /* gdn_scan: walks a span's chunks in order, computing u, o and the next S.
- * Grid:   x = 2 * value head + half of its columns; y = span.
+ * Grid:   x = 2 * value head + half of its columns; y = span, which may have no rows.
  * Reads:  q, k and v from gdn_conv; T, P and the decays from gdn_solve; S from the slot, or zero in a
  *         sequence's first chunk.
  * Writes: o, not yet normed, for the span's own rows. The slot: S if the span completes a chunk, and the rest
@@ -87,10 +87,11 @@ DEVICE void advance_state(const struct gdn_scan_stage *stage, const struct acc u
 KERNEL(gdn_scan, GDN_THREADS, 2, gdn_args) {
     scan_shared *shared = (scan_shared *)shared_memory();
     struct scan s = find_scan(a);
+    if (s.span.n_rows == 0) return;
     struct acc state[DIM_TILES];
     load_chunk(a, s, shared, s.first_chunk);
     keep_rows(a, s, thread_index());
-    load_state(state, s);
+    load_state(a, state, s);
     for (int position = s.start, chunk = s.first_chunk; position < s.end; position += GDN_CHUNK, chunk++) {
         const struct gdn_scan_stage *stage = &shared->stages[chunk & (N_STAGES - 1)];
         copy_wait(0);

@@ -1,6 +1,7 @@
 /* Gated DeltaNet for a few rows inside one chunk, as in decoding (see gdn.h). It has the arithmetic of the
  * chunk kernels, and leaves out only the tiles past the span's end. */
 #include "portable/gdn/solve.h"
+#include "portable/rowwise/fp8_rows.h"
 
 enum { N_WAVES = GDN_STEP_THREADS / WAVE, HALF_WAVES = GDN_STEP_THREADS / DIM_LANES };
 enum { KIND_Q, KIND_K, KIND_V, N_KINDS };
@@ -193,16 +194,17 @@ DEVICE void gate_outputs(const struct gdn_args *a, struct step s, int offset, st
     struct run o = scale_output(load_run(&s.shared->outputs[(s.first + offset) % TILE][own_col()]));
     o = gate_output(a, o, lanes_sum(add_squares(0, o), DIM_LANES), load_run_f32(a->norm + own_col()),
                     activate_gate(a, unpack_run(z)));
-    if (offset == thread_index() / DIM_LANES)
-        store_run(a->out + ((size_t)row * a->n_value_heads + s.head) * GDN_HEAD_SIZE + own_col(), o,
-                  a->batch.saturated + row);
+    if (offset != thread_index() / DIM_LANES) return;
+    int col = s.head * GDN_HEAD_SIZE + own_col();
+    store_run(a->out + (size_t)row * a->n_value_heads * GDN_HEAD_SIZE + col, o, a->batch.saturated + row);
+    store_fp8_run(a->twin, row, col, o);
 }
 
 /* gdn_step: from the projections to the gated heads, for spans that is_gdn_step.
  * Grid:   x = value head; y = span. A wave owns 16 value columns, and its tiles are [value][position].
  * Reads:  the slot, while the kernel before may still run, since only an earlier pass wrote it; then `in`.
- * Writes: out. The slot: the span's k, v, gates and history; S only if the span completes the chunk.
- * Order:  that of gdn_conv, gdn_solve, gdn_scan and gdn_gate. */
+ * Writes: out, and any twin. The slot: the span's k, v, gates and history; S only if the span completes the
+ * chunk. Order:  that of gdn_conv, gdn_solve, gdn_scan and gdn_gate. */
 EARLY_KERNEL(gdn_step, GDN_STEP_THREADS, 2, gdn_args) {
     struct step s = find_step(a);
     struct gdn_step_shared *shared = s.shared;

@@ -82,7 +82,7 @@ DEVICE bool is_like(int type, int like) {
     types |= (uint64_t)(block_type(id).scale_values == other.scale_values &&                                 \
                         block_type(id).has_offsets == other.has_offsets)                                     \
              << (id);
-    EACH_BLOCK_TYPE(LIST)
+    EACH_INTEGER_TYPE(LIST)
 #undef LIST
     return types >> type & 1;
 }
@@ -97,7 +97,7 @@ DEVICE void multiply_groups(int like, int type, const uint8_t *slot, const void 
         if (!is_like(id, like)) __builtin_unreachable();                                                     \
         g = decode_int8(id, slot, grid, group);                                                              \
         break;
-            EACH_BLOCK_TYPE(DECODE)
+            EACH_INTEGER_TYPE(DECODE)
 #undef DECODE
         default: __builtin_unreachable();
         }

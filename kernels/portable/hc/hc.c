@@ -27,7 +27,8 @@ EARLY_KERNEL(hc_add_norm, HC_THREADS, 6, hc_args) {
                          a->out ? a->out + first : NULL,
                          a->saturated + row,
                          a->width,
-                         a->epsilon};
+                         a->epsilon,
+                         {0}};
     struct held_row held = hold_weights(r, HC_THREADS);
     await_earlier_kernels();
     float low = a->delta ? a->low[(size_t)row * a->low_stride + a->rank + stream] : 0;

@@ -169,7 +169,9 @@ DEVICE void load_input(const struct grouped_args *a, h16 *stage, const uint32_t 
 
 DEVICE void decode_typed(int type, const uint8_t *slot, const void *grid, int panel,
                          struct frag_a weights[STEPS]) {
-    int first_group = block_type(type).values > GROUPED_DEPTH ? (panel & 3) * 2 : 0;
+    int first_group = block_type(type).values > GROUPED_DEPTH
+                          ? (panel & (block_type(type).values / GROUPED_DEPTH - 1)) * 2
+                          : 0;
     UNROLL for (int group = 0; group < 2; group++)
         decode_operands(type, slot, grid, first_group + group, weights + 2 * group);
 }

@@ -27,6 +27,7 @@ DEVICE float unshift(float shifted, float scale) { return fmaf(shifted, scale, -
 struct quads {
     uint32_t codes[2];
     float scale[2], offset[2];
+    uint32_t nibbles; /* of TYPE_FP4, as they are stored */
 };
 
 DEVICE_TABLE uint32_t GRID_IQ3_S[] = {CODEBOOK_IQ3_S}, GRID_IQ3_XXS[] = {CODEBOOK_IQ3_XXS};
@@ -186,6 +187,22 @@ DEVICE void decode_step(int type, struct block_reader b, int j, int h, struct qu
         codes = look_up_step(fp4, b, 4 + 8 * s);
         scale = half_e4m3(u8_at(b, s));
         break;
+    case TYPE_FP4:
+        codes = look_up_quad(fp4, b, 12 + 16 * j, h);
+        q->nibbles = quad_at(b, 12 + 16 * j);
+        w = bits_of(u32_at(b, 4 + j / 2 * 4), s % 4 * 8, 8);
+        scale = bits_to_float(u32_at(b, 0)) * 128 * f16_bits_to_float((uint16_t)(w << 7));
+        break;
+    case TYPE_INT4:
+    case TYPE_INT4_32:
+        codes = bits_of_bytes(quad_at(b, 4 + 16 * j), 4 * h, 4);
+        scale = bits_to_float(u32_at(b, 0) & ~SCALE_SPARE_BITS);
+        offset = -(float)(u32_at(b, 0) & SCALE_SPARE_BITS) * scale;
+        break;
+    case TYPE_FP8:
+        codes = quad_at(b, 4 + 16 * s);
+        scale = bits_to_float(u32_at(b, 0));
+        break;
     case TYPE_IQ3_S:
         codes = narrow_grid_quad(b, 2 + 8 * j, u32_at(b, 66 + j / 4 * 4) >> j % 4 * 8, h);
         codes = apply_signs_odd(b, codes, u32_at(b, 74 + 4 * j), h);
@@ -243,6 +260,7 @@ DEVICE struct quads decode_group(int type, const uint8_t *strip, const void *gri
     unsigned groups_a_block = (unsigned)b.type.values / BLOCK_GROUP;
     b.tile += (unsigned)group / groups_a_block * (unsigned)(TILE * b.type.bytes);
     struct quads q;
+    q.nibbles = 0;
     UNROLL for (int h = 0; h < 2; h++) decode_step(type, b, (int)((unsigned)group % groups_a_block), h, &q);
     return q;
 }
@@ -252,6 +270,10 @@ DEVICE struct quads decode_group(int type, const uint8_t *strip, const void *gri
 DEVICE float quad_value(int type, struct quads q, int step, int i) {
     struct block_type t = block_type(type);
     int word = has_paired_codes(type) ? i / 2 : step, byte = has_paired_codes(type) ? i % 2 * 2 + step : i;
+    if (type == TYPE_FP8) { /* its bits make an f16 that is 256 times smaller */
+        uint32_t code = bits_of(q.codes[step], 8 * i, 8);
+        return f16_bits_to_float((uint16_t)((code + (code & 0x80)) << 7)) * (256 * q.scale[step]);
+    }
     if (WAVE_RDNA)
         return fmaf(q.scale[step], (float)bits_of(q.codes[word], 8 * byte, 8),
                     t.has_offsets ? q.offset[step] : (float)-t.bias * q.scale[step]);
@@ -278,9 +300,12 @@ DEVICE struct pair_place place_pair(int quad, int step, int pair) {
     return place;
 }
 
-/* A weight's 16-bit value is its f32 value rounded, but for codes of up to 7 bits on a card with packed bf16
- * arithmetic, which takes fewer instructions. formats/quant/types.h has the values that it gives. */
-DEVICE bool is_packed(int type) { return HAS_PACKED_MATH && block_type(type).bias < 128; }
+/* A weight's 16-bit value is its f32 value rounded, but for FP8, FP4 and codes of up to 7 bits on a card with
+ * packed bf16 arithmetic, which takes fewer instructions. formats/quant/types.h has the values that it gives.
+ */
+DEVICE bool is_packed(int type) {
+    return HAS_PACKED_MATH && (block_type(type).bias < 128 || type == TYPE_FP4);
+}
 
 /* From here to twice as much, bf16 counts in ones. */
 #define BF16_COUNTS_FROM 128.0f
@@ -307,6 +332,8 @@ DEVICE struct factors factors_of(int type, struct quads q) {
     struct block_type t = block_type(type);
     struct factors f = {{0}};
     UNROLL for (int h = 0; h < 2; h++) {
+        if (type == TYPE_FP8 && is_packed(type)) q.scale[h] *= 0x1p120f; /* see float_codes */
+        if (type == TYPE_FP4 && is_packed(type)) q.scale[h] *= 0x1p127f;
         f.w[h * (1 + t.has_offsets)] = is_packed(type) ? pack_scale(q.scale[h]) : float_to_bits(q.scale[h]);
         if (t.has_offsets)
             f.w[2 * h + 1] =
@@ -314,6 +341,16 @@ DEVICE struct factors factors_of(int type, struct quads q) {
     }
     return f;
 }
+
+#if HAS_PACKED_MATH
+/* A pair's bits, moved to the sign and to the bottom of the exponent, make bf16 that are smaller than their
+ * values by a power of two, subnormals too. */
+DEVICE uint32_t float_codes(int type, struct quads q, int step, int pair) {
+    if (type == TYPE_FP8) return select_bytes(q.codes[step], 0, pair ? 0xB3A2 : 0x9180) << 4 & 0x87F087F0;
+    uint32_t nibbles = select_bytes(q.nibbles, 0, pair ? 0x4342 : 0x4140) & 0x000F000FU << 4 * step;
+    return nibbles * (0x1040U >> 4 * step) & 0x81C081C0;
+}
+#endif
 
 /* One pair of a step's quad. */
 DEVICE uint32_t dequantize_pair(int type, struct quads q, struct factors f, int step, int pair) {
@@ -323,6 +360,11 @@ DEVICE uint32_t dequantize_pair(int type, struct quads q, struct factors f, int 
 #if HAS_PACKED_MATH
     if (is_packed(type)) {
         enum { ONES = 0x3F803F80, MINUS_ZERO = 0x8000, MINUS_128 = 0xC300 };
+        if (type == TYPE_FP8 || type == TYPE_FP4) {
+            uint32_t small = float_codes(type, q, step, pair);
+            return fma_pairs(small, both_low(scale),
+                             fma_pairs(small, both_high(scale), MINUS_ZERO * 0x10001U));
+        }
         if (!t.has_offsets) offset = (MINUS_128 + (uint32_t)t.bias) << 16 | MINUS_ZERO;
         /* A byte of 0x43 above a code makes 128 + code. */
         uint32_t shifted = select_bytes(0x43434343, q.codes[step], pair ? 0x0706 : 0x0504);

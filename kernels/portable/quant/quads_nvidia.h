@@ -31,6 +31,11 @@ DEVICE uint32_t look_up_piece(const int8_t table[16], struct block_reader b, int
     return look_up(table, ((const uint16_t *)(b.tile + offset * TILE + b.row * PIECE))[b.quad + 4 * h]);
 }
 
+/* The same from a piece that is stored quad by quad. */
+DEVICE uint32_t look_up_quad(const int8_t table[16], struct block_reader b, int offset, int h) {
+    return look_up(table, quad_at(b, offset) >> 16 * h);
+}
+
 /* The quad from 8 bytes whose low nibbles are the first half of a step. */
 DEVICE uint32_t look_up_step(const int8_t table[16], struct block_reader b, int offset) {
     return select_bytes(look_up(table, u16_at(b, offset + 2 * b.quad)), 0, 0x3120);
@@ -38,7 +43,7 @@ DEVICE uint32_t look_up_step(const int8_t table[16], struct block_reader b, int 
 
 /* The types that look_up_piece reads: their codes[h] holds pair h of both steps, in alternate bytes. */
 DEVICE bool has_paired_codes(int type) {
-    return type == TYPE_IQ4_NL || type == TYPE_IQ4_XS || type == TYPE_MXFP4;
+    return type == TYPE_IQ4_NL || type == TYPE_IQ4_XS || type == TYPE_MXFP4 || type == TYPE_FP4;
 }
 
 /* A group takes four pairs of this lane's from a codebook, two for each step. Each pair's entry is given by a

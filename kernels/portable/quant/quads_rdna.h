@@ -24,6 +24,10 @@ DEVICE uint32_t look_up_piece(const int8_t table[16], struct block_reader b, int
     return look_up(table, quad_at(b, offset) >> 4 * h);
 }
 
+DEVICE uint32_t look_up_quad(const int8_t table[16], struct block_reader b, int offset, int h) {
+    return look_up_piece(table, b, offset, h);
+}
+
 DEVICE uint32_t look_up_step(const int8_t table[16], struct block_reader b, int offset) {
     return look_up(table, u32_at(b, offset + b.quad % 2 * 4) >> b.quad / 2 * 4);
 }

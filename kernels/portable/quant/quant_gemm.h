@@ -23,8 +23,16 @@ DEVICE uint8_t *stage_at(const struct strip_args *a, int stage) {
     return (uint8_t *)shared_memory() + stage * a->stage_bytes;
 }
 
+/* The rows that this block multiplies, from its first tile of input. */
+DEVICE int block_rows(const struct strip_args *a) {
+    int most = a->n_tiles * TILE;
+    return uniform(a->matrix ? min_int(most, a->out.n_rows - block_y() * most)
+                             : a->routing.tiles[block_y()].n_rows);
+}
+
 /* Also copies the block's codebooks to shared memory, ready by the next barrier. */
 DEVICE struct strip find_strip(const struct strip_args *a) {
+    const uint8_t *weights = a->matrix ? a->matrix : a->experts[a->routing.tiles[block_y()].expert];
     int first_part = 0, n_parts = a->out.swiglu ? 2 : 1;
     while (!a->out.swiglu && first_part + 1 < a->n_parts && block_x() >= a->parts[first_part + 1].first_block)
         first_part++;
@@ -39,7 +47,7 @@ DEVICE struct strip find_strip(const struct strip_args *a) {
     s.type = uniform(part->type);
     s.k_tile_bytes = part->k_tile_bytes;
     s.n_bytes = a->n_cols / BLOCK_GROUP * part->k_tile_bytes / (K_TILE / BLOCK_GROUP);
-    s.bytes = part->strips + (size_t)index * s.n_bytes;
+    s.bytes = weights + part->offset + (size_t)index * s.n_bytes;
     s.slot = a->in_bytes + wave_index() * part->slot_bytes;
     s.grid = stage_at(a, a->n_stages) + uniform(part->grid_offset);
     s.first_output = part->first_output + index * TILE;
@@ -120,8 +128,13 @@ DEVICE void multiply_tile(struct block_type type, struct acc *sums, struct acc_i
     }
 }
 
-/* Every wave of the block must call it, once for each tile. */
-DEVICE void store_strip(const struct strip_args *a, struct strip s, struct acc sums, int first_row) {
+DEVICE int listed_pair(const struct routing *routing, struct group_tile tile, int row) {
+    return routing->lists[(size_t)tile.expert * routing->n_rows + tile.first + row];
+}
+
+/* Every wave of the block must call it, once for each tile. Rows count from the block's first. */
+DEVICE void store_strip(const struct strip_args *a, struct strip s, struct acc sums, int first_row,
+                        int n_rows) {
     const struct product_out *out = &a->out;
     if (out->swiglu) {
         struct acc *ups = (struct acc *)shared_memory() + wave_index() / 2 * WAVE + lane_index();
@@ -133,8 +146,11 @@ DEVICE void store_strip(const struct strip_args *a, struct strip s, struct acc s
     }
     UNROLL for (int e = 0; e < ACC_SIZE; e++) {
         int row = first_row + acc_col(e);
-        if (!s.exists || row >= out->n_rows || acc_row(e) >= s.n_outputs) continue;
-        store_output(out, row, row, s.first_output + acc_row(e), sums.v[e]);
+        if (!s.exists || row >= n_rows || acc_row(e) >= s.n_outputs) continue;
+        int to = a->matrix ? block_y() * a->n_tiles * TILE + row
+                           : listed_pair(&a->routing, a->routing.tiles[block_y()], row);
+        store_output(out, to, a->matrix ? to : to / a->routing.n_chosen, s.first_output + acc_row(e),
+                     sums.v[e]);
     }
 }
 

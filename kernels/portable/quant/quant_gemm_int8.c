@@ -13,14 +13,24 @@
 
 /* quantize_rows: the input of int8 math.
  * Grid:   x = K tile; y = tile of rows. A thread takes 16 values of one row.
+ * Reads:  in: h16 [row or pair][n_cols]; for experts, the routing's tiles and lists.
  * Writes: struct int8_k_tile [K tile][tile of rows]: each group's codes, its scale, and its scaled sums.
  * Order:  the sums are of integers, and exact. */
 KERNEL(quantize_rows, K_TILE, 1, quantize_args) {
     int row = thread_index() / (K_TILE / TILE), step = thread_index() % (K_TILE / TILE);
     int col = block_x() * K_TILE + step * TILE, n_tiles = (a->n_rows + TILE - 1) / TILE;
+    int source = block_y() * TILE + row;
+    bool exists = source < a->n_rows;
+    if (a->routing.tiles) {
+        struct group_tile tile = a->routing.tiles[block_y() / a->n_tiles];
+        int first = block_y() % a->n_tiles * TILE;
+        if (first >= tile.n_rows) return;
+        exists = first + row < tile.n_rows;
+        source = listed_pair(&a->routing, tile, exists ? first + row : 0) / a->pairs_a_row;
+    }
     struct run x[2] = {{{0}}, {{0}}};
-    if (block_y() * TILE + row < a->n_rows && col < a->n_cols) {
-        const h16 *from = a->in + (size_t)(block_y() * TILE + row) * a->n_cols + col;
+    if (exists && col < a->n_cols) {
+        const h16 *from = a->in + (size_t)source * a->n_cols + col;
         x[0] = load_run(from);
         x[1] = load_run(from + RUN);
     }
@@ -49,18 +59,18 @@ KERNEL(quantize_rows, K_TILE, 1, quantize_args) {
 }
 
 /* quant_gemm_int8: out = weights in, on integer matrix steps. There is a form for each vendor.
- * Grid:   x = block of strips, a wave for each; y = n_tiles tiles of rows.
- * Reads:  what quantize_rows wrote; the packed weights.
- * Writes: out: h16 or f32 [row][stride], after SwiGLU if asked; the flags of saturated rows.
- * Order:  groups of 32 ascending. Each adds its exact integer sums, scaled, and then its offsets' terms, by
- *         fmaf (multiply_tile). */
+ * Grid:   x = block of strips, a wave for each; y = n_tiles tiles of rows, which for experts are one tile of
+ * the routing. Reads:  what quantize_rows wrote; the packed weights. Writes: out: h16 or f32 [row][stride],
+ * after SwiGLU if asked; the flags of saturated rows. Order:  groups of 32 ascending. Each adds its exact
+ * integer sums, scaled, and then its offsets' terms, by fmaf (multiply_tile). */
 #if WAVE_RDNA
 
 KERNEL(quant_gemm_int8, STRIP_MAX_THREADS, 1, strip_args) {
+    int n_rows = block_rows(a);
+    if (n_rows == 0) return;
     struct strip s = find_strip(a);
     int first_tile = block_y() * a->n_tiles, all_tiles = (a->out.n_rows + TILE - 1) / TILE;
-    int n_rows = min_int(a->n_tiles * TILE, a->out.n_rows - first_tile * TILE);
-    int in_bytes = min_int(a->n_tiles, all_tiles - first_tile) * (int)sizeof(struct int8_k_tile);
+    int in_bytes = (n_rows + TILE - 1) / TILE * (int)sizeof(struct int8_k_tile);
     const struct int8_k_tile *in = (const struct int8_k_tile *)a->in + first_tile;
     uint8_t *stage = stage_at(a, 0);
     struct words4 weights[HELD_INT8] = {{{0}}}, input[RDNA_HELD_INPUT] = {{{0}}};
@@ -83,7 +93,7 @@ KERNEL(quant_gemm_int8, STRIP_MAX_THREADS, 1, strip_args) {
                                  sums);
     }
     UNROLL for (int i = 0; i < RDNA_INT8_TILES; i++) {
-        if (i * TILE < n_rows) store_strip(a, s, finish_int8(sums[i], n_rows), (first_tile + i) * TILE);
+        if (i * TILE < n_rows) store_strip(a, s, finish_int8(sums[i], n_rows), i * TILE, n_rows);
     }
 }
 
@@ -118,9 +128,10 @@ DEVICE void multiply_strip(int type, const struct strip_args *a, struct strip s,
 }
 
 KERNEL(quant_gemm_int8, STRIP_MAX_THREADS, 1, strip_args) {
+    int n_rows = block_rows(a);
+    if (n_rows == 0) return;
     struct strip s = find_strip(a);
-    int first_tile = block_y() * a->n_tiles;
-    int n_tiles = min_int(a->n_tiles, (a->out.n_rows + TILE - 1) / TILE - first_tile);
+    int first_tile = block_y() * a->n_tiles, n_tiles = (n_rows + TILE - 1) / TILE;
     struct acc sums[INT8_MAX_TILES];
     UNROLL for (int i = 0; i < INT8_MAX_TILES; i++) sums[i] = acc_zero();
     switch (s.type) {
@@ -128,12 +139,12 @@ KERNEL(quant_gemm_int8, STRIP_MAX_THREADS, 1, strip_args) {
     case id:                                                                                                 \
         multiply_strip(id, a, s, first_tile, n_tiles, sums);                                                 \
         break;
-        EACH_BLOCK_TYPE(MULTIPLY)
+        EACH_INTEGER_TYPE(MULTIPLY)
 #undef MULTIPLY
     default: break;
     }
     UNROLL for (int i = 0; i < INT8_MAX_TILES; i++) {
-        if (i < n_tiles) store_strip(a, s, sums[i], (first_tile + i) * TILE);
+        if (i < n_tiles) store_strip(a, s, sums[i], i * TILE, n_rows);
     }
 }
 

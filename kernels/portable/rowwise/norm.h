@@ -3,7 +3,7 @@
 #ifndef IDEM_KERNELS_PORTABLE_ROWWISE_NORM_H
 #define IDEM_KERNELS_PORTABLE_ROWWISE_NORM_H
 
-#include "portable/values.h"
+#include "portable/rowwise/fp8_rows.h"
 
 enum { HELD_RUNS = 3 }; /* of a thread */
 
@@ -15,6 +15,7 @@ struct norm_row {
     uint8_t *saturated;
     int width;
     float epsilon;
+    struct fp8_rows twin; /* of which this is row block_x() */
 };
 
 struct held_row {
@@ -42,6 +43,11 @@ DEVICE struct run add_scaled(struct run x, float strength, struct words4 delta) 
 DEVICE struct run scale_run(struct run x, float inverse, struct run weights) {
     UNROLL for (int e = 0; e < RUN; e++) { x.v[e] = x.v[e] * inverse * weights.v[e]; }
     return x;
+}
+
+DEVICE void store_normed(struct norm_row r, int col, struct run normed) {
+    store_run(r.out + col, normed, r.saturated);
+    store_fp8_run(r.twin, block_x(), col, normed);
 }
 
 /* x += strength * delta; out = (x * inverse_rms) * weight. It takes a float of shared memory for each wave.
@@ -77,12 +83,10 @@ DEVICE void add_and_normalize(struct norm_row r, struct held_row held, float str
         inverse_rms(block_sum(sum, (float *)shared_memory(), n_threads / WAVE), r.width, r.epsilon);
     UNROLL for (int turn = 0; turn < HELD_RUNS; turn++) {
         if (held_col(turn, n_threads) < r.width)
-            store_run(r.out + held_col(turn, n_threads), scale_run(x[turn], inverse, held.weights[turn]),
-                      r.saturated);
+            store_normed(r, held_col(turn, n_threads), scale_run(x[turn], inverse, held.weights[turn]));
     }
     NO_UNROLL for (int col = first_other; col < r.width; col += n_threads * RUN) {
-        store_run(r.out + col, scale_run(load_run_f32(r.x + col), inverse, load_run_f32(r.weight + col)),
-                  r.saturated);
+        store_normed(r, col, scale_run(load_run_f32(r.x + col), inverse, load_run_f32(r.weight + col)));
     }
 }
 

@@ -15,13 +15,18 @@ KERNEL(embed, ROW_THREADS, 1, embed_args) {
 /* add_norm: x += delta; out = normalize(x).
  * Grid:   x = row.
  * Reads:  x: f32 [row][width]; delta: h16, or NULL; weight, while the kernel before may still run.
- * Writes: x; out: h16 [row][width]; the row's flag if it saturates.
+ * Writes: x; out: h16 [row][width], and any twin; the row's flag if it saturates.
  * Order:  thread t adds the squares of runs t, t + 256, ... ascending; then block_sum. */
 EARLY_KERNEL(add_norm, ROW_THREADS, 3, norm_args) {
     size_t row = (size_t)block_x() * a->width;
-    struct norm_row r = {a->x + row,   a->delta ? a->delta + row : NULL, a->weight,
-                         a->out + row, a->saturated + block_x(),         a->width,
-                         a->epsilon};
+    struct norm_row r = {a->x + row,
+                         a->delta ? a->delta + row : NULL,
+                         a->weight,
+                         a->out + row,
+                         a->saturated + block_x(),
+                         a->width,
+                         a->epsilon,
+                         a->twin};
     struct held_row held = hold_weights(r, ROW_THREADS);
     await_earlier_kernels();
     add_and_normalize(r, held, 1, ROW_THREADS);

@@ -53,6 +53,7 @@ static inline void *carve(struct carver *carver, size_t n_bytes) {
 
 /* The type that products round to: F32 for none. */
 static inline enum tensor_type rounding_of(const struct backend *backend) {
+    if (backend->math == IDEM_MATH_FP8) return TYPE_BF16;
     return backend->math == IDEM_MATH_F16 ? TYPE_F16 : backend->math == IDEM_MATH_BF16 ? TYPE_BF16 : TYPE_F32;
 }
 

@@ -196,7 +196,7 @@ void cpu_use_kernel_set(struct backend *backend, int index) {
 
 idem_status cpu_open(const struct backend_options *options, struct backend **out, idem_error *err) {
     *out = NULL;
-    idem_math automatic = type_is_float(options->weight_type) ? IDEM_MATH_F32 : IDEM_MATH_INT8;
+    idem_math automatic = type_has_integers(options->weights.type) ? IDEM_MATH_INT8 : IDEM_MATH_F32;
     struct cpu *cpu = calloc(1, sizeof *cpu);
     if (!cpu) return FAIL_NO_MEMORY(err, "the CPU back end");
     struct backend *backend = &cpu->base;

@@ -18,10 +18,22 @@ struct experts {
     struct matrix *in[MAX_EXPERTS], *out[MAX_EXPERTS];
 };
 
+static struct matrix_spec swiglu_of(const struct experts_spec *spec, int expert) {
+    return (struct matrix_spec){.parts = {spec->gate[expert], spec->up[expert]},
+                                .n_parts = 2,
+                                .swiglu = true,
+                                .n_fp8_parts = spec->is_fp8_operand ? 2 : 0};
+}
+
+static struct matrix_spec down_of(const struct experts_spec *spec, int expert) {
+    return (struct matrix_spec){
+        .parts = {spec->down[expert]}, .n_parts = 1, .n_fp8_parts = spec->is_fp8_operand};
+}
+
 size_t cpu_experts_bytes(const struct backend *backend, const struct experts_spec *spec) {
-    (void)backend;
+    struct matrix_spec in = swiglu_of(spec, 0), down = down_of(spec, 0);
     return (size_t)spec->shape.n_experts *
-           (tensor_bytes(spec->gate) + tensor_bytes(spec->up) + tensor_bytes(spec->down));
+           (cpu_matrix_bytes(backend, &in) + cpu_matrix_bytes(backend, &down));
 }
 
 idem_status cpu_experts_open(struct backend *backend, const struct experts_spec *spec, struct experts **out,
@@ -31,8 +43,7 @@ idem_status cpu_experts_open(struct backend *backend, const struct experts_spec 
     experts->shape = spec->shape;
     idem_status status = IDEM_OK;
     for (int i = 0; i < spec->shape.n_experts && status == IDEM_OK; i++) {
-        struct matrix_spec in = {.parts = {spec->gate[i], spec->up[i]}, .n_parts = 2, .swiglu = true};
-        struct matrix_spec down = {.parts = {spec->down[i]}, .n_parts = 1};
+        struct matrix_spec in = swiglu_of(spec, i), down = down_of(spec, i);
         status = cpu_matrix_open(backend, &in, &experts->in[i], err);
         if (status == IDEM_OK) status = cpu_matrix_open(backend, &down, &experts->out[i], err);
     }

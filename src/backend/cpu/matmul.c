@@ -2,10 +2,13 @@
  * split among threads. It starts at zero and adds the slabs of SLAB_COLS columns in order.
  *
  * In f16 and bf16 math the weights and the inputs are rounded to that type and then take the f32 product. In
- * int8 math quantized weights take the int8 product, and float weights the f32 one. */
+ * int8 math quantized weights take the int8 product, and float weights the f32 one. fp8 math is bf16
+ * math, but that its operands take the f32 product with their 8-bit values: a stand-in for a card's, whose
+ * sums are less exact. */
 #include <string.h>
 
 #include "backend/cpu/context.h"
+#include "formats/quant/fp8.h"
 
 enum {
     FEW_ROWS = 2 * TILE_ROWS, /* up to here a product waits for memory */
@@ -17,7 +20,8 @@ struct matmul {
     const struct matrix_spec *spec; /* with `bands`, the first one's */
     const struct band *bands;       /* NULL if n_rows rows all meet `spec` */
     const float *in;
-    void *converted; /* the inputs, once they are rounded or quantized */
+    void
+        *converted; /* the inputs, once they are rounded or quantized. In fp8 math each row is there twice. */
     float *out;
     int n_rows, n_bands, tiles_per_band, n_panels, panels_per_task;
     bool notes_saturation;
@@ -27,6 +31,7 @@ struct panel {
     const struct tensor *part;
     int first_output, n_outputs; /* of the part */
     int first_row, n_rows;
+    bool takes_fp8;
 };
 
 struct workspace {
@@ -36,7 +41,7 @@ struct workspace {
 };
 
 static bool takes_int8(const struct backend *backend, const struct tensor *part) {
-    return backend->math == IDEM_MATH_INT8 && !type_is_float(part->type);
+    return backend->math == IDEM_MATH_INT8 && type_has_integers(part->type);
 }
 
 static bool has_int8_part(const struct backend *backend, const struct matrix_spec *spec) {
@@ -45,10 +50,15 @@ static bool has_int8_part(const struct backend *backend, const struct matrix_spe
     return false;
 }
 
+static size_t input_stride(const struct backend *backend, int n_cols) {
+    return (size_t)n_cols * (backend->math == IDEM_MATH_FP8 ? 2 : 1);
+}
+
 size_t converted_bytes(const struct backend *backend, int n_rows, int n_cols) {
     if (backend->math == IDEM_MATH_INT8)
         return input_row_start(ROUND_UP(n_rows, INPUT_TILE_ROWS), n_cols) * sizeof(struct input_chunk);
-    return rounding_of(backend) == TYPE_F32 ? 0 : (size_t)n_rows * n_cols * sizeof(float);
+    return rounding_of(backend) == TYPE_F32 ? 0
+                                            : (size_t)n_rows * input_stride(backend, n_cols) * sizeof(float);
 }
 
 struct scratch_size cpu_matmul_scratch(const struct backend *backend, const struct workload *workload) {
@@ -70,8 +80,10 @@ static void round_row(const struct matmul *job, int row) {
     int n_cols = job->spec->parts[0].n_cols;
     const float *in = job->in + (size_t)row * n_cols;
     if (job->notes_saturation) note_saturation(job->cpu, row, in, n_cols);
-    job->cpu->kernels->floats->round(rounding_of(&job->cpu->base), in, n_cols,
-                                     (float *)job->converted + (size_t)row * n_cols);
+    float *rounded = (float *)job->converted + (size_t)row * input_stride(&job->cpu->base, n_cols);
+    job->cpu->kernels->floats->round(rounding_of(&job->cpu->base), in, n_cols, rounded);
+    if (backend_fp8_parts(&job->cpu->base, job->spec))
+        fp8_round_input(memcpy(rounded + n_cols, rounded, (size_t)n_cols * sizeof *rounded), n_cols);
 }
 
 static void quantize_tile(const struct matmul *job, struct band band, int first_row) {
@@ -102,14 +114,14 @@ static void convert_tile(void *context, int index, int thread) {
 }
 
 /* Replaces the product's weights by their f32 values. */
-static void decode_weights(const struct cpu *cpu, struct product *product, struct workspace *space) {
+static void decode_weights(const struct cpu *cpu, enum tensor_type rounding, struct product *product,
+                           struct workspace *space) {
     const struct float_kernels *floats = cpu->kernels->floats;
-    enum tensor_type rounding = rounding_of(&cpu->base);
     for (int i = 0; i < product->n_outputs; i++) {
         const uint8_t *stored = product->weights + (size_t)i * product->weight_row_bytes;
         prefetch(stored + TILE_OUTPUTS * product->weight_row_bytes,
                  type_bytes(product->type, (size_t)product->n_cols));
-        if (type_is_float(product->type)) {
+        if (!type_has_integers(product->type)) {
             floats->widen(product->type, stored, product->n_cols, space->weights[i]);
         } else {
             struct format format = format_of(product->type);
@@ -130,7 +142,9 @@ static void decode_weights(const struct cpu *cpu, struct product *product, struc
 static void multiply_floats(const struct matmul *job, const struct panel *panel, struct workspace *space,
                             float *sums) {
     const struct tensor *part = panel->part;
-    enum tensor_type rounding = rounding_of(&job->cpu->base);
+    enum tensor_type rounding = panel->takes_fp8 ? TYPE_F32 : rounding_of(&job->cpu->base);
+    size_t stride = input_stride(&job->cpu->base, part->n_cols);
+    const float *in = job->in + (size_t)panel->first_row * stride + (panel->takes_fp8 ? part->n_cols : 0);
     bool few_rows = panel->n_rows <= FEW_ROWS;
     bool in_place = few_rows && type_is_float(part->type) && (rounding == TYPE_F32 || rounding == part->type);
     int step = few_rows ? TILE_OUTPUTS : PANEL_OUTPUTS;
@@ -141,14 +155,14 @@ static void multiply_floats(const struct matmul *job, const struct panel *panel,
                 .weights =
                     tensor_row(part, panel->first_output + output) + type_bytes(part->type, (size_t)col),
                 .weight_row_bytes = tensor_row_bytes(part),
-                .in = job->in + (size_t)panel->first_row * part->n_cols + col,
-                .in_stride = (size_t)part->n_cols,
+                .in = in + col,
+                .in_stride = stride,
                 .n_outputs = MIN(step, panel->n_outputs - output),
                 .n_rows = panel->n_rows,
                 .n_cols = MIN(SLAB_COLS, part->n_cols - col),
                 .sums = sums + output,
             };
-            if (!in_place) decode_weights(job->cpu, &product, space);
+            if (!in_place) decode_weights(job->cpu, rounding, &product, space);
             job->cpu->kernels->floats->product(&product);
         }
     }
@@ -176,6 +190,7 @@ static void run_panel(const struct matmul *job, int index, struct band band, str
         index -= count_panels(panel.part);
         part_start += panel.part->n_rows;
     }
+    panel.takes_fp8 = panel.part - band.spec->parts < backend_fp8_parts(&job->cpu->base, band.spec);
     panel.first_output = index * PANEL_OUTPUTS;
     panel.n_outputs = MIN(PANEL_OUTPUTS, panel.part->n_rows - panel.first_output);
 

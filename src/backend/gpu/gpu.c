@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/gpu/device/images.h"
+#include "backend/gpu/matmul/fp8.h"
 #include "backend/gpu/weights/offload.h"
 
 /* The driver rounds each allocation up to 2 MiB, and takes memory of its own as kernels first run. */
@@ -12,6 +14,10 @@ static const size_t DRIVER_RESERVE_BYTES = (size_t)384 << 20;
 /* A context is made before anything can be measured, so a budget allows for it by the card's size. Most of it
  * is a stack of 1 KiB for each thread that can be resident. */
 static const size_t CONTEXT_BYTES = (size_t)192 << 20, CONTEXT_BYTES_A_PROCESSOR = (size_t)3 << 20;
+
+static const char PTX_NOTICE[] =
+    "this build has no machine code for the card, so the driver compiles the kernels when they first run, "
+    "which can take a minute; it keeps the result for later starts";
 
 static void gpu_close(struct backend *backend) {
     struct gpu *gpu = gpu_of(backend);
@@ -110,6 +116,7 @@ static const struct backend_ops GPU_OPS = {
     .embed = gpu_embed,
     .add_norm = gpu_add_norm,
     .matmul = gpu_matmul,
+    .announce = gpu_announce,
     .matmul_pair = gpu_matmul_pair,
     .matmul_top = gpu_matmul_top,
     .gdn = gpu_gdn,
@@ -138,9 +145,10 @@ static const struct backend_ops GPU_OPS = {
 };
 
 /* Only bf16 has the range for every model's activations. */
-static idem_math resolve_math(const struct kernel_set *set, idem_math math, enum tensor_type weight_type) {
+static idem_math resolve_math(const struct kernel_set *set, idem_math math, struct weight_kind weights) {
     if (math != IDEM_MATH_AUTO) return math;
-    if (set->prefers_int8 && !type_is_float(weight_type)) return IDEM_MATH_INT8;
+    if (set->has_fp8 && weights.prefers_fp8) return IDEM_MATH_FP8;
+    if (set->prefers_int8 && type_has_integers(weights.type)) return IDEM_MATH_INT8;
     return set->has_bf16 ? IDEM_MATH_BF16 : IDEM_MATH_F16;
 }
 
@@ -151,7 +159,7 @@ static void describe(struct gpu *gpu, const struct backend_options *options) {
     b->ops = &GPU_OPS;
     b->is_gpu = true;
     b->is_emulated = card->driver.is_emulator;
-    b->math = resolve_math(set, options->math, options->weight_type);
+    b->math = resolve_math(set, options->math, options->weights);
     b->activation_type = b->math == IDEM_MATH_F16 || !set->has_bf16 ? TYPE_F16 : TYPE_BF16;
     b->refuses_clamping = backend_saturates(b) && options->math != IDEM_MATH_F16;
     b->has_packed_math = set->has_packed_bf16 && b->activation_type == TYPE_BF16;
@@ -168,7 +176,8 @@ static void describe(struct gpu *gpu, const struct backend_options *options) {
     snprintf(b->architecture, sizeof b->architecture, "%s", card->architecture);
     driver_describe(&card->driver, b->driver, sizeof b->driver);
     b->has_inexact_sums = set->has_inexact_sums;
-    b->notice = set->notice;
+    bool compiles = !card->rdna && !b->is_emulated && !cuda_image_is_native(card->major);
+    b->notice = compiles ? PTX_NOTICE : set->notice;
     snprintf(b->kernels, sizeof b->kernels, "%s", set->name);
     snprintf(b->kind, sizeof b->kind, "%s-%s-%s",
              b->is_emulated ? "emulated" : VENDOR_NAMES[card->driver.vendor].device, card->architecture,
@@ -188,6 +197,11 @@ static idem_status start(struct gpu *gpu, struct gpu_id id, const struct backend
         return FAIL(err, IDEM_ERR_UNSUPPORTED,
                     "%s is %s, which has no bf16 instructions; use f16 or int8 math", gpu->card.id,
                     gpu->card.architecture);
+    if (options->math == IDEM_MATH_FP8 && !gpu->set.has_fp8)
+        return FAIL(err, IDEM_ERR_UNSUPPORTED,
+                    "fp8 math needs the kernels of an H100 or H200, and %s has the portable ones; "
+                    "FP8 weights also run in the other modes",
+                    gpu->card.id);
     describe(gpu, options);
     TRY(pool_open(options->n_threads, &gpu->base.pool, err));
     TRY(card_start(&gpu->card, gpu->base.activation_type, err));

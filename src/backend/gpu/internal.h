@@ -18,6 +18,7 @@ struct capacity {
     size_t list_bytes;
     size_t gathered_bytes; /* at the start of the scratch, during attention and the choice of its blocks */
     size_t gdn_head_bytes, gdn_bytes, score_bytes;
+    size_t twin_bytes;
     size_t scratch_bytes; /* one operation at a time uses it */
 };
 
@@ -36,6 +37,16 @@ struct gdn_lists {
     const struct span_info *steps, *long_spans; /* those that is_gdn_step, and the others */
     const struct chunk_info *chunks;            /* of long_spans */
     int n_steps, n_long_spans, n_chunks;
+    /* [n_legs][n_long_spans]: the spans cut at their snapshots. Each leg's scan leaves its state in the next
+     * snapshot, where the next leg finds it. */
+    const struct span_info *legs;
+    int n_legs;
+};
+
+/* The row of the batch before which a snapshot lies. */
+struct snapshot_row {
+    int row;
+    struct span_snapshot snapshot;
 };
 
 /* The current batch as work lists: built on the host in one block, and copied whole to the card. */
@@ -49,6 +60,8 @@ struct pass {
     const struct attention_item *items; /* on the card; the fold items follow the others */
     int n_items, n_fold_items, max_fold_queries;
     struct kv_gather gather;
+    struct snapshot_row *snapshot_rows; /* host [MAX_SPAN_SNAPSHOTS * the most spans] */
+    int n_snapshot_rows;
 };
 
 /* Where a place in the host's lists will be on the card. */
@@ -85,6 +98,16 @@ struct marks {
     int count;
 };
 
+/* See matmul/fp8.h. */
+struct twin {
+    const void *source;
+    int n_cols; /* 0 if no twin is wanted */
+    int n_rows; /* 0 until it is made */
+    uint8_t *memory;
+};
+
+enum { N_TWINS = 2 };
+
 struct gpu {
     struct backend base;
     struct card card;
@@ -97,6 +120,8 @@ struct gpu {
     struct capacity capacity;
     struct pass pass;
     uint8_t *scratch;
+    struct twin twins[N_TWINS];
+    int last_twin; /* that was announced */
     uint8_t *flags,
         *saturated;          /* [2][n_rows], of which the second is ignored; and the one that kernels set */
     int32_t *expert_counts;  /* [MAX_EXPERTS] */
@@ -157,7 +182,7 @@ void gpu_sample(struct backend *backend, const struct sample_batch *batch, bool 
 size_t gpu_gdn_state_bytes(const struct backend *backend, const struct gdn_shape *shape);
 void gpu_plan_gdn(const struct workload *workload, struct capacity *capacity);
 /* Follows the listing of the spans. Returns where its lists end. */
-void *gpu_list_gdn(struct gpu *gpu, void *lists);
+void *gpu_list_gdn(struct gpu *gpu, const struct batch *batch, void *lists);
 void gpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void *in, void *out);
 
 /* ops/kv_gather.c */

@@ -53,8 +53,8 @@ static const struct kernel_set NVIDIA = {
     .gemm = gpu_portable_gemm,
     .gemm_tiles = NVIDIA_TILES,
     .expert_rows = gpu_grouped_rows,
-    .multiply_experts = gpu_portable_grouped,
     .expert_row_step = GROUPED_ROW_STEP,
+    .multiply_experts = gpu_portable_grouped,
     .gdn_scan = {KERNEL_gdn_scan, .threads = GDN_THREADS, .shared_bytes = sizeof(struct gdn_scan_shared)},
     .attention = nvidia_attention,
     .tower_attention = PORTABLE_TOWER,
@@ -73,13 +73,14 @@ static const struct kernel_set HOPPER = {
     NVIDIA_COMMON,
     .name = "hopper",
     .uses_pdl = true,
+    .has_fp8 = true,
     .products_a_byte = 128,
     .gemm = gpu_hopper_gemm,
     .quant_gemm = gpu_hopper_quant_gemm,
-    .quant_gemm_rows = 512,
+    .quant_gemm_rows = 1536, /* it wins at 1024 rows, and dequantizing into scratch at 4096 */
     .expert_rows = gpu_hopper_grouped_rows,
-    .multiply_experts = gpu_hopper_grouped,
     .expert_row_step = TILE,
+    .multiply_experts = gpu_hopper_grouped,
     .gdn_scan = {KERNEL_hopper_gdn_scan, .threads = HOPPER_SCAN_THREADS,
                  .shared_bytes = sizeof(struct hopper_scan_shared) + alignof(struct hopper_scan_shared),
                  .cluster_size = GDN_HEAD_SIZE / GDN_SCAN_COLS},
@@ -126,8 +127,8 @@ static const char AMD_NOTICE[] =
     .grouped_stages = {1, 1},                                             \
     .grouped_rows = RDNA_GROUPED_ROWS,                                    \
     .expert_rows = gpu_grouped_rows,                                      \
-    .multiply_experts = gpu_portable_grouped,                             \
     .expert_row_step = GROUPED_ROW_STEP,                                  \
+    .multiply_experts = gpu_portable_grouped,                             \
     .gdn_scan = {KERNEL_gdn_scan, .threads = GDN_THREADS,             \
                  .shared_bytes = sizeof(struct rdna_scan_shared)},        \
     .attention = rdna_attention,                                          \

@@ -24,7 +24,7 @@ struct stage_range {
 struct kernel_set {
     const char *name; /* in the fingerprint */
     bool uses_pdl;    /* programmatic dependent launch: a kernel may start while the one before still runs */
-    bool has_bf16, has_packed_bf16;
+    bool has_bf16, has_packed_bf16, has_fp8;
     bool prefers_int8;     /* for quantized weights */
     bool has_inexact_sums; /* as in struct backend */
     int products_a_byte;   /* the same; for a card that has not run idem, from its peak rates */
@@ -49,9 +49,9 @@ struct kernel_set {
     int grouped_rows;
     int (*expert_rows)(const struct gpu *gpu, const struct packed_part *first,
                        const struct packed_part *second, int n_rows);
+    int expert_row_step;
     void (*multiply_experts)(struct gpu *gpu, struct grouped_args args, const struct packed_part *first,
                              const struct packed_part *second);
-    int expert_row_step;
 
     /* Mixers. These launches lack their grids. */
     struct launch gdn_scan;

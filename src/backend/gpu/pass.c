@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/gpu/matmul/fp8.h"
 #include "backend/gpu/weights/offload.h"
 
 enum {
@@ -24,10 +25,11 @@ static struct capacity plan(const struct gpu *gpu, const struct workload *worklo
     c.scratch_bytes = MAX(c.scratch_bytes, gpu_plan_sample(workload));
     size_t sparse_bytes = c.gathered_bytes + gpu_plan_sparse(gpu, workload, &c);
     c.scratch_bytes = MAX(c.scratch_bytes, MAX(sparse_bytes, gpu_plan_hc(workload)));
-    c.scratch_bytes = MAX(c.scratch_bytes, gpu_plan_moe(workload));
+    c.twin_bytes = fp8_plan_twin(gpu, workload);
+    c.scratch_bytes = MAX(c.scratch_bytes, MAX(gpu_plan_moe(gpu, workload), c.twin_bytes));
     size_t n_pages = (size_t)c.n_spans * (size_t)CEIL_DIV(workload->max_context, PAGE_TOKENS);
     c.list_bytes = (2 * (size_t)c.n_rows + n_pages) * sizeof(int32_t) +
-                   2 * (size_t)c.n_spans * sizeof(struct span_info) +
+                   (3 + MAX_SPAN_SNAPSHOTS) * (size_t)c.n_spans * sizeof(struct span_info) +
                    2 * (size_t)c.n_chunks * sizeof(struct chunk_info) +
                    (size_t)c.n_items * sizeof(struct attention_item);
     c.list_bytes += gather_list_bytes;
@@ -36,16 +38,21 @@ static struct capacity plan(const struct gpu *gpu, const struct workload *worklo
 
 size_t gpu_scratch_bytes(const struct backend *backend, const struct workload *workload) {
     struct capacity c = plan(const_gpu_of(backend), workload);
-    return c.scratch_bytes + c.list_bytes + 2 * (size_t)c.n_rows + COUNT_BYTES;
+    return c.scratch_bytes + N_TWINS * c.twin_bytes + c.list_bytes + 2 * (size_t)c.n_rows + COUNT_BYTES;
 }
 
 void gpu_release_workload(struct gpu *gpu) {
     card_free(&gpu->card, gpu->scratch);
+    for (int i = 0; i < N_TWINS; i++) {
+        card_free(&gpu->card, gpu->twins[i].memory);
+        gpu->twins[i] = (struct twin){0};
+    }
     card_free(&gpu->card, gpu->flags);
     card_free(&gpu->card, gpu->expert_counts);
     card_free(&gpu->card, gpu->pass.device_lists);
     free(gpu->pass.host_lists);
     free(gpu->pass.gather.numbers);
+    free(gpu->pass.snapshot_rows);
     gpu->scratch = gpu->flags = gpu->saturated = NULL;
     gpu->expert_counts = NULL;
     gpu->pass = (struct pass){0};
@@ -65,13 +72,17 @@ idem_status gpu_prepare(struct backend *backend, const struct workload *workload
     gpu->hc = workload->hc;
     gpu->pass.host_lists = malloc(MAX(c.list_bytes, 1));
     gpu->pass.gather.numbers = calloc((size_t)MAX(c.n_pages, 1), sizeof(int32_t));
-    if (!gpu->pass.host_lists || !gpu->pass.gather.numbers)
+    gpu->pass.snapshot_rows =
+        calloc((size_t)MAX(c.n_spans, 1) * MAX_SPAN_SNAPSHOTS, sizeof(struct snapshot_row));
+    if (!gpu->pass.host_lists || !gpu->pass.gather.numbers || !gpu->pass.snapshot_rows)
         return FAIL_NO_MEMORY(err, "the GPU's work lists");
     TRY(card_alloc(&gpu->card, c.list_bytes, (void **)&gpu->pass.device_lists, err));
     TRY(card_alloc(&gpu->card, 2 * (size_t)c.n_rows, (void **)&gpu->flags, err));
     gpu->saturated = gpu->flags;
     TRY(card_alloc(&gpu->card, COUNT_BYTES, (void **)&gpu->expert_counts, err));
     TRY(card_alloc(&gpu->card, c.scratch_bytes, (void **)&gpu->scratch, err));
+    for (int i = 0; c.twin_bytes && i < N_TWINS; i++)
+        TRY(card_alloc(&gpu->card, c.twin_bytes, (void **)&gpu->twins[i].memory, err));
     /* Kernels copy the padding of their scratch along with the rest, which a memory checker would report. */
     card_fill(&gpu->card, gpu->scratch, 0, c.scratch_bytes);
     card_fill(&gpu->card, gpu->saturated, 0, (size_t)c.n_rows);
@@ -104,17 +115,21 @@ void gpu_begin_pass(struct backend *backend, const struct batch *batch) {
     if (batch->tokens) memcpy(tokens, batch->tokens, (size_t)batch->n_rows * sizeof *tokens);
 
     int n_chunks = 0, n_pages = 0;
+    pass->n_snapshot_rows = 0;
     for (int i = 0; i < batch->n_spans; i++) {
         const struct span *span = &batch->spans[i];
-        spans[i] = (struct span_info){span->first_row,  span->n_rows, span->position, span->slot, n_pages, 0,
-                                      span->rope_offset};
+        spans[i] = (struct span_info){span->first_row,   span->n_rows, span->position, span->slot, n_pages, 0,
+                                      span->rope_offset, span->slot};
+        for (const struct span_snapshot *at = span->snapshots; at < span->snapshots + span->n_snapshots; at++)
+            pass->snapshot_rows[pass->n_snapshot_rows++] =
+                (struct snapshot_row){span->first_row + at->position - span->position, *at};
         for (int row = 0; row < span->n_rows; row++) row_spans[span->first_row + row] = i;
         if (gpu->attention.n_kept_blocks) n_chunks += gpu_list_chunks(spans[i], chunks + n_chunks);
         if (gpu->attention.n_heads) n_pages += CEIL_DIV(span->position + span->n_rows, PAGE_TOKENS);
     }
     pass->host_spans = spans;
     pass->n_spans = batch->n_spans;
-    struct attention_item *items = gpu_list_gdn(gpu, chunks + n_chunks);
+    struct attention_item *items = gpu_list_gdn(gpu, batch, chunks + n_chunks);
     gpu_list_attention(gpu, batch, items);
     int32_t *pages = (int32_t *)(items + pass->n_items + pass->n_fold_items);
     for (int i = 0; n_pages && i < batch->n_spans; i++)
@@ -137,6 +152,7 @@ void gpu_begin_pass(struct backend *backend, const struct batch *batch) {
     gpu_upload_buffered(gpu, pass->device_lists, pass->host_lists, (size_t)(end - pass->host_lists));
     gpu->card.recorder.is_on = is_replayed(gpu, batch);
     gpu->card.recorder.flush_at = 0;
+    fp8_forget_twins(gpu);
     if (batch->tokens) replay_hurry(&gpu->card);
     if (gpu->offload && !batch->is_draft) gpu_begin_offload(gpu, batch->n_rows);
 }

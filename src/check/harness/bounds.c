@@ -4,6 +4,7 @@
 
 #include "base/half.h"
 #include "check/harness/reference.h"
+#include "formats/quant/fp8.h"
 
 static float centre_of(float scale, float offset) {
     float reciprocal = f32_from_bits(ROUGH_RECIPROCAL - f32_to_bits(scale));
@@ -13,20 +14,22 @@ static float centre_of(float scale, float offset) {
 /* The values that packed bf16 arithmetic gives, as formats/quant/types.h defines them. */
 static void packed_weights(const struct tensor *tensor, int row, float *weights) {
     const struct type_info *info = type_info(tensor->type);
-    const uint8_t *block = tensor_row(tensor, row);
-    for (int first = 0; first < tensor->n_cols; first += info->block_values, block += info->block_bytes) {
+    for (int first = 0; first < tensor->n_cols; first += info->block_values) {
+        uint8_t room[MAX_BLOCK_BYTES];
+        const uint8_t *block = tensor_block(tensor, row, first / info->block_values, room);
         int8_t q[MAX_BLOCK_VALUES];
         float scales[MAX_BLOCK_VALUES / MIN_GROUP_VALUES], offsets[MAX_BLOCK_VALUES / MIN_GROUP_VALUES];
         info->unpack(block, (struct block_parts){q, scales, offsets});
         for (int i = 0; i < info->block_values; i++) {
             int group = i / info->group_values;
             float scale = scales[group], centre = 0, middle = -0.0f;
-            if (type_has_offsets(info)) {
+            if (info->has_offsets) {
                 centre = centre_of(scale, offsets[group]);
                 middle = fmaf(centre, scale, offsets[group]);
             }
             uint16_t high = bf16_from_f32(scale), low = bf16_from_f32(scale - bf16_to_f32(high));
-            uint16_t centred = bf16_from_f32((float)q[i] - centre);
+            uint16_t centred =
+                bf16_from_f32(tensor->type == TYPE_FP8 ? fp8_value((uint8_t)q[i]) : (float)q[i] - centre);
             uint16_t rest = bf16_fma(centred, low, bf16_from_f32(middle));
             weights[first + i] = bf16_to_f32(bf16_fma(centred, high, rest));
         }
@@ -50,7 +53,7 @@ void rounded_weights(const struct backend *backend, const struct tensor *tensor,
 }
 
 void operand_weights(const struct backend *backend, const struct tensor *tensor, int row, float *weights) {
-    if (backend->math == IDEM_MATH_INT8)
+    if (backend->math == IDEM_MATH_INT8 && tensor->type != TYPE_FP8)
         tensor_decode_row(tensor, row, weights);
     else
         rounded_weights(backend, tensor, row, weights);

@@ -16,7 +16,8 @@ double rounding_error(enum tensor_type type, double value) {
 
 enum tensor_type operand_type(const struct backend *backend) {
     if (backend->math == IDEM_MATH_F16) return TYPE_F16;
-    return backend->math == IDEM_MATH_BF16 ? TYPE_BF16 : backend->activation_type;
+    return backend->math == IDEM_MATH_BF16 || backend->math == IDEM_MATH_FP8 ? TYPE_BF16
+                                                                             : backend->activation_type;
 }
 
 /* With 16-bit activations, rounding them outweighs all else. In f32 the sums do: they have up to a few

@@ -111,7 +111,8 @@ void check_digests(struct harness *harness, const idem_engine_options *options, 
                    bool is_card) {
     for (int i = 0; i < N_TINY_SHAPES; i++) {
         const struct tiny_model *tiny = &TINY_MODELS[i];
-        const char *types[] = {"bf16", tiny->quantized};
+        const char *types[] = {"bf16", options->math == IDEM_MATH_FP8 ? "fp8" : tiny->quantized};
+        if (options->math == IDEM_MATH_FP8 && tiny->budget) continue; /* its experts are too narrow for FP8 */
         /* int8 math leaves float weights to the 16-bit kernels, which another mode pins. */
         for (size_t t = options->math == IDEM_MATH_INT8; t < COUNT_OF(types); t++) {
             char key[128];
@@ -120,8 +121,14 @@ void check_digests(struct harness *harness, const idem_engine_options *options, 
             trial_run(harness, compare_with_pinned, &c, "digest/%s:%s", tiny->shape, types[t]);
         }
     }
-    if (options->math == IDEM_MATH_INT8) return;
+    if (options->math == IDEM_MATH_INT8 || options->math == IDEM_MATH_FP8) return;
     char key[128];
+    for (enum tensor_type type = GGUF_TYPE_LIMIT; type < TYPE_ID_LIMIT; type++) {
+        const char *name = type_info(type)->name;
+        snprintf(key, sizeof key, "%s/%s/tiny:%s", kind, math_name(options->math), name);
+        struct digest_case c = {TINY_MODELS, name, options, key, is_card, false};
+        trial_run(harness, compare_with_pinned, &c, "digest/tiny:%s", name);
+    }
     snprintf(key, sizeof key, "%s/%s/tiny:image", kind, math_name(options->math));
     struct digest_case c = {TINY_MODELS, "bf16", options, key, is_card, true};
     trial_run(harness, compare_with_pinned, &c, "digest/tiny:image");

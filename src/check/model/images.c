@@ -132,7 +132,8 @@ static void compare_with_cpu(struct trial *trial, const void *parameters) {
     const float *want =
         score(trial, model, image, (idem_engine_options){"cpu", .math = IDEM_MATH_F32}, N_TRAILING);
     const float *got = score(trial, model, image, c->options, N_TRAILING);
-    double tolerance = 64 * unit_roundoff(c->options.math == IDEM_MATH_F16 ? TYPE_F16 : TYPE_BF16);
+    double tolerance =
+        64 * math_roundoff(c->options.math == IDEM_MATH_INT8 ? IDEM_MATH_BF16 : c->options.math);
     for (int i = 0; i < N_TRAILING; i++) {
         double error = fabs((double)got[i] - want[i]);
         if (!(error <= tolerance))

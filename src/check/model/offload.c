@@ -133,7 +133,7 @@ void check_memory(struct harness *harness, const idem_model *model, const idem_e
     struct subject subject = {model, NULL, *options};
     if (model) trial_run(harness, shrink_budget, &subject, "memory/model/budgets");
     for (size_t i = 0; !model && i < COUNT_OF(SHAPES); i++) {
-        subject.shape = SHAPES[i][options->math != IDEM_MATH_BF16];
+        subject.shape = SHAPES[i][options->math != IDEM_MATH_BF16 && options->math != IDEM_MATH_FP8];
         trial_run(harness, shrink_budget, &subject, "memory/%s/budgets", SHAPES[i][0]);
     }
 }

@@ -273,12 +273,8 @@ static void check_subject(struct harness *harness, struct subject *s, const char
 
 void check_promise(struct harness *harness, const idem_model *model, const idem_engine_options *options,
                    bool is_gpu) {
-    static const double ROUNDOFFS[] = {[IDEM_MATH_F32] = 0x1p-24,
-                                       [IDEM_MATH_F16] = 0x1p-11,
-                                       [IDEM_MATH_BF16] = 0x1p-8,
-                                       [IDEM_MATH_INT8] = 0x1p-6}; /* a deviation of 0.6%, in roundoffs */
-    struct subject subject = {.model = model, .options = *options, .roundoff = ROUNDOFFS[options->math]};
-    if (options->kv == IDEM_KV_INT8) subject.roundoff = ROUNDOFFS[IDEM_MATH_INT8];
+    struct subject subject = {.model = model, .options = *options, .roundoff = math_roundoff(options->math)};
+    if (options->kv == IDEM_KV_INT8) subject.roundoff = math_roundoff(IDEM_MATH_INT8);
     /* On a GPU the threads only load the weights, so they are varied only where that is quick. */
     if (model) check_subject(harness, &subject, "model", !is_gpu);
     for (int i = 0; !model && i < count_tiny_models(harness); i++) {

@@ -16,6 +16,15 @@ const struct tiny_model TINY_MODELS[] = {
     {"tiny-next-2048", "tiny-next", "iq3_s", true, true, 2048},
 };
 
+double math_roundoff(idem_math math) {
+    static const double ROUNDOFFS[] = {[IDEM_MATH_F32] = 0x1p-24,
+                                       [IDEM_MATH_F16] = 0x1p-11,
+                                       [IDEM_MATH_BF16] = 0x1p-8,
+                                       [IDEM_MATH_INT8] = 0x1p-6, /* a deviation of 0.6%, in roundoffs */
+                                       [IDEM_MATH_FP8] = 0x1p-5}; /* a deviation of 2.6% */
+    return ROUNDOFFS[math];
+}
+
 int count_tiny_models(const struct harness *harness) { return (int)COUNT_OF(TINY_MODELS) - !harness->full; }
 
 idem_model *tiny_model_open(struct trial *trial, const struct tiny_model *tiny, idem_math math) {

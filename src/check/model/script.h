@@ -15,6 +15,8 @@ struct tiny_model {
 enum { N_TINY_SHAPES = 4 }; /* the first of TINY_MODELS, which are the shapes as they stand */
 extern const struct tiny_model TINY_MODELS[];
 /* Those that the size of the checks calls for. */
+/* Of the operands of its products. */
+double math_roundoff(idem_math math);
 int count_tiny_models(const struct harness *harness);
 /* The caller closes it. */
 idem_model *tiny_model_open(struct trial *trial, const struct tiny_model *tiny, idem_math math);

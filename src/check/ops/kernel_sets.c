@@ -43,7 +43,7 @@ static void compare_sets(struct harness *harness) {
 
 /* In every math mode, whichever was asked for: only int8 reaches the integer kernels. */
 idem_status check_kernel_sets(struct harness *harness, idem_engine_options options, idem_error *err) {
-    for (options.math = IDEM_MATH_F32; options.math <= IDEM_MATH_INT8; options.math++) {
+    for (options.math = IDEM_MATH_F32; options.math <= IDEM_MATH_FP8; options.math++) {
         TRY(cpu_open(&(struct backend_options){.math = options.math, .n_threads = options.n_threads},
                      &harness->backend, err));
         compare_sets(harness);

@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "check/harness/bounds.h"
+#include "formats/quant/fp8.h"
 
 enum {
     STORED_VALUES = 1 << 20, /* a larger tensor is made of windows */
@@ -13,7 +14,35 @@ enum {
     COLUMNS_PER_SHARE = 8
 };
 
+/* Every code but NaN occurs, and their root mean square is about this. */
+static const float FP8_CODE_DEVIATION = 100;
+
+struct tensor random_fp8(struct trial *trial, int n_rows, int n_cols, bool has_row_scales) {
+    int group_rows = has_row_scales ? 1 : FP8_BLOCK, group_cols = has_row_scales ? n_cols : FP8_BLOCK;
+    size_t n_codes = (size_t)n_rows * (size_t)n_cols;
+    size_t n_scales = (size_t)CEIL_DIV(n_rows, group_rows) * (size_t)(n_cols / group_cols);
+    uint64_t *codes = trial_host(trial, n_codes, 1), key = trial_key(trial);
+    float *scales = trial_host(trial, n_scales, sizeof *scales);
+    for (size_t i = 0; i < n_codes / sizeof *codes; i++) {
+        uint64_t bits = random_bits(key, i);
+        codes[i] = bits - (((bits & 0x7F7F7F7F7F7F7F7F) + 0x0101010101010101) >> 7 & 0x0101010101010101);
+    }
+    for (size_t i = 0; i < n_scales; i++)
+        scales[i] = (float)(0.5 + random_unit(~key, i)) / FP8_CODE_DEVIATION / sqrtf((float)n_cols);
+    struct split_matrix *split = trial_host(trial, 1, sizeof *split);
+    *split = (struct split_matrix){.layout = SPLIT_FP8,
+                                   .codes = {(const char *)codes, n_codes},
+                                   .scales = {(const char *)scales, n_scales * sizeof *scales},
+                                   .scale_type = TYPE_F32,
+                                   .n_rows = n_rows,
+                                   .n_cols = n_cols,
+                                   .group_rows = group_rows,
+                                   .group_cols = group_cols};
+    return (struct tensor){TYPE_FP8, n_rows, n_cols, (const uint8_t *)codes, .split = split};
+}
+
 struct tensor random_tensor(struct trial *trial, enum tensor_type type, int n_rows, int n_cols) {
+    if (type == TYPE_FP8) return random_fp8(trial, n_rows, n_cols, n_rows < FP8_BLOCK);
     const struct type_info *info = type_info(type);
     struct tensor tensor = {.type = type, .n_rows = n_rows, .n_cols = n_cols, .seed = trial_key(trial)};
     size_t n_values = (size_t)n_rows * (size_t)n_cols;
@@ -34,11 +63,31 @@ enum tensor_type next_type(enum tensor_type type) {
     return type;
 }
 
-/* The weights of one sum, counting through the parts. */
-static void read_weights(const struct product *product, int row, float *weights) {
+/* The weights of one sum, counting through the parts. Returns whether it is in 8 bits. */
+static bool read_weights(const struct product *product, int row, float *weights) {
     const struct tensor *part = product->spec.parts;
     for (; row >= part->n_rows; part++) row -= part->n_rows;
-    operand_weights(product->backend, part, row, weights);
+    if (part - product->spec.parts >= backend_fp8_parts(product->backend, &product->spec)) {
+        operand_weights(product->backend, part, row, weights);
+        return false;
+    }
+    tensor_decode_row(part, row, weights);
+    if (part->type == TYPE_FP8) return true;
+    float scale = tensor_row_scale(part, row);
+    for (int i = 0; i < part->n_cols; i++) weights[i] = fp8_to_f32(fp8_from_f32(weights[i] / scale)) * scale;
+    return true;
+}
+
+/* A card's FP8 step truncates each of its 32 products to 13 bits below the greatest. Seven deviations of that
+ * come to this share of the terms' norm. */
+static struct bounded sum_of(const struct product *product, const float *weights, const float *x,
+                             bool is_fp8) {
+    struct bounded sum = bounded_sum(product->backend, weights, x, product->in.width);
+    double squares = 0;
+    if (!is_fp8 || !product->backend->is_gpu) return sum;
+    for (int i = 0; i < product->in.width; i++) squares += (double)weights[i] * x[i] * weights[i] * x[i];
+    sum.error += 0x1p-8 * sqrt(squares);
+    return sum;
 }
 
 struct sample {
@@ -48,7 +97,7 @@ struct sample {
 
 /* Sums of int8 products are exact on every device. */
 static bool is_exact(const struct product *product) {
-    bool in_int8 = product->backend->math == IDEM_MATH_INT8 && !type_is_float(product->spec.parts[0].type);
+    bool in_int8 = product->backend->math == IDEM_MATH_INT8 && type_has_integers(product->spec.parts[0].type);
     return product->exact && (in_int8 || !product->backend->has_inexact_sums);
 }
 
@@ -57,15 +106,15 @@ static void judge_column(const struct sample *sample, int column, float *scratch
     const struct rows *out = &product->out;
     int n = product->in.width;
     float *x = scratch, *weights = x + n, *up_weights = weights + n;
-    read_weights(product, column, weights);
+    bool is_fp8 = read_weights(product, column, weights);
     if (product->spec.swiglu) read_weights(product, out->width + column, up_weights);
     for (int i = 0; i < sample->n_rows; i++) {
         /* The second term keeps a column's rows from being tied to its place in a tile. */
         int row = (int)(((int64_t)column * sample->n_rows + column / 61 + i) % out->n_rows);
         operand_inputs(product->backend, &product->in, row, x);
-        struct bounded want = bounded_sum(product->backend, weights, x, n);
-        if (product->spec.swiglu)
-            want = bounded_swiglu(want, bounded_sum(product->backend, up_weights, x, n));
+        if (is_fp8) fp8_round_input(x, n);
+        struct bounded want = sum_of(product, weights, x, is_fp8);
+        if (product->spec.swiglu) want = bounded_swiglu(want, sum_of(product, up_weights, x, is_fp8));
         if (is_exact(product))
             verdict_add_exact(verdict, row, column, want.value);
         else
@@ -134,7 +183,10 @@ const struct tensor *random_experts(struct trial *trial, enum tensor_type type, 
         experts[e] = all;
         experts[e].n_rows = n_rows;
         experts[e].seed = trial_key(trial);
-        if (!all.n_windows) experts[e].data = tensor_row(&all, e * n_rows);
+        if (all.split)
+            experts[e].first_row = e * n_rows;
+        else if (!all.n_windows)
+            experts[e].data = tensor_row(&all, e * n_rows);
     }
     return experts;
 }

@@ -6,6 +6,7 @@
 
 /* Weights that turn inputs of unit variance into outputs of unit variance. */
 struct tensor random_tensor(struct trial *trial, enum tensor_type type, int n_rows, int n_cols);
+struct tensor random_fp8(struct trial *trial, int n_rows, int n_cols, bool has_row_scales);
 const struct tensor *random_experts(struct trial *trial, enum tensor_type type, int n_experts, int n_rows,
                                     int n_cols); /* [n_experts] */
 /* Goes round all the types. */

@@ -48,6 +48,7 @@ idem_status block_pool_open(struct block_pool *pool, int n_device, int n_mapped,
 }
 
 void block_pool_close(struct block_pool *pool) {
+    block_pool_release_spills(pool);
     free(pool->host_memory);
     free(pool->blocks);
 }
@@ -100,9 +101,11 @@ void block_pool_exchange(const struct block_pool *pool, struct block *a, struct 
     b->index = index;
 }
 
-static void copy_between_tiers(const struct block_pool *pool, const struct block *on_device,
+static void copy_between_tiers(struct block_pool *pool, const struct block *on_device,
                                const struct block *on_host, bool to_host) {
     uint8_t *host = pool->host_memory + (size_t)on_host->index * pool->block_bytes;
+    if (to_host && block_pool_queue_spill(pool, on_device, host)) return;
+    block_pool_settle(pool);
     for (const struct block_pool_part *part = pool->parts; part < pool->parts + pool->n_parts; part++) {
         struct backend *backend = part->backend;
         backend_mark(backend, "cache spill");
@@ -149,8 +152,9 @@ static uint8_t *reach_mapped(const struct block_pool *pool, const struct block_p
     return part->mapped_on_host + ((uint8_t *)address(pool, part, block) - part->mapped);
 }
 
-void block_pool_download(const struct block_pool *pool, const struct block *block, uint8_t *pinned) {
+void block_pool_download(struct block_pool *pool, const struct block *block, uint8_t *pinned) {
     if (block->tier == &pool->host) {
+        block_pool_settle(pool);
         memcpy(pinned, pool->host_memory + (size_t)block->index * pool->block_bytes, pool->block_bytes);
         return;
     }

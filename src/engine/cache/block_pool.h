@@ -46,6 +46,14 @@ struct block_pool_part {
     size_t trunk_bytes;      /* of a state: those before the draft layer's */
 };
 
+/* See spills.c. */
+struct spill {
+    void *pinned; /* NULL until it is first needed */
+    uint8_t *to;
+};
+
+enum { MAX_SPILLS = 256 };
+
 struct block_pool {
     struct block_pool_part parts[IDEM_MAX_DEVICES];
     int n_parts, n_mapped;
@@ -53,6 +61,8 @@ struct block_pool {
     uint8_t *host_memory;
     struct block *blocks;
     struct tier device, host;
+    struct spill spills[MAX_SPILLS];
+    int n_spills;
 };
 
 /* Adds a device's part to a zeroed pool. The part's memory stays the caller's. */
@@ -83,9 +93,15 @@ void block_pool_move(struct block_pool *pool, struct block *block);
 void block_pool_clear(const struct block_pool *pool, const struct block *block);
 /* These copy between a block and pinned memory, which they use until block_pool_wait. An upload goes to the
  * device's tier. */
-void block_pool_download(const struct block_pool *pool, const struct block *block, uint8_t *pinned);
+void block_pool_download(struct block_pool *pool, const struct block *block, uint8_t *pinned);
 void block_pool_upload(const struct block_pool *pool, const struct block *block, const uint8_t *pinned);
 bool block_pool_wait(const struct block_pool *pool); /* false if a device has failed */
+
+/* spills.c. Bytes that are queued for `host` are there once the pool has settled. False if there is no pinned
+ * memory for them. */
+bool block_pool_queue_spill(struct block_pool *pool, const struct block *block, uint8_t *host);
+void block_pool_settle(struct block_pool *pool);
+void block_pool_release_spills(struct block_pool *pool);
 
 void block_pin(struct block *block);
 /* A block with neither pins nor nodes becomes free. */

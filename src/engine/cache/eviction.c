@@ -146,16 +146,21 @@ void space_set_snapshot(struct space *space, struct node *node, struct block *st
     state->usage = usage;
 }
 
-void space_copy_snapshot(struct space *space, struct node *node, const struct block *state,
-                         struct usage usage) {
+struct block *space_take_spare(struct space *space, bool is_for_waiter) {
     struct block_pool *pool = &space->pools[STATE_BLOCK];
     if (!pool->device.n_free) {
         struct block *victim = choose_victim(&pool->device, STATE_BLOCK);
-        if (!victim || (is_wanted(victim) && !node->n_wanted)) return;
+        if (!victim || (is_wanted(victim) && !is_for_waiter)) return NULL;
         evict(space, STATE_BLOCK, victim);
     }
-    struct block *copy = block_pool_take(pool);
-    block_pool_copy(pool, copy, state);
+    return block_pool_take(pool);
+}
+
+void space_copy_snapshot(struct space *space, struct node *node, const struct block *state,
+                         struct usage usage) {
+    struct block *copy = space_take_spare(space, node->n_wanted > 0);
+    if (!copy) return;
+    block_pool_copy(&space->pools[STATE_BLOCK], copy, state);
     space_set_snapshot(space, node, copy, usage);
     block_unpin(copy);
 }

@@ -27,6 +27,11 @@ idem_status space_open(struct space *space, const struct forward_memory *memorie
                        const struct engine_limits *limits, idem_error *err);
 void space_close(struct space *space);
 
+/* Finishes the spills, for which the time is best when the devices have a pass to run. */
+static inline void space_settle(struct space *space) {
+    for (int kind = 0; kind < N_BLOCK_KINDS; kind++) block_pool_settle(&space->pools[kind]);
+}
+
 /* Device blocks that are free or could be evicted. */
 static inline int space_room(const struct space *space, enum block_kind kind) {
     return space->pools[kind].device.capacity - space->pools[kind].device.n_pinned;
@@ -45,8 +50,10 @@ struct block *space_take_copy(struct space *space, enum block_kind kind, struct 
 
 /* Makes a pinned state the snapshot of a node that has none. `usage` gives is_likely and the author. */
 void space_set_snapshot(struct space *space, struct node *node, struct block *state, struct usage usage);
-/* As space_set_snapshot, with a copy of the state. It does nothing if every slot is pinned, or if the copy
- * would evict a snapshot that a waiting job wants while no job wants this one. */
+/* A pinned slot for a snapshot. NULL if every slot is pinned, or if it would evict a snapshot that a waiting
+ * job wants while no job wants this one. */
+struct block *space_take_spare(struct space *space, bool is_for_waiter);
+/* As space_set_snapshot, with a copy of the state in such a slot, if there is one. */
 void space_copy_snapshot(struct space *space, struct node *node, const struct block *state,
                          struct usage usage);
 

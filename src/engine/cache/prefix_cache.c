@@ -10,6 +10,8 @@ idem_status cache_open(struct cache *cache, const idem_model *model, const struc
     TRY(space_open(&cache->space, memories, n_devices, limits, err));
     cache->has_state = cache->space.pools[STATE_BLOCK].block_bytes > 0;
     cache->state_period = model->config.gdn.n_value_heads ? memories->backend->state_period : 0;
+    /* Flash-Next has other states too, and several devices cut spans anew. */
+    cache->rules.has_waypoints = cache->state_period && !model->config.hc.width && n_devices == 1;
     cache->max_sequences = limits->forward.max_sequences;
     return IDEM_OK;
 }
@@ -241,8 +243,36 @@ int cache_cut(const struct cache *cache, idem_job *job, int end) {
     bool takes_snapshots = cache->has_state && keeps(job);
     place->save_point = takes_snapshots ? snapshot_next_saved(&cache->rules.saves, job, end) : 0;
     if (place->save_point) end = place->save_point;
+    place->n_waypoints = 0;
     place->point = takes_snapshots ? snapshot_next(&cache->rules, job, end) : 0;
     return place->point ? place->point : end;
+}
+
+void cache_mark_waypoints(struct cache *cache, idem_job *job, struct span *span) {
+    struct place *place = &job->place;
+    for (struct waypoint *way = place->waypoints; way < place->waypoints + place->n_waypoints; way++) {
+        if (way->position + SNAPSHOT_MARGIN > span->position + span->n_rows) break; /* it lacked pages */
+        way->state = space_take_spare(&cache->space, false);
+        if (!way->state) break;
+        if (cache->disk) block_pool_clear(&cache->space.pools[STATE_BLOCK], way->state);
+        span->snapshots[span->n_snapshots++] = (struct span_snapshot){way->position, way->state->index};
+    }
+}
+
+/* `last` is the node where the span ended, or NULL if its work is not kept. */
+static void keep_waypoints(struct cache *cache, idem_job *job, struct node *last) {
+    struct place *place = &job->place;
+    for (struct waypoint *way = place->waypoints; way < place->waypoints + place->n_waypoints; way++) {
+        if (!way->state) break;
+        struct node *node =
+            last && last->end > way->position ? node_at(cache, job, last, way->position) : NULL;
+        if (node) place->last_snapshot = way->position;
+        if (node && !node->blocks[STATE_BLOCK])
+            space_set_snapshot(&cache->space, node, way->state,
+                               (struct usage){.is_likely = way->is_likely, .author = job->serial});
+        block_unpin(way->state);
+    }
+    place->n_waypoints = 0;
 }
 
 static void keep_node(struct node *node, const idem_job *job) {
@@ -288,18 +318,20 @@ bool cache_is_idle(const struct cache *cache, const idem_job *job, int end) {
 /* Generated tokens enter the tree only at a snapshot's position, or the tree would get a node for each. */
 void cache_keep(struct cache *cache, idem_job *job) {
     struct place *place = &job->place;
-    bool is_point = takes_snapshot(cache, job, job->position);
-    if (place->cursor == place->leaf && !is_point) return;
+    if (place->cursor == place->leaf && !takes_snapshot(cache, job, job->position) && !place->n_waypoints)
+        return;
     struct node *node = keeps(job) ? commit(cache, job) : NULL;
+    keep_waypoints(cache, job, node);
     if (!node) {
         job->uncacheable = true;
         release_claims(job);
-    } else if (is_point) {
+    } else if (takes_snapshot(cache, job, job->position)) {
         place->last_snapshot = job->position;
         if (cache->has_state && !node->blocks[STATE_BLOCK])
-            space_copy_snapshot(&cache->space, node, place->state,
-                                (struct usage){.is_likely = node->n_wanted || snapshot_is_likely(job),
-                                               .author = job->serial});
+            space_copy_snapshot(
+                &cache->space, node, place->state,
+                (struct usage){.is_likely = node->n_wanted || snapshot_is_likely(job, job->position),
+                               .author = job->serial});
     }
     if (node) disk_cache_keep(cache, job);
 }
@@ -312,6 +344,7 @@ void cache_stop(struct cache *cache, idem_job *job) {
     place->fetch = NULL;
     release_guard(job);
     struct node *node = keeps(job) && job->position ? commit(cache, job) : NULL;
+    keep_waypoints(cache, job, node);
     release_claims(job);
     if (node && place->state && !node->blocks[STATE_BLOCK])
         space_set_snapshot(&cache->space, node, place->state,

@@ -45,6 +45,8 @@ bool cache_waits(const idem_job *job);
 void cache_start(struct cache *cache, idem_job *job, struct offer offer);
 /* Where the job's next span should end, given that it could go on to `end`. */
 int cache_cut(const struct cache *cache, idem_job *job, int end);
+/* Once that span is settled: takes slots for the snapshots that it is to leave on its way, and lists them. */
+void cache_mark_waypoints(struct cache *cache, idem_job *job, struct span *span);
 /* Gives the job one more page. Needs room for it. */
 void cache_grow(struct cache *cache, idem_job *job);
 /* Where the job's next span should end if it is tentative, given that it could go on to `end`. A span that

@@ -31,11 +31,16 @@ static int tail_point(const idem_job *job) {
     return MAX((int)job->result.n_prompt - TAIL_TOKENS - 1, 0) / PAGE_TOKENS * PAGE_TOKENS;
 }
 
-static int next_turn(const struct snapshot_rules *rules, const idem_job *job, int end) {
+/* Positions after `start` and up to `end`, and the snapshot before them. */
+struct stretch {
+    int start, end, last_snapshot;
+};
+
+static int next_turn(const struct snapshot_rules *rules, const idem_job *job, struct stretch stretch) {
     int tail = tail_point(job);
-    for (int position = job->position + 1; position <= MIN(end, tail - rules->min_gap); position++) {
+    for (int position = stretch.start + 1; position <= MIN(stretch.end, tail - rules->min_gap); position++) {
         if (job->ids[position] != rules->turn_tag) continue;
-        int gain = position - job->place.last_snapshot, rest = tail - position;
+        int gain = position - stretch.last_snapshot, rest = tail - position;
         if (gain >= MAX(rules->min_gap, rest / TURN_THINNING)) return position;
     }
     return 0;
@@ -52,22 +57,42 @@ static int next_wanted(const idem_job *job, int end) {
 
 static int earlier(int point, int other) { return !point || (other && other < point) ? other : point; }
 
-int snapshot_next(const struct snapshot_rules *rules, const idem_job *job, int end) {
+/* Of those that no job waits for. */
+static int next_point(const struct snapshot_rules *rules, const idem_job *job, struct stretch stretch) {
     const struct place *place = &job->place;
-    int point = earlier(next_wanted(job, end), next_turn(rules, job, end)), tail = tail_point(job);
-    bool tail_is_covered = place->last_snapshot >= (int)job->result.n_prompt - TAIL_TOKENS - PAGE_TOKENS;
-    if (!tail_is_covered && tail > job->position && tail <= end) point = earlier(point, tail);
+    int point = next_turn(rules, job, stretch), tail = tail_point(job);
+    bool tail_is_covered = stretch.last_snapshot >= (int)job->result.n_prompt - TAIL_TOKENS - PAGE_TOKENS;
+    if (!tail_is_covered && tail > stretch.start && tail <= stretch.end) point = earlier(point, tail);
     const int likely[] = {place->fork, place->second_turn, place->last_turn};
     for (size_t i = 0; i < COUNT_OF(likely); i++)
-        if (likely[i] > job->position && likely[i] <= end &&
-            likely[i] - place->last_snapshot >= rules->min_gain)
+        if (likely[i] > stretch.start && likely[i] <= stretch.end &&
+            likely[i] - stretch.last_snapshot >= rules->min_gain)
             point = earlier(point, likely[i]);
     return point;
 }
 
-bool snapshot_is_likely(const idem_job *job) {
-    return job->position == job->place.second_turn || job->position == job->place.fork ||
-           job->position >= tail_point(job);
+/* A point for which there can be no waypoint is passed over if another waypoint lies just before it. */
+int snapshot_next(const struct snapshot_rules *rules, idem_job *job, int end) {
+    struct place *place = &job->place;
+    int wanted = next_wanted(job, end), least = job->position + SNAPSHOT_MARGIN;
+    struct stretch rest = {job->position, wanted ? wanted : end, place->last_snapshot};
+    place->n_waypoints = 0;
+    for (int point; (point = next_point(rules, job, rest)); rest.start = point) {
+        int position = MIN(point, rest.end - SNAPSHOT_MARGIN) / PAGE_TOKENS * PAGE_TOKENS;
+        bool fits = rules->has_waypoints && position >= least && point < rest.end;
+        if (point == rest.end || (!fits && !place->n_waypoints)) return point;
+        if (!fits) continue;
+        if (place->n_waypoints == MAX_SPAN_SNAPSHOTS) return point;
+        place->waypoints[place->n_waypoints++] =
+            (struct waypoint){position, snapshot_is_likely(job, point), NULL};
+        rest.last_snapshot = position;
+        least = position + PAGE_TOKENS;
+    }
+    return wanted;
+}
+
+bool snapshot_is_likely(const idem_job *job, int position) {
+    return position == job->place.second_turn || position == job->place.fork || position >= tail_point(job);
 }
 
 /* ---- For the disk ---- */

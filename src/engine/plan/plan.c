@@ -54,7 +54,11 @@ idem_status plan_open_backend(const idem_model *model, const idem_engine_options
     if ((unsigned)options->draft > IDEM_DRAFT_MTP)
         return FAIL(err, IDEM_ERR_ARGUMENT, "the source of drafts is not one of its enum's values");
     if ((unsigned)options->vision > IDEM_OFF) return FAIL(err, IDEM_ERR_ARGUMENT, "vision is no idem_switch");
-    TRY(backend_open(options, model->weight_type, out, err));
+    if (options->math == IDEM_MATH_FP8 && !model->suits_fp8)
+        return FAIL(
+            err, IDEM_ERR_UNSUPPORTED,
+            "fp8 math needs FP8 or float weights whose sides are multiples of 128, and this model has none");
+    TRY(backend_open(options, model->weight_kind, out, err));
     const struct model_config *config = &model->config;
     idem_status status = backend_check_shapes(*out, &config->attention, &config->index, &config->hc, err);
     if (status != IDEM_OK) {

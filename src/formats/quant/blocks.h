@@ -40,6 +40,11 @@ static inline float nvfp4_scale(uint8_t e4m3) {
     return e4m3 == 0x7F ? 0 : rest < 8 ? (float)rest * 0x1p-10f : f32_from_bits((rest << 20) + (119U << 23));
 }
 
+/* A finite scale as idem's own types keep it. F16 and BF16 are exact. */
+static inline uint32_t short_scale_bits(float scale) {
+    return (f32_to_bits(scale) + SCALE_SPARE_BITS / 2) & ~SCALE_SPARE_BITS;
+}
+
 /* IQ1_M keeps its f16 in the top nibbles of four 16-bit words. */
 static inline uint16_t iq1_m_factor(const uint8_t *words) {
     return (uint16_t)(words[1] >> 4 | (words[3] & 0xF0) | words[5] >> 4 << 8 | words[7] >> 4 << 12);
@@ -72,5 +77,9 @@ void unpack_iq2_xs(const uint8_t *block, struct block_parts out);
 void unpack_iq2_xxs(const uint8_t *block, struct block_parts out);
 void unpack_iq1_s(const uint8_t *block, struct block_parts out);
 void unpack_iq1_m(const uint8_t *block, struct block_parts out);
+void unpack_fp8(const uint8_t *block, struct block_parts out);
+void unpack_int4(const uint8_t *block, struct block_parts out);
+void unpack_int4_32(const uint8_t *block, struct block_parts out);
+void unpack_fp4(const uint8_t *block, struct block_parts out);
 
 #endif

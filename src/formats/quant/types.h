@@ -5,13 +5,18 @@
  * integers, and those products and scale * q are all exact in f32 (at most 23 significant bits). So the
  * factors may be taken in any order, the addition is the only rounding, and a fused multiply-add gives the
  * same bits as an unfused one. A weight's 16-bit value is its f32 value rounded to nearest, ties to even; f16
- * saturates.
+ * saturates. TYPE_FP8 alone has no integers: its q is a code of fp8.h, and its value that code's times the
+ * scale.
  *
- * A back end with packed bf16 arithmetic makes an exception of the types whose integers span less than 128.
- * Their value is fma(q - c, high, fma(q - c, low, scale * c + offset)), all in bf16, where high is the scale
- * rounded and low is what that leaves. The centre c is 0 without offsets, and otherwise an integer from 0 to
- * 127 near -offset / scale. So the inner term is small, and the error's variance is within 5% of one
- * rounding's. */
+ * A back end with packed bf16 arithmetic makes an exception of FP8, and of the types whose integers span less
+ * than 128. Their value is fma(q - c, high, fma(q - c, low, scale * c + offset)), all in bf16, where high is
+ * the scale rounded and low is what that leaves. The centre c is 0 without offsets, and otherwise an integer
+ * from 0 to 127 near -offset / scale. So the inner term is small, and the error's variance is within 5% of
+ * one rounding's.
+ *
+ * fp8 math multiplies codes of FP8. Each FP8_BLOCK of a row's inputs is rounded to bf16 and has a range r:
+ * its greatest magnitude, or FP8_LEAST_RANGE if that is more. Its codes are x * (448 / r), rounded, and its
+ * scale is r * (1 / 448). */
 #ifndef IDEM_FORMATS_QUANT_TYPES_H
 #define IDEM_FORMATS_QUANT_TYPES_H
 
@@ -20,7 +25,17 @@
 /* This, less the bits of a float, gives the bits of its reciprocal within 6%. It chooses c. */
 #define ROUGH_RECIPROCAL 0x7EF311C7U
 
-/* Values are GGUF's type ids. */
+#define FP8_MAX 448.0f
+#define FP8_LEAST_RANGE 1e-10f
+
+/* The f32 scales of idem's own types have 18 significant bits, so that their products are exact too. These
+ * bits are clear, or hold a zero point. Packed arithmetic needs them to be below the limit, and
+ * FP4's factor times its greatest scale to be below another. */
+#define SCALE_SPARE_BITS 63U
+#define SCALE_LIMIT 128.0f
+#define FP4_SCALE_LIMIT 3.0f
+
+/* Values are GGUF's type ids, and then idem's own. The fingerprint covers them. */
 enum tensor_type {
     TYPE_F32 = 0,
     TYPE_F16 = 1,
@@ -47,10 +62,15 @@ enum tensor_type {
     TYPE_MXFP4 = 39,
     TYPE_NVFP4 = 40,
     TYPE_Q2_0 = 42,
-    TYPE_ID_LIMIT = 43
+    GGUF_TYPE_LIMIT = 43,
+    TYPE_FP8 = 43,
+    TYPE_INT4 = 44,    /* a scale and a zero point for 128 values */
+    TYPE_INT4_32 = 45, /* the same for 32 */
+    TYPE_FP4 = 46,     /* NVFP4 with its global scale */
+    TYPE_ID_LIMIT = 47
 };
 
-enum { MAX_BLOCK_VALUES = 256, MIN_GROUP_VALUES = 16 };
+enum { MAX_BLOCK_VALUES = 256, MAX_BLOCK_BYTES = 210, MIN_GROUP_VALUES = 16, FP8_BLOCK = 128 };
 
 /* Where the parts of one quantized block go. */
 struct block_parts {
@@ -66,6 +86,7 @@ struct type_info {
     int group_values;
     int min_q, max_q;
     int d_at, m_at; /* bytes before the f16 factor of the scales and that of the offsets; -1 for none */
+    bool has_offsets;
 };
 
 /* NULL for an id that idem cannot run. Loop over ids below TYPE_ID_LIMIT to visit every type. */
@@ -80,7 +101,9 @@ static inline bool type_is_float(enum tensor_type type) {
     return type == TYPE_F32 || type == TYPE_F16 || type == TYPE_BF16;
 }
 
-static inline bool type_has_offsets(const struct type_info *info) { return info->m_at > 0; }
+static inline bool type_has_integers(enum tensor_type type) {
+    return !type_is_float(type) && type != TYPE_FP8;
+}
 
 /* n_values is a multiple of the type's block_values. */
 static inline size_t type_bytes(enum tensor_type type, size_t n_values) {

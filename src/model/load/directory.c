@@ -62,16 +62,6 @@ static bool is_empty(const json_t *value) {
 
 static idem_status check_features(const struct config_fields *fields,
                                   const struct architecture *architecture) {
-    const json_t *quantization = config_get(fields, "quantization_config");
-    const char *method = json_string_value(json_object_get(quantization, "quant_method"));
-    /* An n-gram table may be FP8. Any other tensor of that type is refused when it is reached. */
-    bool may_be_sound = architecture->is_qwen4 && method && !strcmp(method, "fp8");
-    if ((quantization && !may_be_sound) || config_get(fields, "quantization")) {
-        return FAIL(
-            fields->err, IDEM_ERR_UNSUPPORTED,
-            "%s: a checkpoint quantized with %s is not supported; use the BF16 original or a GGUF file",
-            fields->path, method ? excerpt_text(method).text : "MLX or a like method");
-    }
     const char *activation = "silu";
     TRY(config_text(fields, "hidden_act", &activation));
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0)
@@ -280,6 +270,8 @@ static idem_status read_config(struct loader *loader, const struct config_fields
     TRY(read_architecture(root, &loader->architecture));
     const struct architecture *architecture = loader->architecture;
     TRY(config_object(root, "text_config", &text));
+    TRY(read_quantization(root, &loader->packing));
+    TRY(read_quantization(&text, &loader->packing));
     TRY(check_features(root, architecture));
     TRY(check_features(&text, architecture));
     TRY(read_sizes(&text, architecture, &model->config));

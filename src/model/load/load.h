@@ -5,6 +5,7 @@
 #define IDEM_MODEL_LOAD_LOAD_H
 
 #include "model/load/architecture.h"
+#include "model/load/quantization.h"
 #include "model/storage.h"
 
 /* Far above any published model, and low enough that no width overflows an int. */
@@ -18,6 +19,7 @@ struct loader {
     const idem_model_options *options;
     const char *hub_name; /* NULL unless the model was fetched by one */
     bool is_gguf;
+    enum packing packing;
     const struct architecture *architecture;
     struct tensor_set *stored;          /* the model's */
     struct adapter *adapter;            /* may be NULL */
@@ -144,6 +146,8 @@ idem_status model_fill_draft(struct loader *loader, const struct weight_source *
 static inline bool loader_wants_own_draft(const struct loader *loader) {
     return loader->architecture->is_hybrid && !loader->options->mtp && !loader->options->no_mtp;
 }
+/* Once all the weights are there. */
+void model_mark_fp8_operands(const struct loader *loader);
 /* A draft layer that nobody named must not keep its model from opening. This keeps the cause. */
 idem_status model_excuse_draft(idem_model *model, const idem_error *cause, idem_error *err);
 

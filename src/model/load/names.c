@@ -173,8 +173,8 @@ int list_locations(const struct weight_reader *reader, struct weight weight,
 
 struct stored_tensor *find_stored(const struct weight_reader *reader, int layer, const char *stem,
                                   char name[NAME_BYTES]) {
-    const char *prefix =
-        strcmp(stem, NAMES[ROLE_HEAD].safetensors) == 0 ? reader->head_prefix : reader->prefix;
+    const char *head = NAMES[ROLE_HEAD].safetensors; /* a quantized one's tensors end otherwise */
+    const char *prefix = strncmp(stem, head, strcspn(head, ".") + 1) ? reader->prefix : reader->head_prefix;
     bool is_draft = reader->format == FORMAT_SAFETENSORS && layer == reader->loader->model->config.n_layers;
     if (layer < 0)
         snprintf(name, NAME_BYTES, "%s%s", prefix, stem);

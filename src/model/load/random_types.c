@@ -58,7 +58,15 @@ static enum tensor_type flash_next_type(const idem_model *model, struct type_mix
     return type == TYPE_Q4_K ? TYPE_Q5_1 : is_below_five_bits(type) ? TYPE_IQ4_NL : TYPE_Q8_0;
 }
 
+/* As in Qwen's FP8 files, where Flash-Next has only its routed experts in that type. */
+static bool is_in_checkpoint_type(const idem_model *model, enum role role) {
+    if (model->config.hc.width || is_routed(role)) return is_routed(role);
+    return role >= ROLE_GDN_QKV && role <= ROLE_SHARED_DOWN && !is_delicate(role);
+}
+
 enum tensor_type random_weight_type(const idem_model *model, struct type_mix mix, struct weight weight) {
+    if (mix.type >= GGUF_TYPE_LIMIT)
+        return is_in_checkpoint_type(model, weight.role) && fits(mix.type, weight) ? mix.type : TYPE_BF16;
     if (type_is_float(mix.type)) return mix.type;
     if (model->config.hc.width) return flash_next_type(model, mix, weight);
     if (is_router(weight.role)) return TYPE_F32;

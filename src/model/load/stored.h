@@ -1,5 +1,6 @@
 /* What the files that read a model's tensors share: names.c knows where each format keeps a weight, tensors.c
- * takes them, fp8.c widens those in FP8, and ngram_table.c takes the n-gram tables. */
+ * takes them, split_weights.c takes those that have scales apart, and ngram_table.c takes the n-gram tables.
+ */
 #ifndef IDEM_MODEL_LOAD_STORED_H
 #define IDEM_MODEL_LOAD_STORED_H
 
@@ -42,12 +43,10 @@ idem_status check_shape(const struct stored_tensor *stored, int n_stacked, int n
 
 /* Reads entry `index` of a tensor of n_scales finite factors. */
 idem_status read_scale(struct stored_tensor *stored, int n_scales, int index, float *scale, idem_error *err);
-/* Makes a BF16 copy of a weight that a GGUF file stores in FP8 at this location, as `codes`. */
-idem_status widen_fp8(const struct weight_reader *reader, struct weight weight,
-                      const struct weight_location *at, const uint8_t *codes, struct tensor *out,
-                      idem_error *err);
-/* Fails if the host has no room for all such copies. */
-idem_status check_room_for_fp8(const struct weight_reader *reader, idem_error *err);
+/* Takes a weight that has no tensor of a type of idem's at this location. out->data is NULL if it is not
+ * there. */
+idem_status take_split(const struct weight_reader *reader, struct weight weight,
+                       const struct weight_location *at, struct tensor *out, idem_error *err);
 
 /* weight_source.table, with a reader as its context. */
 idem_status read_table(void *context, int layer, struct ngram_table *table, idem_error *err);

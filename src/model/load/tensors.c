@@ -13,8 +13,10 @@ enum { SHAPE_BYTES = 24 * STORED_MAX_DIMS };
 
 /* Vision towers and draft layers, which the text's logits do not depend on. */
 static const char *const SKIPPED_MODULES[] = {"visual.", "mtp.", "v.", "mm."};
-/* In GGUF, factors for rounding activations and the KV to 8 bits or fewer, which idem does not do. */
-static const char *const SKIPPED_SCALES[] = {".input_scale", ".k_scale", ".v_scale"};
+/* Fixed factors for rounding activations and the KV to 8 bits or fewer. Where idem does that, it finds its
+ * own. */
+static const char *const SKIPPED_SCALES[] = {
+    ".input_scale", ".input_global_scale", ".activation_scale", ".q_scale", ".k_scale", ".v_scale"};
 
 idem_status refuse_missing(const struct weight_reader *reader, const char *name, idem_error *err) {
     return FAIL(err, IDEM_ERR_FORMAT, "%s: tensor '%s' is missing", reader->source, name);
@@ -74,15 +76,15 @@ static idem_status take(const struct weight_reader *reader, struct weight weight
     char name[NAME_BYTES];
     for (const struct weight_location *at = locations; at < locations + n_locations; at++) {
         struct stored_tensor *stored = find_stored(reader, weight.layer, at->stem, name);
-        if (!stored) continue;
-        bool is_fp8 = reader->format == FORMAT_GGUF && stored_is_fp8(stored);
-        if (!stored->data && !is_fp8) return refuse_type(stored, err);
+        if (!stored || !stored->data) {
+            TRY(take_split(reader, weight, at, out, err));
+            if (out->data) return IDEM_OK;
+            continue;
+        }
         TRY(check_shape(stored, at->n_stacked, at->n_rows, weight.n_cols, err));
         stored->taken = true;
         size_t entry = at->n_stacked > 1 ? (size_t)weight.expert : 0;
         size_t first_row = entry * (size_t)at->n_rows + (size_t)at->first_row;
-        if (is_fp8)
-            return widen_fp8(reader, weight, at, stored->raw + first_row * (size_t)weight.n_cols, out, err);
         *out = (struct tensor){.type = stored->type, .n_rows = weight.n_rows, .n_cols = weight.n_cols};
         out->data = stored->data + first_row * tensor_row_bytes(out);
         return IDEM_OK;
@@ -99,9 +101,9 @@ static idem_status unpermute_heads(idem_model *model, struct tensor *tensor, ide
     int size = model->config.attention.head_size;
     for (int row = 0; row < tensor->n_rows; row++) {
         int i = row % size, to = row - i + i % 2 * (size / 2) + i / 2;
-        memcpy(copy + (size_t)to * row_bytes, tensor_row(tensor, row), row_bytes);
+        tensor_copy_row(tensor, row, copy + (size_t)to * row_bytes);
     }
-    tensor->data = copy;
+    *tensor = (struct tensor){tensor->type, tensor->n_rows, tensor->n_cols, .data = copy};
     return IDEM_OK;
 }
 
@@ -119,7 +121,7 @@ static idem_status join_draft_halves(const struct weight_reader *reader, struct 
     if (!joined) return FAIL_NO_MEMORY(err, "the draft layer");
     size_t half_bytes = tensor_row_bytes(halves);
     for (int i = 0; i < 2 * weight.n_rows; i++)
-        memcpy(joined + (size_t)i * half_bytes, tensor_row(&halves[i % 2], i / 2), half_bytes);
+        tensor_copy_row(&halves[i % 2], i / 2, joined + (size_t)i * half_bytes);
     *out = (struct tensor){halves[0].type, weight.n_rows, weight.n_cols, .data = joined};
     return IDEM_OK;
 }
@@ -173,7 +175,7 @@ static bool is_skipped(const struct weight_reader *reader, const char *name, int
     const idem_model *model = reader->loader->model;
     for (size_t i = 0; i < COUNT_OF(SKIPPED_MODULES); i++)
         if (starts_with(safetensors_unwrap(name), SKIPPED_MODULES[i])) return true;
-    for (size_t i = 0; i < COUNT_OF(SKIPPED_SCALES) && reader->format == FORMAT_GGUF; i++)
+    for (size_t i = 0; i < COUNT_OF(SKIPPED_SCALES); i++)
         if (ends_with(name, SKIPPED_SCALES[i])) return true;
     if (reader->format == FORMAT_GGUF && starts_with(name, "blk.")) {
         long layer = strtol(name + strlen("blk."), NULL, 10);
@@ -187,6 +189,9 @@ static const char *leftover_reason(const char *name) {
     if (ends_with(name, ".scale"))
         return "a scale for a whole tensor, as NVFP4 files may have, is supported only with " FP8_NAME
                "; use another quantization";
+    if (ends_with(name, ".pre_quant_scale"))
+        return "ModelOpt's AWQ, which scales the inputs, is not supported";
+    if (strstr(name, ".weight_scale")) return "it is a scale, but its weight is not quantized";
     if (starts_with(name, "rope_")) return "the only rope scaling supported is YaRN";
     return "it has no place in this configuration";
 }
@@ -223,15 +228,15 @@ idem_status weights_from_gguf(struct loader *loader, const char *path, int n_dra
     struct weight_reader reader = {loader, loader->stored, path, .format = FORMAT_GGUF};
     loader->is_gguf = true;
     loader->model->tied = !tensor_set_find(loader->stored, "output.weight");
-    TRY(check_room_for_fp8(&reader, err));
     return read_weights(&reader, n_draft_layers, err);
 }
 
 /* Finds what stands before a role's name, and returns whether the role is stored at all. */
 static bool find_prefix(const struct tensor_set *set, enum role role, char prefix[STEM_BYTES]) {
+    size_t n_bytes = strlen(role_name(role)) - strlen("weight"); /* a quantized one's tensors end otherwise */
     for (size_t i = 0; i < set->n_tensors; i++) {
         const char *name = set->tensors[i].name, *stem = safetensors_unwrap(name);
-        if (strcmp(stem, role_name(role)) != 0) continue;
+        if (strncmp(stem, role_name(role), n_bytes) != 0) continue;
         snprintf(prefix, STEM_BYTES, "%.*s", (int)(stem - name), name);
         return true;
     }

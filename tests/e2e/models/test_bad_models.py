@@ -116,8 +116,7 @@ def test_files_saved_on_windows_give_the_same_result(idem, models, tmp_path, enc
 @pytest.mark.parametrize(
     ("rename", "phrase"),
     [
-        (lambda name: name.replace("proj.weight", "proj.qweight"), "quantized with GPTQ or AWQ"),
-        (lambda name: name.replace("up_proj.weight", "up_proj.weight_scale_inv"), "quantized with FP8"),
+        (lambda name: name.replace("proj.weight", "proj.qweight"), "has no quantization_config for GPTQ"),
         (lambda name: f"mtp.{name}", "only a draft layer"),
         (lambda name: f"model.visual.{name}", "only a vision tower"),
     ],
@@ -136,9 +135,7 @@ def test_checkpoints_that_only_their_tensors_give_away(refused, directory, renam
     [
         ({"model_type": "qwen3_moe"}, "'qwen3_moe', and it is not supported in this version"),
         ({"model_type": "gemma3\x1b"}, "'gemma3\\x1b'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantized with fp8"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
         ({"attention_bias": True}, "attention_bias"),
         ({"is_causal": False}, "bidirectional"),
         ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
@@ -198,7 +195,7 @@ def test_generation_config(refused, directory, fields, phrase):
     ("change", "phrase"),
     [
         (lambda header: header.pop("lm_head.weight"), "'lm_head.weight' is missing"),
-        (lambda header: header["lm_head.weight"].update(dtype="F8_E4M3"), "has type F8_E4M3"),
+        (lambda header: header["lm_head.weight"].update(dtype="F8_E5M2"), "has type F8_E5M2"),
         (lambda header: header["lm_head.weight"].update(dtype="F16"), "its shape needs"),
         (lambda header: header["lm_head.weight"].update(shape=[2**40, 2**40]), "impossible size"),
         (lambda header: header["lm_head.weight"].update(shape=[64, 520]), "has shape [64, 520]"),

@@ -48,7 +48,7 @@ def directory(models, tmp_path):
         ({"ple_conv_kernel_size": 1}, "convolution is 1 long"),
         ({"eos_token_id": None}, "eos_token_id"),
         ({"eos_token_id": 520}, "outside the vocabulary"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized with gptq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method 'hqq'"),
     ],
 )
 def test_config(refused, directory, fields, phrase):
@@ -88,7 +88,7 @@ def test_tensors(refused, directory, name, change, phrase):
         (SHARD.format(0), {"dtype": "F8_E4M3"}, "its shape needs"),
         (SHARD.format(0), {"dtype": "F8_E5M2"}, "has type F8_E5M2"),
         (SHARD.format(0), {"dtype": "F8_E4M3", "shape": [2**31, 32]}, "2147483648 rows"),
-        (EXPERT.format(0), {"dtype": "F8_E4M3"}, "has type F8_E4M3"),
+        (EXPERT.format(0), {"dtype": "F8_E4M3"}, "its shape needs"),
         (PLE + "layer_multipliers", {"data_offsets": [0, 8]}, "its shape needs 24"),
     ],
 )

@@ -77,8 +77,7 @@ def write_fp8(file, path, names, scale_of):
         scales = scale_of(name, len(values) if values.ndim == 3 else 1)
         factor = 1 if scales is None else torch.tensor(scales).reshape(-1, *[1] * (values.ndim - 1))
         codes = (values / factor).clamp(-448, 448).to(torch.float8_e4m3fn)
-        exact = codes.float() * factor
-        file.tensors[name] = (exact if "per_layer" in name else exact.bfloat16().float()).numpy()
+        file.tensors[name] = (codes.float() * factor).numpy()
         stored[name] = codes.view(torch.int8).numpy()
         if scales is not None:
             stored[name.replace(".weight", ".scale")] = scales

@@ -119,7 +119,7 @@ struct float_kernels {
     /* Sets the max and the sum of a summary, for any n_vocab. Each 512 logits give a lane sum of
      * exp(logit - max); those are added ascending in f64. */
     void (*log_sum)(const float *logits, int n_vocab, struct logit_summary *summary);
-    /* Converts a float type to f32. */
+    /* Converts a float type, or FP8, to f32. */
     void (*widen)(enum tensor_type type, const uint8_t *stored, int width, float *values);
     /* The f32 values of unpacked weights. */
     void (*expand)(const struct format *format, const struct weight_chunk *chunks, int width, float *values);

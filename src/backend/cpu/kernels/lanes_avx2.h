@@ -20,6 +20,12 @@ INLINE vec vec_load(const void *from) { return _mm256_castsi256_ps(load_32_bytes
 INLINE void vec_store(float *to, vec a) { _mm256_storeu_ps(to, a); }
 INLINE vec vec_load_f16(const uint8_t *from) { return _mm256_cvtph_ps(load_16_bytes(from)); }
 
+/* The codes' values over 256. */
+INLINE vec vec_load_fp8(const uint8_t *from) {
+    return _mm256_cvtph_ps(_mm_slli_epi16(_mm_cvtepi8_epi16(load_8_bytes(from)), 7) &
+                           _mm_set1_epi16(~0x4000));
+}
+
 INLINE vec vec_load_bf16(const uint8_t *from) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_16_bytes(from)), 16));
 }

@@ -6,6 +6,7 @@
 
 #include "backend/cpu/kernels/kernels.h"
 #include "base/half.h"
+#include "formats/quant/fp8.h"
 
 #define KERNEL static
 #define INLINE static inline
@@ -27,6 +28,13 @@ INLINE void vec_store(float *to, vec a) { memcpy(to, &a, sizeof a); }
 INLINE vec vec_load_f16(const uint8_t *from) {
     vec a;
     for (int i = 0; i < LANES; i++) a.lane[i] = f16_to_f32((uint16_t)(from[2 * i] | from[2 * i + 1] << 8));
+    return a;
+}
+
+/* The codes' values over 256. */
+INLINE vec vec_load_fp8(const uint8_t *from) {
+    vec a;
+    for (int i = 0; i < LANES; i++) a.lane[i] = fp8_value(from[i]) / 256;
     return a;
 }
 

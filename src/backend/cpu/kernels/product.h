@@ -17,7 +17,22 @@ INLINE vec load_stored(enum tensor_type type, const uint8_t *stored, int col) {
                               : vec_load_bf16(stored);
 }
 
+INLINE void widen_fp8(const uint8_t *block, int width, float *values) {
+    for (int first = 0; first < width; first += FP8_BLOCK, block += sizeof(float) + FP8_BLOCK) {
+        float scale;
+        memcpy(&scale, block, sizeof scale);
+        UNROLL
+        for (int i = 0; i < FP8_BLOCK; i += LANES)
+            vec_store(values + first + i,
+                      vec_mul(vec_load_fp8(block + sizeof scale + i), vec_splat(256 * scale)));
+    }
+}
+
 KERNEL void widen(enum tensor_type type, const uint8_t *stored, int width, float *values) {
+    if (type == TYPE_FP8) {
+        widen_fp8(stored, width, values);
+        return;
+    }
     for (int i = 0; i < width; i += LANES) vec_store(values + i, load_stored(type, stored, i));
 }
 

@@ -37,7 +37,7 @@ struct format {
 static inline struct format format_of(enum tensor_type type) {
     const struct type_info *info = type_info(type);
     return (struct format){type, info, (int)type_bytes(type, CHUNK_COLS), BLOCK_COLS / info->group_values,
-                           type_has_offsets(info)};
+                           info->has_offsets};
 }
 
 static inline size_t format_bytes(const struct format *format, int n_cols) {

@@ -109,8 +109,8 @@ idem_status card_check_usable(const struct card *card, idem_error *err) {
                     "%s (%s): this build has no NVIDIA kernels; build again with nvcc on the PATH", card->id,
                     card->name);
     int version = 0, needed = cuda_image_version();
-    /* Machine code runs on any driver of its major version, but later cards compile the PTX. */
-    if (card->major <= 9) needed = needed / 1000 * 1000;
+    /* Machine code runs on any driver of its major version, but PTX needs one as new as nvcc. */
+    if (cuda_image_is_native(card->major)) needed = needed / 1000 * 1000;
     if (card->driver.version(&version) == 0 && version < needed)
         return FAIL(err, IDEM_ERR_DEVICE,
                     "%s (%s): the driver is for CUDA %d.%d and this build needs %d.%d; update the driver, "

@@ -22,6 +22,9 @@ const struct image *image_find(int rdna, const char *module) {
 
 #ifndef CUDA_IMAGE_VERSION
 #define CUDA_IMAGE_VERSION 0
+#define CUDA_IMAGE_HAS_SM_120 0
 #endif
 
 int cuda_image_version(void) { return CUDA_IMAGE_VERSION; }
+
+bool cuda_image_is_native(int major) { return major <= 9 || (major == 12 && CUDA_IMAGE_HAS_SM_120); }

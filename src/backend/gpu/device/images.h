@@ -14,5 +14,7 @@ struct image {
 const struct image *image_find(int rdna, const char *module);
 /* The CUDA version that compiled the modules, as 1000 * major + 10 * minor; 0 in a build without nvcc. */
 int cuda_image_version(void);
+/* Is there machine code for NVIDIA cards of this compute capability? Otherwise the driver compiles PTX. */
+bool cuda_image_is_native(int major);
 
 #endif

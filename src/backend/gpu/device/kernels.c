@@ -3,6 +3,7 @@
 #include "args/attention.h"
 #include "args/draft.h"
 #include "args/expert_cache.h"
+#include "args/fp8.h"
 #include "args/gdn.h"
 #include "args/gemm.h"
 #include "args/gemv.h"

@@ -65,6 +65,12 @@
     X(tower_rows, split_heads, tower_heads_args)                                                             \
     X(hopper_tower, hopper_tower_attention, tower_attention_args)                                            \
     X(hopper_attention, hopper_attention, attention_args)                                                    \
+    X(hopper_fp8_few, hopper_fp8_16, fp8_args)                                                               \
+    X(hopper_fp8_few, hopper_fp8_32, fp8_args)                                                               \
+    X(hopper_fp8_few, hopper_fp8_64, fp8_args)                                                               \
+    X(hopper_fp8_few, hopper_quantize_fp8, quantize_fp8_args)                                                \
+    X(hopper_fp8_many, hopper_fp8_dense, fp8_args)                                                           \
+    X(hopper_fp8_many, hopper_fp8_routed, fp8_args)                                                          \
     X(hopper_gdn, hopper_gdn_scan, gdn_args)                                                                 \
     X(hopper_gemm, hopper_gemm_64, hopper_gemm_args)                                                         \
     X(hopper_gemm, hopper_gemm_128, hopper_gemm_args)                                                        \
@@ -72,7 +78,8 @@
     X(hopper_gemm, hopper_gemm_256, hopper_gemm_args)                                                        \
     X(hopper_grouped, hopper_grouped, grouped_args)                                                          \
     X(hopper_quant_gemm, hopper_quant_gemm_64, wgmma_args)                                                   \
-    X(hopper_quant_gemm, hopper_quant_gemm_128, wgmma_args)
+    X(hopper_quant_gemm, hopper_quant_gemm_128, wgmma_args)                                                  \
+    X(hopper_quant_gemm, hopper_quant_gemm_256, wgmma_args)
 
 enum kernel {
     NO_KERNEL,

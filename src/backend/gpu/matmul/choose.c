@@ -1,4 +1,7 @@
 /* Choosing how a matrix is multiplied or looked up. Within one math mode every way gives the same bits. */
+#include <assert.h>
+
+#include "backend/gpu/matmul/fp8.h"
 #include "backend/gpu/matmul/gemv.h"
 
 enum {
@@ -16,7 +19,7 @@ enum {
 static unsigned int8_parts(const struct gpu *gpu, const struct matrix *matrix) {
     unsigned parts = 0;
     for (int i = 0; gpu->base.math == IDEM_MATH_INT8 && i < matrix->n_parts; i++)
-        if (matrix->parts[i].type != BLOCK_H16) parts |= 1U << i;
+        if (type_has_integers(matrix->parts[i].type)) parts |= 1U << i;
     return matrix->swiglu && parts != 3 ? 0 : parts;
 }
 
@@ -39,11 +42,10 @@ static bool fits_gemv(const struct gpu *gpu, const struct matrix *matrix, int n_
 size_t gpu_plan_products(const struct gpu *gpu, const struct workload *workload, int n_rows) {
     size_t most = 0;
     for (int i = 0; i < workload->n_matrices; i++) {
-        struct matrix matrix = matrix_layout(&workload->matrices[i]);
+        struct matrix matrix = matrix_layout(&gpu->base, &workload->matrices[i]);
         size_t n_bytes = 0;
         if (int8_parts(gpu, &matrix))
-            n_bytes = (size_t)CEIL_DIV(n_rows, TILE) * (size_t)CEIL_DIV(matrix.n_cols, K_TILE) *
-                      sizeof(struct int8_k_tile);
+            n_bytes = gpu_int8_input_bytes(n_rows, matrix.n_cols);
         else if (dequantizes(&matrix, n_rows) || (matrix.n_parts && !fits_gemv(gpu, &matrix, n_rows)))
             n_bytes = (size_t)matrix.n_dense_rows * (size_t)matrix.n_cols * sizeof(h16);
         most = MAX(most, n_bytes);
@@ -71,14 +73,14 @@ static void dequantize(struct gpu *gpu, const struct matrix *matrix, h16 *dense)
 }
 
 static struct product_out output_of(const struct gpu *gpu, const struct product_call *call, int n_rows) {
-    int n_outputs = call->matrix->n_outputs;
-    return (struct product_out){call->out,
+    const struct matrix *matrix = call->matrix;
+    return (struct product_out){(h16 *)call->out + matrix->fp8.n_outputs,
                                 gpu->saturated,
                                 n_rows,
-                                n_outputs,
-                                row_stride(n_outputs),
+                                matrix->n_outputs,
+                                row_stride(matrix_outputs(matrix)),
                                 call->f32_out,
-                                .swiglu = call->matrix->swiglu};
+                                .swiglu = matrix->swiglu};
 }
 
 static struct gemm_args describe(const struct gpu *gpu, const struct product_call *call, int n_rows) {
@@ -99,7 +101,8 @@ static bool suits_quant_gemm(const struct gpu *gpu, const struct matrix *matrix,
     return n_rows > (is_narrow ? NARROW_MAX_ROWS : GEMV_MAX_ROWS) && n_rows <= gpu->set.quant_gemm_rows;
 }
 
-bool gpu_join_gemv(struct gpu *gpu, struct gemv_args *args, const struct product_call *call, int n_rows) {
+static bool join_strips(struct gpu *gpu, struct gemv_args *args, const struct product_call *call,
+                        int n_rows) {
     const struct matrix *matrix = call->matrix;
     int n_jobs = args->n_jobs;
     if (int8_parts(gpu, matrix) || !suits_gemv(matrix, n_rows) ||
@@ -111,8 +114,15 @@ bool gpu_join_gemv(struct gpu *gpu, struct gemv_args *args, const struct product
     return false;
 }
 
+bool gpu_join_gemv(struct gpu *gpu, struct gemv_args *args, const struct product_call *call, int n_rows) {
+    return !call->matrix->fp8.n_outputs && join_strips(gpu, args, call, n_rows);
+}
+
 static void multiply(struct gpu *gpu, const struct product_call *call, int n_rows) {
     const struct matrix *matrix = call->matrix;
+    assert(!matrix->fp8.n_outputs || !call->f32_out);
+    if (matrix->fp8.n_outputs) fp8_multiply(gpu, matrix, call->in, n_rows, call->out);
+    if (!matrix->n_outputs) return;
     struct gemm_args args = describe(gpu, call, n_rows);
     struct gemv_args few = {0};
     unsigned parts = int8_parts(gpu, matrix);
@@ -121,7 +131,7 @@ static void multiply(struct gpu *gpu, const struct product_call *call, int n_row
         if (!matrix->swiglu) gemv_add_matrix(&few, matrix, ~parts, args.in, args.out);
     } else if (suits_quant_gemm(gpu, matrix, n_rows) && gpu->set.quant_gemm(gpu, matrix, args.in, args.out)) {
         return;
-    } else if (!gpu_join_gemv(gpu, &few, call, n_rows)) {
+    } else if (!join_strips(gpu, &few, call, n_rows)) {
         if (matrix->n_parts) {
             dequantize(gpu, matrix, (h16 *)gpu->scratch);
             args.weights = (const h16 *)gpu->scratch;

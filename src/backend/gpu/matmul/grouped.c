@@ -33,7 +33,7 @@ static int lay_out(struct grouped_args *args, const struct packed_part *first,
         bool is_deep = block_values > GROUPED_DEPTH;
         int slot_bytes = (int)block_strip_bytes(from->type, is_deep ? block_values : GROUPED_DEPTH);
         end = gpu_place_part(args, i, from, slot_bytes * (is_deep && !is_held ? 2 : args->n_stages), end);
-        args->parts[i].slot_shift = is_deep ? 2 : 0;
+        args->parts[i].slot_shift = is_deep ? __builtin_ctz((unsigned)block_values / GROUPED_DEPTH) : 0;
         args->parts[i].slot_bytes = slot_bytes;
     }
     return MAX(end, PAIR_BYTES + n_rows * (GROUPED_COLS + SHARED_PAD) * (int)sizeof(h16));

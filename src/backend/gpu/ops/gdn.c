@@ -1,5 +1,5 @@
 /* Launching Gated DeltaNet (kernels/portable/gdn/gdn.h). */
-#include "backend/gpu/internal.h"
+#include "backend/gpu/matmul/fp8.h"
 
 _Static_assert(sizeof(struct gdn_scan_shared) <= PORTABLE_SHARED_BYTES &&
                    sizeof(struct rdna_scan_shared) <= RDNA_SHARED_BYTES &&
@@ -34,7 +34,36 @@ void gpu_plan_gdn(const struct workload *workload, struct capacity *c) {
         c->gdn_head_bytes + n_chunks * (size_t)workload->gdn.n_value_heads * sizeof(struct gdn_mix);
 }
 
-void *gpu_list_gdn(struct gpu *gpu, void *lists) {
+/* It has no rows if the span has fewer legs. */
+static struct span_info cut_leg(struct span_info whole, const struct span *span, int index) {
+    struct span_info leg = whole;
+    if (index > span->n_snapshots) return (struct span_info){0};
+    if (index > 0) {
+        leg.position = span->snapshots[index - 1].position;
+        leg.source_slot = span->snapshots[index - 1].slot;
+    }
+    bool is_last = index == span->n_snapshots;
+    leg.n_rows = (is_last ? whole.position + whole.n_rows : span->snapshots[index].position) - leg.position;
+    leg.slot = is_last ? whole.slot : span->snapshots[index].slot;
+    leg.first_row += leg.position - whole.position;
+    leg.first_chunk += leg.position / GDN_CHUNK - whole.position / GDN_CHUNK;
+    return leg;
+}
+
+static void *list_legs(struct gdn_lists *lists, const struct pass *pass, const struct batch *batch,
+                       struct span_info *legs) {
+    lists->legs = legs;
+    lists->n_legs = 1;
+    for (int i = 0; i < batch->n_spans; i++)
+        lists->n_legs = MAX(lists->n_legs, batch->spans[i].n_snapshots + 1);
+    for (int leg = 0; leg < lists->n_legs; leg++)
+        for (int i = 0, n_long = 0; i < batch->n_spans; i++)
+            if (!is_gdn_step(pass->host_spans[i]))
+                *legs++ = cut_leg(lists->long_spans[n_long++], &batch->spans[i], leg);
+    return legs;
+}
+
+void *gpu_list_gdn(struct gpu *gpu, const struct batch *batch, void *lists) {
     struct pass *pass = &gpu->pass;
     struct span_info *spans = lists;
     struct chunk_info *chunks = (struct chunk_info *)(spans + pass->n_spans);
@@ -48,8 +77,9 @@ void *gpu_list_gdn(struct gpu *gpu, void *lists) {
         spans[n_steps + n_long_spans++] = span;
         n_chunks += gpu_list_chunks(span, chunks + n_chunks);
     }
-    pass->gdn = (struct gdn_lists){spans, spans + n_steps, chunks, n_steps, n_long_spans, n_chunks};
-    return chunks + n_chunks;
+    pass->gdn =
+        (struct gdn_lists){spans, spans + n_steps, chunks, n_steps, n_long_spans, .n_chunks = n_chunks};
+    return list_legs(&pass->gdn, pass, batch, (struct span_info *)(chunks + n_chunks));
 }
 
 static int first_chunk(const struct gdn_lists *lists, int span) {
@@ -76,7 +106,10 @@ static void run_spans(struct gpu *gpu, struct gdn_args *args, int first, int end
     struct launch scan = gpu->set.gdn_scan;
     scan.grid_x = n_heads * (GDN_HEAD_SIZE / GDN_SCAN_COLS);
     scan.grid_y = end - first;
-    card_launch(&gpu->card, scan, args, sizeof *args);
+    for (int leg = 0; leg < lists->n_legs; leg++) {
+        args->spans = pass_on_card(&gpu->pass, lists->legs + leg * lists->n_long_spans + first);
+        card_launch(&gpu->card, scan, args, sizeof *args);
+    }
 }
 
 void gpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void *in, void *out) {
@@ -107,6 +140,8 @@ void gpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void 
         .spans_ahead = CEIL_DIV(gpu->card.n_processors, gpu->gdn.n_value_heads),
         .epsilon = layer->epsilon,
     };
+    if (!lists->n_long_spans)
+        args.twin = fp8_twin_to_write(gpu, out, pass->batch.n_rows, gdn_output_width(&gpu->gdn));
     struct launch step = {KERNEL_gdn_step, args.n_value_heads, lists->n_steps, GDN_STEP_THREADS,
                           .shared_bytes = sizeof(struct gdn_step_shared)};
     if (lists->n_steps) card_launch(&gpu->card, step, &args, sizeof args);

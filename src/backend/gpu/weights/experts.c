@@ -3,19 +3,25 @@
 
 #include <stdlib.h>
 
+#include "args/fp8.h"
+
 static const struct tensor *expert_tensor(const struct experts_spec *spec, int expert, int matrix) {
     return (matrix == EXPERT_GATE ? spec->gate : matrix == EXPERT_UP ? spec->up : spec->down) + expert;
 }
 
-struct experts experts_layout(const struct experts_spec *spec) {
-    struct experts experts = {.shape = spec->shape};
+struct experts experts_layout(const struct backend *backend, const struct experts_spec *spec) {
+    struct experts experts = {.shape = spec->shape,
+                              .has_units = backend->math == IDEM_MATH_FP8 && spec->is_fp8_operand,
+                              .has_row_scales = tensor_has_row_scales(spec->gate)};
     for (int i = 0; i < EXPERT_MATRICES; i++) {
         const struct tensor *tensor = expert_tensor(spec, 0, i);
         struct packed_part *part = &experts.parts[i];
         part->type = packed_type(tensor);
-        part->n_strips = tensor->n_rows / TILE;
+        part->n_strips = tensor->n_rows / (experts.has_units ? FP8_UNIT_ROWS : TILE);
+        part->n_cols = tensor->n_cols;
         part->offset = experts.record_bytes;
-        part->strip_bytes = block_strip_bytes(part->type, tensor->n_cols);
+        part->strip_bytes = experts.has_units ? (size_t)fp8_unit_bytes(tensor->n_cols / FP8_BLOCK)
+                                              : block_strip_bytes(part->type, tensor->n_cols);
         experts.record_bytes += (size_t)part->n_strips * part->strip_bytes;
     }
     return experts;
@@ -26,8 +32,7 @@ static size_t device_bytes(const struct experts *experts) {
 }
 
 size_t gpu_experts_bytes(const struct backend *backend, const struct experts_spec *spec) {
-    (void)backend;
-    struct experts experts = experts_layout(spec);
+    struct experts experts = experts_layout(backend, spec);
     return gpu_allocation_bytes(device_bytes(&experts));
 }
 
@@ -63,13 +68,17 @@ static void pack_strip(void *context, int index, int thread) {
     (void)thread;
     struct packing *p = context;
     struct strip_place place = find_strip(p->experts, p->first_strip + index);
-    gpu_pack_strip(p->narrowing, expert_tensor(p->spec, place.expert, place.matrix), place.strip,
-                   p->to + (place.offset - find_strip(p->experts, p->first_strip).offset));
+    const struct tensor *tensor = expert_tensor(p->spec, place.expert, place.matrix);
+    uint8_t *to = p->to + (place.offset - find_strip(p->experts, p->first_strip).offset);
+    if (p->experts->has_units)
+        gpu_pack_unit(tensor, place.strip, to);
+    else
+        gpu_pack_strip(p->narrowing, tensor, place.strip, to);
 }
 
 void gpu_pack_experts(struct gpu *gpu, const struct experts_spec *spec, struct narrowing *narrowing,
                       uint8_t *to) {
-    struct experts experts = experts_layout(spec);
+    struct experts experts = experts_layout(&gpu->base, spec);
     struct packing p = {.spec = spec, .experts = &experts, .narrowing = narrowing, .to = to};
     pool_run(gpu->base.pool, pack_strip, &p, spec->shape.n_experts * record_strips(&experts));
 }
@@ -106,7 +115,7 @@ idem_status gpu_experts_open(struct backend *backend, const struct experts_spec 
     *out = NULL;
     struct experts *experts = malloc(sizeof *experts);
     if (!experts) return FAIL_NO_MEMORY(err, "a layer's experts");
-    *experts = experts_layout(spec);
+    *experts = experts_layout(backend, spec);
     idem_status status = load(gpu_of(backend), spec, experts, err);
     if (status == IDEM_OK)
         *out = experts;

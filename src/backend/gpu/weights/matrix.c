@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "args/fp8.h"
 #include "base/half.h"
 
 static size_t strip_bytes(const struct matrix *matrix, int part) {
@@ -12,10 +13,19 @@ static size_t strip_bytes(const struct matrix *matrix, int part) {
     return block_strip_bytes(matrix->parts[part].type, ROUND_UP(matrix->n_cols, BLOCK_GROUP));
 }
 
-struct matrix matrix_layout(const struct matrix_spec *spec) {
+/* The parts that follow the units. */
+static struct matrix_spec strip_parts(const struct backend *backend, const struct matrix_spec *spec) {
+    struct matrix_spec rest = *spec;
+    int first = backend_fp8_parts(backend, spec);
+    rest.n_parts -= first;
+    memmove(rest.parts, rest.parts + first, (size_t)rest.n_parts * sizeof *rest.parts);
+    return rest;
+}
+
+static struct matrix lay_out_strips(const struct matrix_spec *spec) {
     struct matrix m = {
         .n_cols = spec->parts[0].n_cols,
-        .n_outputs = matrix_spec_outputs(spec),
+        .n_outputs = spec->n_parts ? matrix_spec_outputs(spec) : 0,
         .swiglu = spec->swiglu,
     };
     m.n_dense_rows = m.swiglu ? 2 * ROUND_UP(m.n_outputs, TILE) : m.n_outputs;
@@ -34,9 +44,26 @@ struct matrix matrix_layout(const struct matrix_spec *spec) {
     return m;
 }
 
+static size_t unit_bytes(const struct matrix *matrix) {
+    return (size_t)fp8_unit_bytes(matrix->n_cols / FP8_BLOCK);
+}
+static int count_units(const struct matrix *matrix) {
+    return matrix->fp8.n_outputs / FP8_UNIT_ROWS * (matrix->swiglu ? 2 : 1);
+}
+
+struct matrix matrix_layout(const struct backend *backend, const struct matrix_spec *spec) {
+    struct matrix_spec rest = strip_parts(backend, spec);
+    struct matrix m = lay_out_strips(&rest);
+    m.fp8.n_outputs = matrix_spec_outputs(spec) - m.n_outputs;
+    if (!m.fp8.n_outputs) return m;
+    m.fp8.has_row_scales = tensor_has_row_scales(spec->parts);
+    m.fp8.offset = ROUND_UP(m.n_bytes, FP8_BLOCK);
+    m.n_bytes = m.fp8.offset + (size_t)count_units(&m) * unit_bytes(&m);
+    return m;
+}
+
 size_t gpu_matrix_bytes(const struct backend *backend, const struct matrix_spec *spec) {
-    (void)backend;
-    return gpu_allocation_bytes(matrix_layout(spec).n_bytes);
+    return gpu_allocation_bytes(matrix_layout(backend, spec).n_bytes);
 }
 
 struct packing {
@@ -47,18 +74,17 @@ struct packing {
     uint8_t *buffer;
 };
 
-/* Rounds n_values of a float tensor's row, from first_col on, to the card's 16-bit type. */
-static void narrow_values(struct narrowing *n, const struct tensor *tensor, int row, int first_col,
-                          int n_values, h16 *to) {
-    const struct type_info *info = type_info(tensor->type);
-    const uint8_t *from = tensor_row(tensor, row) + (size_t)first_col * (size_t)info->block_bytes;
-    if (tensor->type == n->type) {
+/* Rounds floats to the card's 16-bit type. */
+static void narrow_values(struct narrowing *n, enum tensor_type type, const uint8_t *from, int n_values,
+                          h16 *to) {
+    const struct type_info *info = type_info(type);
+    if (type == n->type) {
         memcpy(to, from, (size_t)n_values * sizeof *to);
         return;
     }
     for (int first = 0; first < n_values; first += WIDTH_MULTIPLE) {
         float values[WIDTH_MULTIPLE];
-        type_decode(tensor->type, from + (size_t)first * (size_t)info->block_bytes, WIDTH_MULTIPLE, values);
+        type_decode(type, from + (size_t)first * (size_t)info->block_bytes, WIDTH_MULTIPLE, values);
         for (int i = 0; i < WIDTH_MULTIPLE; i++) {
             to[first + i] =
                 n->type == TYPE_F16 ? f16_from_f32_saturated(values[i]) : bf16_from_f32(values[i]);
@@ -77,7 +103,8 @@ static void make_dense_strip(void *context, int index, int thread) {
         while (!t->spec->swiglu && part + 1 < t->spec->n_parts && row >= t->spec->parts[part].n_rows)
             row -= t->spec->parts[part++].n_rows;
         if (row < t->spec->parts[part].n_rows)
-            narrow_values(t->narrowing, &t->spec->parts[part], row, 0, n_cols, to);
+            narrow_values(t->narrowing, t->spec->parts[part].type, tensor_row(&t->spec->parts[part], row),
+                          n_cols, to);
         else
             memset(to, 0, (size_t)n_cols * sizeof *to);
     }
@@ -126,25 +153,36 @@ void gpu_pack_strip(struct narrowing *narrowing, const struct tensor *tensor, in
     struct block_type type = block_type(packed_type(tensor));
     if (!narrowing->orders_quads) type.quads_to = 0;
     int first_row = index * TILE, n_rows = MIN(TILE, tensor->n_rows - first_row);
-    size_t tile_bytes = TILE * (size_t)type.bytes;
+    size_t tile_bytes = TILE * (size_t)type.bytes, value_bytes = (size_t)type_info(tensor->type)->block_bytes;
     if (n_rows < TILE) memset(strip, 0, (size_t)CEIL_DIV(tensor->n_cols, type.values) * tile_bytes);
-    bool is_float = type_is_float(tensor->type);
-    for (int r = 0; r < n_rows; r++) {
-        const uint8_t *block = tensor_row(tensor, first_row + r);
-        uint8_t *tile = strip;
-        for (int col = 0; col < tensor->n_cols; col += type.values, tile += tile_bytes) {
-            if (is_float) {
-                h16 halves[BLOCK_GROUP] = {0};
-                narrow_values(narrowing, tensor, first_row + r, col, MIN(BLOCK_GROUP, tensor->n_cols - col),
-                              halves);
-                scatter_block(type, (const uint8_t *)halves, r, tile);
+    /* Block by block, which suits a tensor that is stored transposed. */
+    const uint8_t *rows[TILE] = {0};
+    for (int r = 0; !tensor->split && r < n_rows; r++) rows[r] = tensor_row(tensor, first_row + r);
+    for (int col = 0, block = 0; col < tensor->n_cols; col += type.values, block++, strip += tile_bytes) {
+        for (int r = 0; r < n_rows; r++) {
+            alignas(h16) uint8_t room[MAX_BLOCK_BYTES];
+            const uint8_t *bytes = room;
+            if (type_is_float(tensor->type)) {
+                memset(room, 0, (size_t)type.bytes);
+                narrow_values(narrowing, tensor->type, rows[r] + (size_t)col * value_bytes,
+                              MIN(BLOCK_GROUP, tensor->n_cols - col), (h16 *)room);
             } else {
-                if (narrowing->checks_blocks) count_huge_values(narrowing, tensor->type, block);
-                scatter_block(type, block, r, tile);
-                block += type.bytes;
+                bytes = tensor->split ? tensor_block(tensor, first_row + r, block, room)
+                                      : rows[r] + block * type.bytes;
+                if (narrowing->checks_blocks) count_huge_values(narrowing, tensor->type, bytes);
             }
+            scatter_block(type, bytes, r, strip);
         }
     }
+}
+
+static void make_unit(void *context, int index, int thread) {
+    (void)thread;
+    struct packing *t = context;
+    const struct tensor *part = t->spec->parts;
+    int unit = t->first_strip + index;
+    for (; unit >= part->n_rows / FP8_UNIT_ROWS; part++) unit -= part->n_rows / FP8_UNIT_ROWS;
+    gpu_pack_unit(part, unit, t->buffer + (size_t)index * unit_bytes(t->matrix));
 }
 
 static void make_packed_strip(void *context, int index, int thread) {
@@ -174,8 +212,12 @@ idem_status gpu_end_packing(struct gpu *gpu, const struct narrowing *narrowing, 
 
 void gpu_pack_matrix(struct gpu *gpu, const struct matrix_spec *spec, struct narrowing *narrowing,
                      uint8_t *to) {
-    struct matrix m = matrix_layout(spec);
-    struct packing t = {.spec = spec, .matrix = &m, .narrowing = narrowing, .buffer = to};
+    struct matrix m = matrix_layout(&gpu->base, spec);
+    struct matrix_spec rest = strip_parts(&gpu->base, spec);
+    struct packing t = {.spec = spec, .matrix = &m, .narrowing = narrowing, .buffer = to + m.fp8.offset};
+    pool_run(gpu->base.pool, make_unit, &t, count_units(&m));
+    t.spec = &rest;
+    t.buffer = to;
     if (!m.n_parts) pool_run(gpu->base.pool, make_dense_strip, &t, CEIL_DIV(m.n_dense_rows, TILE));
     for (; t.part < m.n_parts; t.part++) {
         t.buffer = to + m.parts[t.part].offset;
@@ -183,8 +225,8 @@ void gpu_pack_matrix(struct gpu *gpu, const struct matrix_spec *spec, struct nar
     }
 }
 
-static void send_strips(struct gpu *gpu, struct packing *t, pool_task *make, int n_strips, uint8_t *to) {
-    size_t n_bytes = strip_bytes(t->matrix, t->part);
+static void send_strips(struct gpu *gpu, struct packing *t, pool_task *make, int n_strips, size_t n_bytes,
+                        uint8_t *to) {
     int most = (int)(TRANSFER_BYTES / n_bytes);
     for (t->first_strip = 0; t->first_strip < n_strips && (t->buffer = gpu_take_transfer_buffer(gpu));
          t->first_strip += most) {
@@ -200,10 +242,15 @@ static idem_status send_matrix(struct gpu *gpu, const struct matrix_spec *spec, 
     TRY(card_alloc(&gpu->card, m->n_bytes, (void **)&m->data, err));
     struct narrowing narrowing = gpu_narrowing(gpu);
     struct packing t = {.spec = spec, .matrix = m, .narrowing = &narrowing};
-    if (!m->n_parts) send_strips(gpu, &t, make_dense_strip, CEIL_DIV(m->n_dense_rows, TILE), m->data);
+    if (m->fp8.n_outputs)
+        send_strips(gpu, &t, make_unit, count_units(m), unit_bytes(m), m->data + m->fp8.offset);
+    struct matrix_spec rest = strip_parts(&gpu->base, spec);
+    t.spec = &rest;
+    if (!m->n_parts)
+        send_strips(gpu, &t, make_dense_strip, CEIL_DIV(m->n_dense_rows, TILE), strip_bytes(m, 0), m->data);
     for (; t.part < m->n_parts; t.part++)
         send_strips(gpu, &t, make_packed_strip, CEIL_DIV(m->parts[t.part].n_rows, TILE),
-                    m->data + m->parts[t.part].offset);
+                    strip_bytes(m, t.part), m->data + m->parts[t.part].offset);
     return gpu_end_packing(gpu, &narrowing, err);
 }
 
@@ -212,7 +259,7 @@ idem_status gpu_matrix_open(struct backend *backend, const struct matrix_spec *s
     *out = NULL;
     struct matrix *matrix = malloc(sizeof *matrix);
     if (!matrix) return FAIL_NO_MEMORY(err, "a matrix");
-    *matrix = matrix_layout(spec);
+    *matrix = matrix_layout(backend, spec);
     idem_status status = send_matrix(gpu_of(backend), spec, matrix, err);
     if (status == IDEM_OK)
         *out = matrix;

@@ -3,7 +3,7 @@
  * A matrix of float tensors is *dense*: 16-bit rows end to end, a SwiGLU's in alternating strips of 16 gate
  * and 16 up rows. One with a quantized part, or that gates streams, is *packed*: each part keeps its blocks,
  * as kernels/args/quant.h lays them out. Both are made of whole strips of 16 rows, the last filled with
- * zeros. */
+ * zeros. In fp8 math a matrix's first parts may instead be *units* (kernels/args/fp8.h). */
 #ifndef IDEM_BACKEND_GPU_WEIGHTS_MATRIX_H
 #define IDEM_BACKEND_GPU_WEIGHTS_MATRIX_H
 
@@ -15,7 +15,14 @@
 struct matrix {
     uint8_t *data; /* on the card */
     size_t n_bytes;
-    int n_cols, n_outputs;
+    int n_cols;
+    struct {
+        int n_outputs;
+        bool has_row_scales;
+        size_t offset;
+    } fp8;
+    /* The rest is of the other parts, whose outputs follow. */
+    int n_outputs;
     int n_dense_rows; /* of the dense form, which a packed matrix can be expanded to */
     bool swiglu;
     int n_parts; /* 0 if dense */
@@ -24,6 +31,10 @@ struct matrix {
         size_t offset;
     } parts[MATRIX_MAX_PARTS];
 };
+
+static inline int matrix_outputs(const struct matrix *matrix) {
+    return matrix->fp8.n_outputs + matrix->n_outputs;
+}
 
 static inline int packed_type(const struct tensor *tensor) {
     return type_is_float(tensor->type) ? BLOCK_H16 : (int)tensor->type;
@@ -53,11 +64,14 @@ static inline struct narrowing gpu_narrowing(const struct gpu *gpu) {
 idem_status gpu_check_columns(int n_cols, idem_error *err);
 /* Writes one strip of a tensor in host memory. Rows of floats are filled up to whole blocks with zeros. */
 void gpu_pack_strip(struct narrowing *narrowing, const struct tensor *tensor, int index, uint8_t *strip);
+/* fp8_units.c: the same for a unit. */
+void gpu_pack_unit(const struct tensor *tensor, int index, uint8_t *unit);
 /* Writes a whole matrix in host memory, with all threads. */
 void gpu_pack_matrix(struct gpu *gpu, const struct matrix_spec *spec, struct narrowing *narrowing,
                      uint8_t *to);
 idem_status gpu_end_packing(struct gpu *gpu, const struct narrowing *narrowing, idem_error *err);
-struct matrix matrix_layout(const struct matrix_spec *spec); /* all but `data` */
+struct matrix matrix_layout(const struct backend *backend,
+                            const struct matrix_spec *spec); /* all but `data` */
 size_t gpu_matrix_bytes(const struct backend *backend, const struct matrix_spec *spec);
 idem_status gpu_matrix_open(struct backend *backend, const struct matrix_spec *spec, struct matrix **out,
                             idem_error *err);
@@ -81,6 +95,7 @@ bool gpu_hopper_quant_gemm(struct gpu *gpu, const struct matrix *matrix, const h
 /* matmul/int8.c: the product in int8 math with the parts of a packed matrix whose bits are set in `parts`. */
 void gpu_multiply_int8(struct gpu *gpu, const struct matrix *matrix, unsigned parts, const h16 *in,
                        struct product_out out);
+size_t gpu_int8_input_bytes(int n_rows, int n_cols); /* the scratch that it needs */
 
 /* matmul/choose.c */
 struct gemv_args;

@@ -18,12 +18,13 @@ struct layer_bytes {
     size_t matrices, host, buffer, slots;
 };
 
-static struct layer_bytes measure_layer(const struct offload_spec *spec) {
+static struct layer_bytes measure_layer(const struct backend *backend, const struct offload_spec *spec) {
     struct layer_bytes bytes = {0};
     for (int i = 0; i < spec->n_matrices; i++)
         if (spec->matrix_specs[i].n_parts)
-            bytes.matrices += aligned(matrix_layout(&spec->matrix_specs[i]).n_bytes);
-    struct experts experts = spec->experts_spec ? experts_layout(spec->experts_spec) : (struct experts){0};
+            bytes.matrices += aligned(matrix_layout(backend, &spec->matrix_specs[i]).n_bytes);
+    struct experts experts =
+        spec->experts_spec ? experts_layout(backend, spec->experts_spec) : (struct experts){0};
     size_t expert_bytes = (size_t)experts.shape.n_experts * experts.record_bytes;
     size_t cached_bytes = (size_t)spec->n_cached * experts.record_bytes;
     bytes.host = ROUND_UP(bytes.matrices + expert_bytes, HOST_PAGE_BYTES);
@@ -37,11 +38,11 @@ struct layout {
     size_t usages, buffers[N_BUFFERS], slots, device_bytes, host_bytes;
 };
 
-static struct layout lay_out(const struct offload_spec *specs, int n_layers) {
+static struct layout lay_out(const struct backend *backend, const struct offload_spec *specs, int n_layers) {
     struct layout layout = {.usages = aligned(sizeof(struct expert_traffic))};
     size_t buffer_bytes[N_BUFFERS] = {0}, slot_bytes = 0;
     for (int i = 0; i < n_layers; i++) {
-        struct layer_bytes bytes = measure_layer(&specs[i]);
+        struct layer_bytes bytes = measure_layer(backend, &specs[i]);
         layout.host_bytes += bytes.host;
         buffer_bytes[i % N_BUFFERS] = MAX(buffer_bytes[i % N_BUFFERS], bytes.buffer);
         slot_bytes += bytes.slots;
@@ -57,18 +58,18 @@ static struct layout lay_out(const struct offload_spec *specs, int n_layers) {
 
 struct offload_bytes gpu_offload_bytes(const struct backend *backend, const struct offload_spec *specs,
                                        int n_layers) {
-    (void)backend;
-    struct layout layout = lay_out(specs, n_layers);
+    struct layout layout = lay_out(backend, specs, n_layers);
     return (struct offload_bytes){layout.device_bytes + pinned_table_bytes(layout.host_bytes),
                                   layout.host_bytes};
 }
 
-static void place_layers(struct offload *s, const struct offload_spec *specs, const struct layout *layout) {
+static void place_layers(const struct backend *backend, struct offload *s, const struct offload_spec *specs,
+                         const struct layout *layout) {
     s->traffic = (struct expert_traffic *)s->device;
     s->usages = (struct expert_usage *)(s->device + layout->usages);
     uint8_t *host = s->host, *slots = s->device + layout->slots;
     for (int i = 0; i < s->n_layers; i++) {
-        struct layer_bytes bytes = measure_layer(&specs[i]);
+        struct layer_bytes bytes = measure_layer(backend, &specs[i]);
         s->layers[i] = (struct offloaded_layer){.host = host,
                                                 .host_bytes = bytes.host,
                                                 .matrix_bytes = bytes.matrices,
@@ -88,13 +89,13 @@ static idem_status take_memory(struct gpu *gpu, const struct offload_spec *specs
     s->known_usages = calloc((size_t)n_layers, sizeof *s->known_usages);
     if (!s->layers || !s->known_usages) return FAIL_NO_MEMORY(err, "the streamed layers");
     s->n_layers = n_layers;
-    struct layout layout = lay_out(specs, n_layers);
+    struct layout layout = lay_out(&gpu->base, specs, n_layers);
     TRY(card_alloc(&gpu->card, layout.device_bytes, (void **)&s->device, err));
     s->host = pinned_reserve(s->host_bytes = layout.host_bytes);
     if (!s->host)
         return FAIL(err, IDEM_ERR_MEMORY, "out of host memory: cannot take %s for streamed weights",
                     size_text(s->host_bytes).text);
-    place_layers(s, specs, &layout);
+    place_layers(&gpu->base, s, specs, &layout);
     return IDEM_OK;
 }
 
@@ -116,13 +117,13 @@ static idem_status pack_layer(struct gpu *gpu, const struct offload_spec *spec, 
     for (int i = 0; i < spec->n_matrices; i++) {
         if (!spec->matrix_specs[i].n_parts) continue;
         struct matrix *matrix = spec->matrices[i] = &layer->matrices[i];
-        *matrix = matrix_layout(&spec->matrix_specs[i]);
+        *matrix = matrix_layout(&gpu->base, &spec->matrix_specs[i]);
         matrix->data = layer->buffer + offset;
         gpu_pack_matrix(gpu, &spec->matrix_specs[i], narrowing, layer->host + offset);
         offset += aligned(matrix->n_bytes);
     }
     if (!spec->experts_spec) return IDEM_OK;
-    layer->experts = experts_layout(spec->experts_spec);
+    layer->experts = experts_layout(&gpu->base, spec->experts_spec);
     layer->experts.table = gpu->offload->traffic->table;
     *spec->experts = &layer->experts;
     gpu->offload->moe = layer->experts.shape;
