@@ -44,7 +44,8 @@ foreach(rdna ${IDEM_RDNA})
       set(compile ${IDEM_AMD_CLANG} ${clang_flags} --offload-arch=${compiled_target} -DWAVE_RDNA=${rdna}
                   -DWAVE_F16=${is_f16} -MD -MF ${image}.d -MT ${image} ${source})
       if(rdna EQUAL 4)
-        list(APPEND compile -S -o ${stem}.raw.s
+        # Short branches get half their reach, since the waits lengthen the code that they span.
+        list(APPEND compile -mllvm -amdgpu-s-branch-bits=15 -S -o ${stem}.raw.s
              COMMAND sgpr_waits ${stem}.raw.s ${stem}.s
              COMMAND ${IDEM_AMD_CLANG} --target=amdgcn-amd-amdhsa -mcpu=${compiled_target}
                      -mcode-object-version=5 ${stem}.s)

@@ -26,10 +26,18 @@ DEVICE void await_earlier_kernels(void) {
 #endif
 }
 
+/* RTX cards hold 1536 threads on a multiprocessor, in at most 16 blocks. */
+#if __CUDA_ARCH__ >= 900
+#define RESIDENT_BLOCKS(threads, blocks) (blocks)
+#else
+#define LESSER(a, b) ((a) < (b) ? (a) : (b))
+#define RESIDENT_BLOCKS(threads, blocks) LESSER(LESSER((int)(blocks), 16), 1536 / (threads))
+#endif
+
 #define DEFINE_KERNEL(name, threads, blocks, args, awaits)                                                   \
     DEVICE void name(const struct args *a);                                                                  \
-    extern "C" __global__ __launch_bounds__(threads, blocks) void KERNEL_NAME(name)(                         \
-        const __grid_constant__ struct args a) {                                                             \
+    extern "C" __global__ __launch_bounds__(threads, RESIDENT_BLOCKS(threads, blocks)) void KERNEL_NAME(     \
+        name)(const __grid_constant__ struct args a) {                                                       \
         admit_next_kernel();                                                                                 \
         if (awaits) await_earlier_kernels();                                                                 \
         name(&a);                                                                                            \

@@ -183,6 +183,8 @@ static void limit_pages(struct trial *trial, const void *parameters) {
     uint64_t page_bytes = plan->kv_bytes / (uint64_t)(n_pages + 3) / (uint64_t)plan->n_devices;
     if (!page_bytes) trial_skip(trial, "the model has no KV");
     memcpy(options.split, plan->split, sizeof plan->split);
+    /* `auto` would sooner drop the draft layer than send a few pages to the host. */
+    if (strstr(plan->draft, "mtp")) options.draft = IDEM_DRAFT_MTP;
 
     const int limits[] = {1, n_pages / 3, n_pages - 1};
     options.no_cache = false;
