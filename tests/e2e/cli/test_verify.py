@@ -211,6 +211,8 @@ def test_a_thousand_replies_made_under_load(idem):
         | random_settings(rng, 48)
         for _ in range(1000)
     ]
+    for request in requests[::2]:  # a random layer's drafts are right only where the noise decides
+        request |= {"temperature": 2, "top_k": 0, "top_p": 1, "min_p": 0}
 
     def ask(request):
         response = server.call("/v1/chat/completions", request | {"logprobs": True, "return_token_ids": True})
@@ -221,7 +223,8 @@ def test_a_thousand_replies_made_under_load(idem):
 
     with serve(*model, "--sequences", 24, "--draft", "mtp") as server, ThreadPoolExecutor(32) as clients:
         replies = list(clients.map(ask, requests))
-        assert server.metrics()["draft_accepted_total"] > 1000
+        counts = server.metrics()
+    assert counts["draft_proposed_total"] > counts["draft_accepted_total"] > 1000
     assert_all_verified(run(idem, "verify", *model, records=replies), replies)
 
     sample = [reply for reply in replies if len(set(reply["ids"])) >= 20][:100]

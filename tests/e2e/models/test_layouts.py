@@ -67,6 +67,12 @@ def test_prefixes_of_fine_tunes(models, score, tmp_path, text, head, unused):
     assert score(tmp_path) == score(models("qwen3_5").directory)
 
 
+def kept(scales):
+    """F32 scales to the 18 significant bits that a matrix keeps."""
+    fraction, exponent = np.frexp(scales)
+    return np.ldexp(np.ceil(fraction.astype("d") * 2**18 - 0.5), exponent - 18).astype("f")
+
+
 def write_fp8(file, path, names, scale_of):
     """Stores these tensors as F8_E4M3, as llama.cpp's converter does, and leaves their values in `file`."""
     import torch
@@ -75,7 +81,10 @@ def write_fp8(file, path, names, scale_of):
     for name in names:
         values = torch.tensor(file.tensors[name].copy())
         scales = scale_of(name, len(values) if values.ndim == 3 else 1)
-        factor = 1 if scales is None else torch.tensor(scales).reshape(-1, *[1] * (values.ndim - 1))
+        factor = 1
+        if scales is not None:
+            used = scales if "per_layer" in name else kept(scales)
+            factor = torch.tensor(used).reshape(-1, *[1] * (values.ndim - 1))
         codes = (values / factor).clamp(-448, 448).to(torch.float8_e4m3fn)
         file.tensors[name] = (codes.float() * factor).numpy()
         stored[name] = codes.view(torch.int8).numpy()
