@@ -11,6 +11,8 @@ foreach(source ${unit_sources})
   target_link_libraries(${name} PRIVATE test_support ${CMOCKA_LIBRARY})
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+target_sources(test_cache PRIVATE unit/cache_rig.c)
+target_sources(test_disk_cache PRIVATE unit/cache_rig.c)
 
 add_executable(hub_fetch tools/hub_fetch.c)
 target_link_libraries(hub_fetch PRIVATE idem_static)

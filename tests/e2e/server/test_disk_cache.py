@@ -1,4 +1,4 @@
-"""--cache-dir. tests/unit/test_cache.c has the policies; here are real models, files and processes."""
+"""--cache-dir. tests/unit/test_disk_cache.c has the policies; here are real models, files and processes."""
 
 import fcntl
 import hashlib
