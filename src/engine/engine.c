@@ -371,14 +371,18 @@ idem_status idem_engine_reload(idem_engine *engine, const idem_model *model, ide
 
 /* ---- Jobs ---- */
 
+static idem_status check_vision(const idem_engine *engine, const idem_request *request, idem_error *err) {
+    if (!request || !request->n_images || !engine->model->tower || engine->plan.vision) return IDEM_OK;
+    return FAIL(err, IDEM_ERR_UNSUPPORTED, "the vision tower is not loaded, as %s",
+                engine->options.vision == IDEM_OFF
+                    ? "vision is off"
+                    : "it would take the place of weights or KV; turn vision on to load it");
+}
+
 idem_status idem_job_open(idem_engine *engine, const idem_request *request, idem_job **out, idem_error *err) {
     *out = NULL;
     TRY(error_pass_on(&engine->failure, err));
-    if (request && request->n_images && engine->model->tower && !engine->plan.vision)
-        return FAIL(err, IDEM_ERR_UNSUPPORTED, "the vision tower is not loaded, as %s",
-                    engine->options.vision == IDEM_OFF
-                        ? "vision is off"
-                        : "it would take the place of weights or KV; turn vision on to load it");
+    TRY(check_vision(engine, request, err));
     idem_job *job;
     TRY(job_create(engine->model, engine->limits.forward.max_context, request, &job, err));
     job->engine = engine;

@@ -32,9 +32,9 @@ static struct patch_range block_at(const struct step *step, int first) {
     return block;
 }
 
-#define EACH_BLOCK(block, step)                                                                              \
-    (struct patch_range block = block_at(step, 0); block.count > 0;                                          \
-     block = block_at(step, block.first + block.count))
+static struct patch_range next_block(const struct step *step, struct patch_range block) {
+    return block_at(step, block.first + block.count);
+}
 
 static void multiply(const struct step *step, enum layer_matrix name, const void *in, int n_rows, void *out,
                      bool f32_out) {
@@ -71,15 +71,13 @@ static void embed_patches(const struct step *step, const idem_image *image) {
     uint8_t *pixels = array(step->forward, TOWER_HEADS);
     void *values = array(step->forward, TOWER_WIDE);
     ops->upload(step->backend, pixels, image->patches, (size_t)step->all.count * PATCH_VALUES);
-    for
-        EACH_BLOCK(block, step) {
-            float *x = residual_at(step, block.first);
-            ops->unpack_pixels(step->backend, pixels + (size_t)block.first * PATCH_VALUES, block.count,
-                               values);
-            multiply(step, MIXER_IN, values, block.count, x, true);
-            add_biased(step, x, NULL, MIXER_IN_BIAS, block.count, step->width);
-            ops->add_places(step->backend, step->layer->vectors[TOWER_PLACES], block, step->width, x);
-        }
+    for (struct patch_range block = block_at(step, 0); block.count > 0; block = next_block(step, block)) {
+        float *x = residual_at(step, block.first);
+        ops->unpack_pixels(step->backend, pixels + (size_t)block.first * PATCH_VALUES, block.count, values);
+        multiply(step, MIXER_IN, values, block.count, x, true);
+        add_biased(step, x, NULL, MIXER_IN_BIAS, block.count, step->width);
+        ops->add_places(step->backend, step->layer->vectors[TOWER_PLACES], block, step->width, x);
+    }
 }
 
 static void run_layer(const struct step *step, const struct tower *tower) {
@@ -92,26 +90,24 @@ static void run_layer(const struct step *step, const struct tower *tower) {
     const struct tower_layer attention = {tower->shape, vectors[MIXER_IN_BIAS],
                                           array(step->forward, TOWER_ROPE),
                                           array(step->forward, TOWER_HEADS)};
-    for
-        EACH_BLOCK(block, step) {
-            ops->add_layer_norm(step->backend, &first_norm, residual_at(step, block.first), NULL, block.count,
-                                narrow);
-            multiply(step, MIXER_IN, narrow, block.count, wide, false);
-            ops->split_heads(step->backend, &attention, wide, block);
-        }
+    for (struct patch_range block = block_at(step, 0); block.count > 0; block = next_block(step, block)) {
+        ops->add_layer_norm(step->backend, &first_norm, residual_at(step, block.first), NULL, block.count,
+                            narrow);
+        multiply(step, MIXER_IN, narrow, block.count, wide, false);
+        ops->split_heads(step->backend, &attention, wide, block);
+    }
     backend_mark(step->backend, "tower attention");
     ops->tower_attention(step->backend, &attention, step->all.count, attended_at(step, 0));
-    for
-        EACH_BLOCK(block, step) {
-            float *x = residual_at(step, block.first);
-            void *normed = attended_at(step, block.first);
-            multiply(step, MIXER_OUT, attended_at(step, block.first), block.count, narrow, false);
-            ops->add_layer_norm(step->backend, &second_norm, x, narrow, block.count, normed);
-            multiply(step, FFN_IN, normed, block.count, wide, false);
-            ops->gelu(step->backend, wide, vectors[FFN_IN_BIAS], block.count, tower->ffn_size, false);
-            multiply(step, FFN_OUT, wide, block.count, narrow, false);
-            add_biased(step, x, narrow, FFN_OUT_BIAS, block.count, step->width);
-        }
+    for (struct patch_range block = block_at(step, 0); block.count > 0; block = next_block(step, block)) {
+        float *x = residual_at(step, block.first);
+        void *normed = attended_at(step, block.first);
+        multiply(step, MIXER_OUT, attended_at(step, block.first), block.count, narrow, false);
+        ops->add_layer_norm(step->backend, &second_norm, x, narrow, block.count, normed);
+        multiply(step, FFN_IN, normed, block.count, wide, false);
+        ops->gelu(step->backend, wide, vectors[FFN_IN_BIAS], block.count, tower->ffn_size, false);
+        multiply(step, FFN_OUT, wide, block.count, narrow, false);
+        add_biased(step, x, narrow, FFN_OUT_BIAS, block.count, step->width);
+    }
 }
 
 static void merge_patches(const struct step *step, float *host) {
@@ -121,16 +117,14 @@ static void merge_patches(const struct step *step, float *host) {
     void *narrow = array(step->forward, TOWER_NARROW), *wide = array(step->forward, TOWER_WIDE);
     float *rows = array(step->forward, TOWER_HEADS);
     int hidden_size = step->forward->model->config.hidden_size;
-    for
-        EACH_BLOCK(block, step) {
-            float *out = rows + (size_t)block.first / 4 * hidden_size;
-            ops->add_layer_norm(step->backend, &norm, residual_at(step, block.first), NULL, block.count,
-                                narrow);
-            multiply(step, FFN_IN, narrow, block.count / 4, wide, false);
-            ops->gelu(step->backend, wide, vectors[FFN_IN_BIAS], block.count / 4, 4 * step->width, true);
-            multiply(step, FFN_OUT, wide, block.count / 4, out, true);
-            add_biased(step, out, NULL, FFN_OUT_BIAS, block.count / 4, hidden_size);
-        }
+    for (struct patch_range block = block_at(step, 0); block.count > 0; block = next_block(step, block)) {
+        float *out = rows + (size_t)block.first / 4 * hidden_size;
+        ops->add_layer_norm(step->backend, &norm, residual_at(step, block.first), NULL, block.count, narrow);
+        multiply(step, FFN_IN, narrow, block.count / 4, wide, false);
+        ops->gelu(step->backend, wide, vectors[FFN_IN_BIAS], block.count / 4, 4 * step->width, true);
+        multiply(step, FFN_OUT, wide, block.count / 4, out, true);
+        add_biased(step, out, NULL, FFN_OUT_BIAS, block.count / 4, hidden_size);
+    }
     backend_mark(step->backend, "tower transfers");
     ops->download(step->backend, host, rows, (size_t)step->all.count / 4 * hidden_size * sizeof *host);
 }

@@ -108,7 +108,9 @@ static idem_status resize_side(struct raster *raster, int width, int height, ide
     free(filter.taps);
     free(filter.weights);
     free(raster->rgb);
-    *raster = resized;
+    raster->rgb = resized.rgb;
+    raster->width = width;
+    raster->height = height;
     return has_memory ? IDEM_OK : FAIL_NO_MEMORY(err, "an image");
 }
 

@@ -25,8 +25,8 @@ static struct line *add_line(struct script *script, idem_image *first, idem_imag
                              int n_trailing) {
     const int counts[] = {n_leading, first->info.n_tokens, 2, second->info.n_tokens, n_trailing};
     idem_image **images = trial_host(script->trial, 2, sizeof(idem_image *));
-    int32_t *ids =
-        trial_host(script->trial, (size_t)(n_leading + counts[1] + 2 + counts[3] + n_trailing), sizeof *ids);
+    int n_tokens = n_leading + counts[1] + 2 + counts[3] + n_trailing;
+    int32_t *ids = trial_host(script->trial, (size_t)n_tokens, sizeof *ids);
     int32_t pad = script->model->info.image_pad_id;
     size_t n_ids = 0;
     for (size_t part = 0; part < COUNT_OF(counts); part++)

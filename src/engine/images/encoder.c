@@ -38,7 +38,10 @@ static void drop(struct encoder *encoder, struct encoded *entry) {
 
 void encoder_close(struct encoder *encoder) {
     if (!encoder->rank) return;
-    while (!TAILQ_EMPTY(&encoder->entries)) drop(encoder, TAILQ_FIRST(&encoder->entries));
+    for (struct encoded *entry = TAILQ_FIRST(&encoder->entries), *next; entry; entry = next) {
+        next = TAILQ_NEXT(entry, link);
+        drop(encoder, entry);
+    }
     encoder->rank->backend->ops->unpin(encoder->rank->backend, encoder->flags);
 }
 
@@ -103,7 +106,8 @@ static struct wants serve_jobs(struct encoder *encoder, struct scheduler *schedu
 
 static void drop_unwanted(struct encoder *encoder) {
     if (encoder->current && encoder->current->last_step != encoder->n_steps) drop(encoder, encoder->current);
-    for (struct encoded *last; (last = TAILQ_LAST(&encoder->entries, encoded_list));) {
+    for (struct encoded *last = TAILQ_LAST(&encoder->entries, encoded_list), *newer; last; last = newer) {
+        newer = TAILQ_PREV(last, encoded_list, link);
         bool fits =
             encoder->caches && encoder->n_bytes <= MAX_KEPT_BYTES && encoder->n_entries <= MAX_KEPT_ENTRIES;
         if (fits || last->last_step == encoder->n_steps) return;

@@ -64,7 +64,7 @@ void gpu_hopper_grouped(struct gpu *gpu, struct grouped_args args, const struct 
  * gpu_int8_input_bytes for all the routing's tiles, each of at least INT8_TILE_STEP * TILE rows. */
 int gpu_int8_expert_rows(const struct gpu *gpu, const struct packed_part *first,
                          const struct packed_part *second, int n_rows);
-void gpu_int8_experts(struct gpu *gpu, struct grouped_args args, const struct packed_part *first,
+void gpu_int8_experts(struct gpu *gpu, struct grouped_args given, const struct packed_part *first,
                       const struct packed_part *second, void *scratch);
 
 #endif

@@ -162,13 +162,13 @@ void gpu_pack_strip(struct narrowing *narrowing, const struct tensor *tensor, in
         for (int r = 0; r < n_rows; r++) {
             alignas(h16) uint8_t room[MAX_BLOCK_BYTES];
             const uint8_t *bytes = room;
-            if (type_is_float(tensor->type)) {
+            if (rows[r] && type_is_float(tensor->type)) {
                 memset(room, 0, (size_t)type.bytes);
                 narrow_values(narrowing, tensor->type, rows[r] + (size_t)col * value_bytes,
                               MIN(BLOCK_GROUP, tensor->n_cols - col), (h16 *)room);
             } else {
-                bytes = tensor->split ? tensor_block(tensor, first_row + r, block, room)
-                                      : rows[r] + block * type.bytes;
+                bytes =
+                    rows[r] ? rows[r] + block * type.bytes : tensor_block(tensor, first_row + r, block, room);
                 if (narrowing->checks_blocks) count_huge_values(narrowing, tensor->type, bytes);
             }
             scatter_block(type, bytes, r, strip);
