@@ -86,8 +86,9 @@ void split_read_block(const struct split_matrix *matrix, int row, int index, uin
         read_nibbles(matrix, row, col, n_cols, nibbles);
         layer_nibbles(nibbles, info->block_values, block + info->block_bytes - info->block_values / 2);
         if (matrix->layout == SPLIT_FP4) {
-            memcpy(block + sizeof head, bytes_at(matrix->scales, first / FP4_GROUP),
-                   (size_t)n_cols / FP4_GROUP);
+            for (size_t i = 0; i < (size_t)n_cols; i += FP4_GROUP)
+                block[sizeof head + i / FP4_GROUP] =
+                    *bytes_at(matrix->scales, (first + i) / matrix->group_cols);
             head = short_scale_bits(matrix->factor);
         } else {
             head = read_scale(matrix, row, col) | read_zero(matrix, row, col);

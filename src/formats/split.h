@@ -9,7 +9,7 @@
 /* For N rows and K columns, in G groups. A word is 8 nibbles, the first lowest. */
 enum split_layout {
     SPLIT_FP8,  /* codes [N][K]; scales [groups of rows][G] */
-    SPLIT_FP4,  /* nibbles [N][K]; E4M3 scales [N][K / 16] */
+    SPLIT_FP4,  /* nibbles [N][K]; E4M3 scales [N][G], for 16 or 32 columns each */
     SPLIT_INT4, /* words [N][K / 8]; scales [N][G]; any zero points in words [N / 8][G], and else 8 */
     SPLIT_GPTQ, /* words [K / 8][N]; scales [G][N]; zero points in words [G][N / 8] */
     SPLIT_AWQ   /* as that, but words [K][N / 8]; each word has its even rows first */

@@ -53,6 +53,34 @@ static idem_status check_sides(const struct config_fields *fields, const char *k
     return check_side(fields, key, value);
 }
 
+static bool is_set(const json_t *value) {
+    return json_is_true(value) || json_string_length(value) || json_array_size(value) ||
+           json_object_size(value);
+}
+
+/* Rotated weights look like any others, but need their inputs rotated too. Each package has its own keys. */
+static idem_status check_rotations(const struct config_fields *fields) {
+    static const char *const WORDS[] = {"rotat", "hadamard", "spinquant", "quarot", "transform_"};
+    json_t *value;
+    const char *key;
+    json_object_foreach((json_t *)fields->object, key, value) {
+        for (size_t i = 0; i < COUNT_OF(WORDS); i++)
+            if (strstr(key, WORDS[i]) && is_set(value))
+                return config_refuse_feature(fields, excerpt_text(key).text,
+                                             "weights that are stored after a rotation");
+    }
+    return IDEM_OK;
+}
+
+/* GPTQModel's files have the names of Qwen's, but their scales divide. */
+static idem_status check_fp8(const struct config_fields *fields) {
+    TRY(CHECK_CHOICE(fields, "fmt", "e4m3"));
+    if (config_get(fields, "weight_scale_semantics"))
+        return config_refuse_feature(fields, "weight_scale_semantics",
+                                     "GPTQModel's FP8, whose scales divide");
+    return check_sides(fields, "weight_block_size");
+}
+
 /* ---- compressed-tensors and ModelOpt ---- */
 
 static idem_status check_format(const struct config_fields *fields) {
@@ -86,8 +114,6 @@ static idem_status check_groups(const struct config_fields *fields) {
 
 static idem_status check_compressed_tensors(const struct config_fields *fields) {
     struct config_fields sparsity = {.path = fields->path, .err = fields->err};
-    if (json_object_size(config_get(fields, "transform_config")))
-        return config_refuse_feature(fields, "transform_config", "weights that are stored after a rotation");
     TRY(config_object(fields, "sparsity_config", &sparsity));
     TRY(CHECK_CHOICE(&sparsity, "format", "dense"));
     TRY(check_format(fields));
@@ -97,7 +123,7 @@ static idem_status check_compressed_tensors(const struct config_fields *fields) 
 
 static idem_status check_modelopt(const struct config_fields *fields) {
     TRY(CHECK_CHOICE(fields, "quant_algo", "FP8", "FP8_PB_WO", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4",
-                     "W4A16_NVFP4", "MIXED_PRECISION"));
+                     "W4A16_NVFP4", "W4A8_NVFP4_FP8", "MIXED_PRECISION"));
     return check_groups(fields);
 }
 
@@ -122,9 +148,6 @@ static idem_status check_modules(const struct config_fields *fields, const char 
     json_object_foreach(modules, name, module) {
         TRY(check_integers(&(struct config_fields){module, fields->path, fields->err}, true));
     }
-    if (config_get(fields, "rotation_config") || config_get(fields, "hadamard_config"))
-        return config_refuse_feature(fields, "quantization_config",
-                                     "weights that are stored after a rotation");
     return check_integers(fields, false);
 }
 
@@ -170,10 +193,8 @@ idem_status read_quantization(const struct config_fields *config, enum packing *
     if (!fields.object) return IDEM_OK;
     const char *method = config_get(&fields, "quant_algo") ? "modelopt" : "(none)";
     TRY(config_text(&fields, "quant_method", &method));
-    if (!strcmp(method, "fp8")) {
-        TRY(CHECK_CHOICE(&fields, "fmt", "e4m3"));
-        return check_sides(&fields, "weight_block_size");
-    }
+    TRY(check_rotations(&fields));
+    if (!strcmp(method, "fp8")) return check_fp8(&fields);
     if (!strcmp(method, "compressed-tensors")) return check_compressed_tensors(&fields);
     if (!strcmp(method, "modelopt") || !strcmp(method, "modelopt_fp4")) return check_modelopt(&fields);
     if (!strcmp(method, "gptq")) return read_gptq(&fields, packing);

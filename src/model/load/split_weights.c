@@ -168,7 +168,12 @@ static idem_status read_fp4(struct module *m, const struct stored_tensor *codes,
     if (matrix->n_cols % FP4_GROUP) return refuse_variant(m, codes, "rows that are not whole groups of 16");
     TRY(take_array(m, codes, "U8", matrix->n_rows, matrix->n_cols / 2, &matrix->codes));
     TRY(need(m, "_scale", &scales));
-    TRY(take_array(m, scales, FP8_NAME, matrix->n_rows, matrix->n_cols / FP4_GROUP, &matrix->scales));
+    uint64_t n_groups = scales->n_dims ? scales->dims[scales->n_dims - 1] : 0;
+    bool has_double_groups =
+        matrix->n_cols % (2 * FP4_GROUP) == 0 && n_groups == (uint64_t)matrix->n_cols / (2 * FP4_GROUP);
+    matrix->group_cols = has_double_groups ? 2 * FP4_GROUP : FP4_GROUP;
+    TRY(take_array(m, scales, FP8_NAME, matrix->n_rows, matrix->n_cols / matrix->group_cols,
+                   &matrix->scales));
     uint8_t greatest = 0;
     for (size_t i = 0; i < matrix->scales.size; i++)
         greatest = MAX(greatest, (uint8_t)matrix->scales.data[i]);

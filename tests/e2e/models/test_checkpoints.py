@@ -104,6 +104,21 @@ def test_rows_that_are_not_whole_blocks(idem, written, name):
     assert_logprobs_match(scored(idem, quantized), reference(expanded))
 
 
+@pytest.mark.parametrize("shape", ["dense", "ragged"])
+def test_nvfp4_in_groups_of_32(idem, written, tmp_path, shape):
+    def scored_with(n_copies):
+        def regroup(tensors):
+            for name in [name for name in tensors if name.endswith(".weight_scale")]:
+                kept = tensors[name].float()[:, ::2]
+                tensors[name] = kept.repeat_interleave(n_copies, 1).to(torch.float8_e4m3fn)
+
+        directory = shutil.copytree(written("nvfp4", shape)[0], tmp_path / str(n_copies))
+        checkpoints.edit_tensors(directory, regroup)
+        return scored(idem, directory)["logprobs"]
+
+    assert scored_with(1) == scored_with(2) != scored(idem, written("nvfp4", shape)[0])["logprobs"]
+
+
 def test_a_quantized_head_and_narrow_projections(idem, written):
     quantized, expanded = written("mixed", modules=r"lm_head|in_proj_[ab]$")
     assert_logprobs_match(scored(idem, quantized), reference(expanded))
@@ -289,6 +304,13 @@ def test_a_code_that_is_not_a_number_fails_the_request(idem, written, tmp_path):
         ({"quant_method": "compressed-tensors", "format": "int-quantized"}, "format 'int-quantized'"),
         ({"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}, "mxfp4"),
         ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": {}}}, "rotation"),
+        (
+            {"quant_method": "gptq", "rotation": "hadamard"},
+            "'rotation' asks for weights that are stored after",
+        ),
+        ({"quant_method": "auto-round", "spinquant_config": {"r4": True}}, "'spinquant_config'"),
+        ({"quant_method": "fp8", "rotation_config": {"block_size": 32}}, "'rotation_config'"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "GPTQModel's FP8"),
         (
             {"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}},
             "sparse-24",
