@@ -133,3 +133,22 @@ void pool_run(struct pool *pool, pool_task *task, void *context, int n_tasks) {
     while (run_one(pool, 0)) continue;
     for (unsigned spin = 0; atomic_load(&pool->n_unfinished); spin++) relax(spin);
 }
+
+enum { COPY_PIECE_BYTES = 128 << 10 };
+
+struct copy {
+    uint8_t *to;
+    const uint8_t *from;
+    size_t n_bytes;
+};
+
+static void copy_piece(void *context, int index, int thread) {
+    (void)thread;
+    const struct copy *copy = context;
+    size_t first = (size_t)index * COPY_PIECE_BYTES;
+    memcpy(copy->to + first, copy->from + first, MIN(copy->n_bytes - first, COPY_PIECE_BYTES));
+}
+
+void pool_copy(struct pool *pool, void *to, const void *from, size_t n_bytes) {
+    pool_run(pool, copy_piece, &(struct copy){to, from, n_bytes}, (int)CEIL_DIV(n_bytes, COPY_PIECE_BYTES));
+}

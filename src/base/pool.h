@@ -17,5 +17,7 @@ void pool_close(struct pool *pool);
 int pool_size(const struct pool *pool);
 /* Runs task(context, i, thread) for every i below n_tasks, the caller helping, and returns after the last. */
 void pool_run(struct pool *pool, pool_task *task, void *context, int n_tasks);
+/* memcpy, in pieces that the threads share. */
+void pool_copy(struct pool *pool, void *to, const void *from, size_t n_bytes);
 
 #endif

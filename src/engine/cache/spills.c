@@ -1,32 +1,15 @@
 /* Blocks on their way to host memory. A device copies each into pinned memory, which is quick and waits for
  * nothing. The host moves it on from there while the device runs the next pass. */
-#include <string.h>
-
 #include "engine/cache/block_pool.h"
 
-enum { MAX_PINNED_BYTES = 256 << 20, TASK_BYTES = 256 << 10 };
-
-struct moving {
-    uint8_t *to;
-    const uint8_t *from;
-    size_t n_bytes;
-};
-
-static void move_bytes(void *context, int task, int thread) {
-    (void)thread;
-    const struct moving *moving = context;
-    size_t first = (size_t)task * TASK_BYTES;
-    memcpy(moving->to + first, moving->from + first, MIN(moving->n_bytes - first, TASK_BYTES));
-}
+enum { MAX_PINNED_BYTES = 256 << 20 };
 
 /* In their order, since a later one may have taken an earlier one's place. */
 void block_pool_settle(struct block_pool *pool) {
     for (int i = 0; pool->n_spills && i < pool->n_parts; i++)
         pool->parts[i].backend->ops->await_fence(pool->parts[i].backend, SPILL_FENCE, NULL);
     for (const struct spill *spill = pool->spills; spill < pool->spills + pool->n_spills; spill++)
-        pool_run(pool->parts->backend->pool, move_bytes,
-                 &(struct moving){spill->to, spill->pinned, pool->block_bytes},
-                 (int)CEIL_DIV(pool->block_bytes, TASK_BYTES));
+        pool_copy(pool->parts->backend->pool, spill->to, spill->pinned, pool->block_bytes);
     pool->n_spills = 0;
 }
 

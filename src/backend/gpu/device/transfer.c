@@ -4,7 +4,7 @@
 
 #include "backend/gpu/internal.h"
 
-enum { MIN_GATHERED_BYTES = 1 << 20, TASK_BYTES = 128 << 10 };
+enum { MIN_GATHERED_BYTES = 1 << 20 };
 
 uint8_t *gpu_take_transfer_buffer(struct gpu *gpu) {
     struct card *card = &gpu->card;
@@ -37,29 +37,12 @@ void gpu_send_transfer_buffer(struct gpu *gpu, void *device, size_t n_bytes) {
     s->next = (s->next + 1) % N_TRANSFER_BUFFERS;
 }
 
-struct host_copy {
-    uint8_t *to;
-    const uint8_t *from;
-    size_t n_bytes;
-};
-
-static void copy_piece(void *context, int index, int thread) {
-    (void)thread;
-    const struct host_copy *copy = context;
-    size_t first = (size_t)index * TASK_BYTES;
-    memcpy(copy->to + first, copy->from + first, MIN(copy->n_bytes - first, TASK_BYTES));
-}
-
-static void copy_on_host(struct gpu *gpu, struct host_copy copy) {
-    pool_run(gpu->base.pool, copy_piece, &copy, (int)CEIL_DIV(copy.n_bytes, TASK_BYTES));
-}
-
 void gpu_upload_buffered(struct gpu *gpu, void *device, const void *host, size_t n_bytes) {
     uint8_t *transfer;
     for (size_t done = 0; done < n_bytes && (transfer = gpu_take_transfer_buffer(gpu));
          done += TRANSFER_BYTES) {
         size_t count = MIN(n_bytes - done, TRANSFER_BYTES);
-        copy_on_host(gpu, (struct host_copy){transfer, (const uint8_t *)host + done, count});
+        pool_copy(gpu->base.pool, transfer, (const uint8_t *)host + done, count);
         gpu_send_transfer_buffer(gpu, (uint8_t *)device + done, count);
     }
 }
@@ -83,6 +66,6 @@ void gpu_download(struct backend *backend, void *host, const void *device, size_
          done += TRANSFER_BYTES) {
         size_t count = MIN(n_bytes - done, TRANSFER_BYTES);
         card_download(&gpu->card, transfer, (const uint8_t *)device + done, count);
-        copy_on_host(gpu, (struct host_copy){(uint8_t *)host + done, transfer, count});
+        pool_copy(gpu->base.pool, (uint8_t *)host + done, transfer, count);
     }
 }
