@@ -38,7 +38,9 @@ static idem_status refuse_unsupported(const struct record *record, idem_error *e
         if (record_field(record, FIELDS[i][0]))
             return FAIL(err, IDEM_ERR_UNSUPPORTED, "a batch does not take \"%s\": %s", FIELDS[i][0],
                         FIELDS[i][1]);
-    if (json_number_value(record_field(record, "n")) > 1)
+    int32_t n_replies = 1;
+    TRY(record_read_int(record, "n", 1, &n_replies, err));
+    if (n_replies > 1)
         return FAIL(err, IDEM_ERR_UNSUPPORTED, "a line has one reply: in place of \"n\", repeat the line");
     return IDEM_OK;
 }

@@ -60,7 +60,7 @@ static idem_status compare_head(const struct output_file *file, struct view line
 static idem_status read_outcome(const struct output_file *file, struct view line, bool *has_failed,
                                 idem_error *err) {
     struct json_problem problem;
-    json_t *json = json_read(line.data, line.size, JSON_ALLOW_NUL, "null", &problem);
+    json_t *json = json_read(line.data, line.size, JSON_ALLOW_NUL, JSON_NAN_AS_NULL, &problem);
     *has_failed = json_object_get(json, "error") != NULL;
     bool is_whole = *has_failed || json_object_get(json, "finish_reason");
     json_decref(json);

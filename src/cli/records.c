@@ -146,8 +146,9 @@ static idem_status parse(struct records *records, struct record *record, idem_er
     struct json_problem problem;
     json_decref(records->json);
     /* pandas writes NaN in the columns that a row lacks. */
-    records->json = record->json = json_read(record->text.data, record->text.size,
-                                             JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, "null", &problem);
+    records->json = record->json =
+        json_read(record->text.data, record->text.size, JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES,
+                  JSON_NAN_AS_NULL, &problem);
     if (record->json) return keep_id(records, record, err);
     refuse_json(records, &problem, record);
     /* One error is enough for an array that ends inside a record. */

@@ -5,7 +5,7 @@
 #include "formats/text_file.h"
 
 /* Not null, which would pass for "take the default" in a field that is read. */
-#define NOT_FINITE "[]"
+static const struct json_stand_ins NOT_FINITE = {"[]", "[]"};
 
 static idem_status refuse(const char *path, struct view text, const struct json_problem *problem,
                           idem_error *err) {

@@ -86,7 +86,7 @@ static idem_status parse_header(const struct stored_file *file, json_t **header,
     if (!text) return FAIL_NO_MEMORY(err, file->path);
     memcpy(text, file->map.data + LENGTH_BYTES, n_bytes);
     struct json_problem problem;
-    *header = json_read(text, n_bytes, JSON_REJECT_DUPLICATES, "null", &problem);
+    *header = json_read(text, n_bytes, JSON_REJECT_DUPLICATES, JSON_NAN_AS_NULL, &problem);
     free(text);
     if (json_is_object(*header)) return IDEM_OK;
     if (problem.error.status == IDEM_ERR_MEMORY) return FAIL_NO_MEMORY(err, file->path);

@@ -6,7 +6,8 @@ static idem_model *model;
 
 static void require_json(const char *text) {
     struct json_problem problem;
-    json_t *value = json_read(text, strlen(text), JSON_DECODE_ANY | JSON_ALLOW_NUL, "null", &problem);
+    json_t *value =
+        json_read(text, strlen(text), JSON_DECODE_ANY | JSON_ALLOW_NUL, JSON_NAN_AS_NULL, &problem);
     REQUIRE(value && !strchr(text, '\n'));
     json_decref(value);
 }

@@ -21,7 +21,7 @@ static void require_round_trip(const struct speaker *speaker, struct settings *s
     struct buffer line = write_line(settings, prompt);
     struct json_problem problem;
     const struct record record = {.text = {line.data, line.size},
-                                  .json = json_read(line.data, line.size, 0, "null", &problem)};
+                                  .json = json_read(line.data, line.size, 0, JSON_NAN_AS_NULL, &problem)};
     struct settings again = speaker->settings;
     struct claim claim = {0};
     if (record.json) {

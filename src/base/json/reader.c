@@ -57,14 +57,14 @@ static size_t not_finite_length(const char *text, size_t n_bytes) {
 }
 
 /* Counts the values. If any is not finite, `mended` gets the whole text with those replaced. */
-static size_t scan(const char *text, size_t n_bytes, const char *not_finite, struct buffer *mended) {
+static size_t scan(const char *text, size_t n_bytes, struct json_stand_ins stand_ins, struct buffer *mended) {
     size_t n_values = 1, n_copied = 0;
     for (size_t at = 0; at < n_bytes && n_values <= JSON_READ_MAX_VALUES;) {
         char c = text[at];
         size_t length = c == 'N' || c == 'I' || c == '-' ? not_finite_length(text + at, n_bytes - at) : 0;
         if (length) {
             buffer_append(mended, text + n_copied, at - n_copied);
-            buffer_append_text(mended, not_finite);
+            buffer_append_text(mended, c == 'N' ? stand_ins.nan : stand_ins.infinity);
             n_copied = at + length;
         }
         n_values += c == '[' || c == '{' || length ? 4 : c == ',' || c == ':';
@@ -103,12 +103,12 @@ static json_t *parse(const char *text, size_t n_bytes, size_t flags, struct json
     return root;
 }
 
-json_t *json_read(const char *text, size_t n_bytes, size_t flags, const char *not_finite,
+json_t *json_read(const char *text, size_t n_bytes, size_t flags, struct json_stand_ins stand_ins,
                   struct json_problem *problem) {
     *problem = (struct json_problem){0};
     struct buffer mended = {0};
     json_t *root = NULL;
-    if (scan(text, n_bytes, not_finite, &mended) > JSON_READ_MAX_VALUES)
+    if (scan(text, n_bytes, stand_ins, &mended) > JSON_READ_MAX_VALUES)
         error_set(&problem->error, IDEM_ERR_FORMAT, "it is over the limit of %d JSON values",
                   JSON_READ_MAX_VALUES);
     else if (mended.failed)

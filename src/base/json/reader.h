@@ -17,9 +17,16 @@ struct json_problem {
     bool cut_short;
 };
 
-/* As json_loadb. Every number is read as a real, since real files have integers beyond 64 bits. Python's NaN
- * and Infinity are read as the JSON in `not_finite`. */
-json_t *json_read(const char *text, size_t n_bytes, size_t flags, const char *not_finite,
+/* The JSON that is read in place of Python's NaN, and of its Infinity of either sign. */
+struct json_stand_ins {
+    const char *nan, *infinity;
+};
+
+/* A NaN is a value that is missing, as in pandas. An infinity is meant, and is out of every field's range. */
+#define JSON_NAN_AS_NULL ((struct json_stand_ins){"null", "1e308"})
+
+/* As json_loadb. Every number is read as a real, since real files have integers beyond 64 bits. */
+json_t *json_read(const char *text, size_t n_bytes, size_t flags, struct json_stand_ins stand_ins,
                   struct json_problem *problem);
 
 /* Where the value at the start of `text` ends, or should have ended if it is broken. */

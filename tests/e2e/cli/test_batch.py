@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import math
 import os
 import pty
 import random
@@ -145,7 +146,9 @@ def test_bad_lines_keep_their_place(idem):
         ("schema", "{}"),
     ]
     wrong += [("logit_bias", {"a": 1}), ("logit_bias", {"1": 101}), ("stop_token_ids", 1), ("regex", 1)]
-    wrong += [("stop", ["\n"]), ("n", 2), ("response_format", {}), ("tool_choice", "required")]
+    wrong += [("stop", ["\n"]), ("n", 2), ("n", "2"), ("response_format", {}), ("tool_choice", "required")]
+    wrong += [("logit_bias", {"1": -math.inf}), ("presence_penalty", -math.inf)]
+    wrong += [(key, math.inf) for key in ("temperature", "seed", "min_tokens", "stop_token_ids", "n")]
     bad += [({"prompt": "a", key: value}, f'"{key}"') for key, value in wrong]
     good = {"prompt": "a", "seed": 1}
     replies, stderr = batch(idem, [r for record, _ in bad for r in (record, good)], "--context", 64, status=1)
