@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 from conftest import BUILD
 from mock_hub import MockHub
-from models import Model, assert_logprobs_match, edit_json, network_logprobs, random_ids
+from models import assert_logprobs_match, edit_json, network_logprobs, random_ids
 
 pytest.importorskip("compressed_tensors", reason="it and auto-round need Python 3.11")
 import checkpoints  # noqa: E402
@@ -18,13 +18,6 @@ import transformers  # noqa: E402
 
 EMULATOR = BUILD / "emulator"
 IDS = random_ids(70)
-SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2, "full_attention_interval": 2}
-EXPERTS = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "num_experts": 4}
-SHAPES = {
-    "dense": ("qwen3_5", SIZES),
-    "moe": ("qwen3_5_moe", SIZES | EXPERTS),
-    "ragged": ("qwen3_5", SIZES | {"hidden_size": 192, "intermediate_size": 320}),
-}
 CT = checkpoints.compressed_tensors
 # Each writer, and the types that its weights have in memory.
 FORMATS = {
@@ -56,13 +49,9 @@ FORMATS = {
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     @functools.cache
-    def source(shape):
-        family, sizes = SHAPES[shape]
-        return Model(tmp_path_factory.mktemp(shape), family, **sizes).directory
-
-    @functools.cache
     def write(name, shape="dense", modules=checkpoints.LARGE):
-        return checkpoints.write(source(shape), tmp_path_factory.mktemp(name), FORMATS[name][0], modules)
+        source = checkpoints.write_source(tmp_path_factory.getbasetemp(), shape)
+        return checkpoints.write(source, tmp_path_factory.mktemp(name), FORMATS[name][0], modules)
 
     return write
 
@@ -131,7 +120,7 @@ def test_transformers_reads_the_fp8_file_alike(idem, written):
 
 def test_stacked_fp8_experts(idem, written, tmp_path):
     def stack(tensors):
-        for layer in range(SIZES["num_hidden_layers"]):
+        for layer in range(checkpoints.SIZES["num_hidden_layers"]):
             stem = f"model.layers.{layer}.mlp.experts"
             for key in ("weight", "weight_scale_inv"):
                 gate, up, down = (

@@ -6,7 +6,7 @@ import shutil
 import sys
 
 import pytest
-from models import Model, assert_logprobs_match, edit_json, network_logprobs, random_ids
+from models import assert_logprobs_match, edit_json, network_logprobs, random_ids
 
 pytestmark = [
     pytest.mark.long,
@@ -14,27 +14,19 @@ pytestmark = [
 ]
 
 IDS = random_ids(70)
-SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2, "full_attention_interval": 2}
-EXPERTS = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "num_experts": 4}
-SHAPES = {"dense": ("qwen3_5", SIZES), "moe": ("qwen3_5_moe", SIZES | EXPERTS)}
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
+    import checkpoints
     import torch
 
-    @functools.cache
-    def write(shape):
-        family, sizes = SHAPES[shape]
-        return Model(tmp_path_factory.mktemp(shape), family, **sizes).directory
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            torch.jit, "script", lambda function: function, raising=False
-        )  # ModelOpt's imports use it
+        # ModelOpt's imports use it.
+        patch.setattr(torch.jit, "script", lambda function: function, raising=False)
         patch.setenv("GPTQMODEL_CPU_WORKERS", "2")  # it fails with the default for two cores
         patch.chdir(tmp_path_factory.mktemp("logs"))  # where it leaves them
-        yield write
+        yield functools.partial(checkpoints.write_source, tmp_path_factory.getbasetemp())
 
 
 def load(directory, dtype):
@@ -102,7 +94,7 @@ def expand_modelopt(quantized, folder):
     return expanded_copy(quantized, folder, expand)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", ["dense", "moe"])
 @pytest.mark.parametrize(
     "preset",
     [

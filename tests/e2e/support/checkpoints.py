@@ -14,9 +14,23 @@ from unittest import mock
 
 import safetensors.torch
 import torch
-from models import edit_json
+from models import Model, edit_json
 
 LARGE = r"(in_proj_qkv|in_proj_z|out_proj|[qkvo]_proj|gate_proj|up_proj|down_proj)$"
+SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2, "full_attention_interval": 2}
+EXPERTS = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "num_experts": 4}
+SHAPES = {
+    "dense": ("qwen3_5", SIZES),
+    "moe": ("qwen3_5_moe", SIZES | EXPERTS),
+    "ragged": ("qwen3_5", SIZES | {"hidden_size": 192, "intermediate_size": 320}),
+}
+
+
+@functools.cache
+def write_source(folder, shape):
+    """The directory, under `folder`, of a random model to quantize."""
+    family, sizes = SHAPES[shape]
+    return Model(folder / f"unquantized-{shape}", family, **sizes).directory
 
 
 def linear(weight):
