@@ -171,21 +171,28 @@ def test_colours_follow_probabilities(babble, chat):
     assert len(bands) == 2
 
 
+def test_the_chosen_token_is_told_from_others_of_its_spelling(babble):
+    def spell_alike(chunks, entries):
+        first = entries[0]
+        first["logprob"] = math.log(0.25)
+        first["top_logprobs"] = [{"token": first["token"], "logprob": math.log(p)} for p in (0.5, 0.25, 0.1)]
+
+    babble.configure({"Seed": 1})
+    babble.alter_replies(spell_alike)
+    babble.say("Hello")
+    babble.button("Probabilities").click()
+    assert babble.reply.locator(".chosen").inner_text().endswith("25.0%")
+
+
 @pytest.mark.parametrize("other_weights", [False, True])
 def test_one_bit_of_one_logprob_changes_the_verdict(babble, other_weights):
-    def flip_a_bit(route):
-        events = route.fetch().text().split("\n\n")
-        chunks = [json.loads(event.removeprefix("data: ")) for event in events[:-2]]
-        entries = [
-            e for chunk in chunks for choice in chunk["choices"] for e in choice["logprobs"]["content"]
-        ]
+    def flip_a_bit(chunks, entries):
         entries[2]["logprob"] = float(np.nextafter(np.float32(entries[2]["logprob"]), np.float32(0)))
         chunks[-1]["system_fingerprint"] += "-other" * other_weights
-        route.fulfill(body="\n\n".join([*(f"data: {json.dumps(chunk)}" for chunk in chunks), *events[-2:]]))
 
     babble.configure({"Seed": 1})
     babble.say("Hello")
-    babble.page.route("**/v1/chat/completions", flip_a_bit)
+    babble.alter_replies(flip_a_bit)
     verdict = babble.repeat_cold()
     expect(verdict).to_contain_text("The runs differ from token 3 on.")
     expect(verdict).to_contain_text("fingerprint was" if other_weights else "a fault in idem")

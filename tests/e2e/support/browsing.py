@@ -1,6 +1,7 @@
 """Drives the chat page in the system's Chromium."""
 
 import contextlib
+import json
 import shutil
 
 import pytest
@@ -82,6 +83,19 @@ class Chat:
             "**/v1/chat/completions",
             lambda route: route.continue_(post_data=route.request.post_data_json | fields),
         )
+
+    def alter_replies(self, alter):
+        """`alter` gets each reply's chunks, and their logprob entries, to change for the page."""
+
+        def relay(route):
+            events = route.fetch().text().split("\n\n")
+            chunks = [json.loads(event.removeprefix("data: ")) for event in events[:-2]]
+            choices = [choice for chunk in chunks for choice in chunk["choices"]]
+            alter(chunks, [entry for choice in choices for entry in choice["logprobs"]["content"]])
+            altered = [f"data: {json.dumps(chunk)}" for chunk in chunks]
+            route.fulfill(body="\n\n".join(altered + events[-2:]))
+
+        self.page.route("**/v1/chat/completions", relay)
 
 
 @contextlib.contextmanager

@@ -25,7 +25,9 @@ function renderCandidate({ name, logprob }, isChosen) {
 }
 
 function renderDetails(token, position) {
-  const chosen = token.best.find((other) => other.name === token.name) ?? token;
+  // Alternatives come without ids, and two tokens may have one name.
+  const isToken = (other) => other.name === token.name && other.logprob === token.logprob;
+  const chosen = token.best.find(isToken) ?? token;
   const candidates = chosen === token ? [...token.best.slice(0, -1), token] : token.best;
   return [
     html("p", {}, `Token ${position + 1} · id ${token.id} · logprob ${token.logprob}`),
