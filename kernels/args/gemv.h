@@ -7,6 +7,7 @@
 
 enum {
     GEMV_MAX_JOBS = 6,
+    SCHEDULERS = 4, /* of a multiprocessor */
     /* The most strips of a block of each kernel, as its registers allow. */
     GEMV_8_STRIPS = 20,
     GEMV_16_STRIPS = 16,
@@ -22,11 +23,33 @@ enum {
     GEMV_FACTOR_BYTES = TILE * K_TILE / BLOCK_GROUP * 4
 };
 
-#define GEMV_THREADS(n_strips) (((n_strips) + (n_strips) / 2 + 1) * WAVE)
+/* Of a block with the most strips: the multipliers, their loaders, and the input's wave. */
+#define GEMV_MOST_THREADS(n_strips) (((n_strips) + (n_strips) / 2 + 1) * WAVE)
 
+/* A block's waves go to the schedulers in turn. Where the multipliers are few, the first schedulers have one
+ * more than the others, and the helpers that follow leave those out. */
+ANYWHERE int gemv_full_schedulers(int n_strips) { return n_strips == 3 ? 3 : n_strips == 6 ? 2 : 0; }
+
+/* Which helper a wave past the multipliers is, or -1 for none. The loaders come first, then the input's. */
+ANYWHERE int gemv_helper(int n_strips, int wave) {
+    int n_full = gemv_full_schedulers(n_strips), round = wave / SCHEDULERS - n_strips / SCHEDULERS;
+    return wave % SCHEDULERS < n_full ? -1 : wave - n_strips - round * n_full;
+}
+
+ANYWHERE int gemv_waves(int n_strips) {
+    return gemv_full_schedulers(n_strips) ? 3 * SCHEDULERS : GEMV_MOST_THREADS(n_strips) / WAVE;
+}
+
+/* A lone row has GEMV_DEEP_STAGES instead. */
 ANYWHERE int gemv_input_stages(int tile_rows, int rdna) {
     return rdna ? RDNA_GEMV_STAGES : tile_rows < TILE ? 4 : 3;
 }
+
+/* Where a block's results go. It waits in shared memory, as the multipliers have no registers for it. */
+struct gemv_outputs {
+    alignas(16) int32_t rows[WAVE];
+    int32_t first_strip, n_rows;
+};
 
 /* Each value is the number of strips of weights that make one strip of outputs. */
 enum gemv_form {
@@ -56,8 +79,8 @@ struct gemv_job {
     int32_t is_routed;   /* its tiles of rows are the routing's, and a row of `out` is a pair */
     int32_t pairs_a_row; /* of `in`, if routed */
     int32_t first_block, n_row_tiles;
-    /* Shared memory holds the input's stages, each strip's ring, and the codebooks. A ring has n_stages
-     * slots, or fewer if the strip is shorter, and ends with two sets of factors. */
+    /* Shared memory holds struct gemv_outputs, the input's stages, each strip's ring, and the codebooks. A
+     * ring has n_stages slots, or fewer if the strip is shorter, and ends with two sets of factors. */
     int32_t ring_offset, ring_bytes;
     int32_t n_stages, slot_bytes, factor_bytes;
 };
@@ -68,6 +91,7 @@ struct gemv_args {
     const uint8_t *const *experts; /* where each one's record lies */
     int32_t n_jobs;
     int32_t in_rows; /* of a stage of input: 1, or a tile's */
+    int32_t in_stages, padding;
 };
 
 #endif

@@ -31,11 +31,15 @@ struct work {
  * next ones the same strips of the second, and so on. */
 DEVICE int output_strips(const struct gemv_job *job) { return job->n_strips >> job->form / 2; }
 
-/* It has no rows if its tile lies past the routing's last. */
-DEVICE struct work find_work(const struct gemv_args *a, int tile_rows) {
+DEVICE const struct gemv_job *find_job(const struct gemv_args *a) {
     int number = 0;
     NO_UNROLL while (number + 1 < a->n_jobs && block_x() >= a->jobs[number + 1].first_block) { number++; }
-    const struct gemv_job *job = &a->jobs[number];
+    return &a->jobs[number];
+}
+
+/* It has no rows if its tile lies past the routing's last. */
+DEVICE struct work find_work(const struct gemv_args *a, int tile_rows) {
+    const struct gemv_job *job = find_job(a);
     unsigned block = (unsigned)(block_x() - job->first_block);
     int row_tile = (int)(block % (unsigned)job->n_row_tiles);
     struct work w;
@@ -55,19 +59,20 @@ DEVICE struct work find_work(const struct gemv_args *a, int tile_rows) {
     return w;
 }
 
-/* The row of the output that a row of the tile gives. */
-DEVICE int output_row(const struct gemv_args *a, struct work w, int row) {
-    return w.job->is_routed ? a->routing.lists[w.first_row + row] : w.first_row + row;
-}
-
 DEVICE const struct gemv_weights *weights_of(struct work w, int strip) {
     return &w.job->weights[w.job->form == GEMV_SWIGLU && 2 * strip >= w.job->n_strips];
 }
 
 DEVICE uint8_t *shared_at(int offset) { return (uint8_t *)shared_memory() + offset; }
 
-DEVICE uint8_t *ring_of(struct work w, int strip) {
-    return shared_at(w.job->ring_offset + strip * w.job->ring_bytes);
+DEVICE struct gemv_outputs *kept_outputs(void) { return (struct gemv_outputs *)shared_memory(); }
+
+DEVICE uint8_t *input_stage(const struct gemv_args *a, int stage) {
+    return shared_at((int)sizeof(struct gemv_outputs) + stage * a->in_rows * ROW_BYTES);
+}
+
+DEVICE uint8_t *ring_of(const struct gemv_job *job, int strip) {
+    return shared_at(job->ring_offset + strip * job->ring_bytes);
 }
 
 DEVICE struct words4 *factors_at(struct work w, uint8_t *ring, int k_tile) {
@@ -131,25 +136,29 @@ DEVICE void copy_k_tile(int type, struct copier *c, int slot_offset) {
 }
 
 /* Between two barriers it starts on the slot that the multiplier has just left, and readies the K tile that
- * follows the multiplier's. Both strips have the type. */
+ * follows the multiplier's. Any factors come first: just after a barrier, the copies would hold up the
+ * multipliers' first loads. Both strips have the type. A half without a strip repeats the other, in a spare
+ * ring. */
 DEVICE void load_typed(int type, const struct gemv_args *a, struct work w, int loader) {
     const struct gemv_job *job = w.job;
     int strip = 2 * loader + lane_index() / TILE, own = lane_index() % TILE;
     int slot_bytes = job->slot_bytes, end = job->n_stages * slot_bytes, filled = 0, ready = 0;
-    uint8_t *ring = ring_of(w, strip);
+    uint8_t *ring = ring_of(job, strip);
     struct words4 *factors = factors_at(w, ring, 0), *other_factors = factors_at(w, ring, 1);
-    struct copier c = {strip_source(a, w, strip) + own * PIECE, ring + own * PIECE, job->n_cols, job->stride};
+    const uint8_t *source = strip_source(a, w, min_int(strip, job->n_strips - 1));
+    struct copier c = {source + own * PIECE, ring + own * PIECE, job->n_cols, job->stride};
     NO_UNROLL for (; filled < end - 2 * slot_bytes; filled += slot_bytes) { copy_k_tile(type, &c, filled); }
-    bool is_deep = job->n_stages == GEMV_DEEP_STAGES;
+    bool is_deep = job->n_stages == GEMV_DEEP_STAGES, has_factors = !WAVE_RDNA && is_quantized(type);
     NO_UNROLL for (int n_left = w.n_k_tiles; n_left > 0; n_left--) {
-        copy_k_tile(type, &c, filled);
-        filled = filled + slot_bytes == end ? 0 : filled + slot_bytes;
-        copy_wait(GEMV_DEEP_STAGES - 2);
-        if (!is_deep) copy_wait(GEMV_STAGES - 2);
+        if (!has_factors) copy_k_tile(type, &c, filled);
+        copy_wait(GEMV_DEEP_STAGES - 2 - has_factors);
+        if (!is_deep) copy_wait(GEMV_STAGES - 2 - has_factors);
         wave_sync();
-        UNROLL for (int half = 0; !WAVE_RDNA && is_quantized(type) && half < 2; half++) {
+        UNROLL for (int half = 0; has_factors && half < 2; half++) {
             store_half_factors(type, ring + ready, own, half, factors);
         }
+        if (has_factors) copy_k_tile(type, &c, filled);
+        filled = filled + slot_bytes == end ? 0 : filled + slot_bytes;
         ready = ready + slot_bytes == end ? 0 : ready + slot_bytes;
         struct words4 *written = factors;
         factors = other_factors;
@@ -171,22 +180,34 @@ DEVICE void load_weights(const struct gemv_args *a, struct work w, int loader) {
 
 /* ---- Loading the input ---- */
 
+/* Returns the row of the output that row lane_index() of the tile gives. */
+DEVICE int keep_outputs(const struct gemv_args *a, struct work w) {
+    int row = w.first_row + min_int(lane_index(), w.n_rows - 1);
+    if (w.job->is_routed) row = a->routing.lists[row];
+    kept_outputs()->rows[lane_index()] = row;
+    if (lane_index() == 0) {
+        kept_outputs()->first_strip = w.first_strip;
+        kept_outputs()->n_rows = w.n_rows;
+    }
+    return row;
+}
+
 /* It runs ahead of the multipliers as a loader does. */
 DEVICE void load_input(const struct gemv_args *a, struct work w, int tile_rows) {
     enum { MAX_ROWS = 2 * TILE };
     const struct gemv_job *job = w.job;
-    int n_stages = gemv_input_stages(tile_rows, WAVE_RDNA), lead = n_stages - 2, filled = 0;
+    int lead = a->in_stages - 2, filled = 0;
     await_earlier_kernels();
-    int own_row = output_row(a, w, min_int(lane_index(), w.n_rows - 1));
+    int own_row = keep_outputs(a, w);
     if (job->is_routed) own_row /= job->pairs_a_row;
     uint32_t sources[MAX_ROWS]; /* in runs */
     UNROLL for (int row = 0; row < tile_rows; row++) {
         sources[row] = lane_read((uint32_t)own_row * (uint32_t)(job->stride / RUN), row);
     }
     const h16 *from = job->in + lane_index() * RUN;
-    int n_left = job->n_cols - lane_index() * RUN, stage_bytes = a->in_rows * ROW_BYTES;
+    int n_left = job->n_cols - lane_index() * RUN;
     NO_UNROLL for (int turn = 0; turn < w.n_k_tiles + lead; turn++) {
-        uint8_t *to = shared_at(filled * stage_bytes) + lane_index() * PIECE;
+        uint8_t *to = input_stage(a, filled) + lane_index() * PIECE;
         int n_rows = turn < w.n_k_tiles ? w.n_rows : 0;
         UNROLL for (int row = 0; row < tile_rows; row++) {
             if (row < n_rows) copy_async(to + row * ROW_BYTES, from + (size_t)sources[row] * RUN, n_left > 0);
@@ -194,25 +215,27 @@ DEVICE void load_input(const struct gemv_args *a, struct work w, int tile_rows) 
         copy_commit();
         from += K_TILE;
         n_left -= K_TILE;
-        filled = next_in_ring(filled, n_stages);
-        copy_wait(lead);
+        filled = next_in_ring(filled, a->in_stages);
+        copy_wait(GEMV_DEEP_STAGES - 2);
+        if (lead < GEMV_DEEP_STAGES - 2) copy_wait(gemv_input_stages(tile_rows, WAVE_RDNA) - 2);
         if (turn >= lead) block_sync_apart();
     }
 }
 
 /* The same for an input that has yet to be activated. Each block does that itself, which suits few rows. */
-DEVICE void activate_input(const struct gemv_args *a, struct work w, int tile_rows) {
+DEVICE void activate_input(const struct gemv_args *a, struct work w) {
     const struct gemv_job *job = w.job;
     int stage = 0;
+    keep_outputs(a, w);
     await_earlier_kernels();
     NO_UNROLL for (int col = lane_index() * RUN; col < w.n_k_tiles * K_TILE; col += K_TILE) {
-        h16 *to = (h16 *)shared_at(stage * a->in_rows * ROW_BYTES) + lane_index() * RUN;
+        h16 *to = (h16 *)input_stage(a, stage) + lane_index() * RUN;
         NO_UNROLL for (int row = w.first_row; row < w.first_row + w.n_rows; row++, to += GEMV_IN_STRIDE) {
             struct run low = {{0}};
             if (col < job->n_cols) low = activate_low_run(job->low + (size_t)row * job->low_stride + col);
             store_run(to, low, job->out.saturated + row);
         }
-        stage = next_in_ring(stage, gemv_input_stages(tile_rows, WAVE_RDNA));
+        stage = next_in_ring(stage, a->in_stages);
         block_sync_apart();
     }
 }
@@ -292,21 +315,22 @@ DEVICE void multiply_operands(int type, struct operands o, int tile_rows, int n_
 DEVICE void multiply_typed(int type, const struct gemv_args *a, struct work w, int strip, struct operands o,
                            int tile_rows, struct acc *sums) {
     const struct gemv_job *job = w.job;
-    uint8_t *ring = ring_of(w, strip);
-    int stage = 0, in_stage = 0;
-    NO_UNROLL for (int k_tile = 0; k_tile < w.n_k_tiles; k_tile++) {
+    uint8_t *ring = ring_of(job, strip);
+    int stage = 0, in_stage = 0, parity = 0;
+    /* Nothing here may spill: a load from the stack would queue behind the loaders' copies from memory. */
+    NO_UNROLL for (int n_left = w.n_k_tiles; n_left > 0; n_left--, parity ^= 1) {
         o.slot = (const uint8_t *)__builtin_assume_aligned(ring + stage * job->slot_bytes, PIECE);
-        o.factors = factors_at(w, ring, k_tile);
-        o.in = (const h16 *)shared_at(in_stage * a->in_rows * ROW_BYTES);
+        o.factors = factors_at(w, ring, parity);
+        o.in = (const h16 *)input_stage(a, in_stage);
         stage = next_in_ring(stage, job->n_stages);
-        in_stage = next_in_ring(in_stage, gemv_input_stages(tile_rows, WAVE_RDNA));
+        in_stage = next_in_ring(in_stage, a->in_stages);
         block_sync_apart();
         multiply_operands(type, o, tile_rows, w.n_rows, sums);
     }
 }
 
 /* A strip's sums as [row][output], in place of its ring. */
-DEVICE float *sums_of(struct work w, int strip) { return (float *)ring_of(w, strip); }
+DEVICE float *sums_of(const struct gemv_job *job, int strip) { return (float *)ring_of(job, strip); }
 
 DEVICE void multiply(const struct gemv_args *a, struct work w, int strip, int tile_rows) {
     enum { MAX_TILES = 2 };
@@ -333,7 +357,7 @@ DEVICE void multiply(const struct gemv_args *a, struct work w, int strip, int ti
     wave_sync();
     UNROLL for (int i = 0; i < tile_rows * ACC_SIZE / TILE; i++) {
         int t = i / ACC_SIZE, e = i % ACC_SIZE;
-        sums_of(w, strip)[(t * TILE + acc_col(e)) * GEMV_SUM_STRIDE + acc_row(e)] = sums[t].v[e];
+        sums_of(w.job, strip)[(t * TILE + acc_col(e)) * GEMV_SUM_STRIDE + acc_row(e)] = sums[t].v[e];
     }
 }
 
@@ -352,19 +376,20 @@ DEVICE float mix_streams(const struct gemv_job *job, const float *gates, int gat
 }
 
 /* Half a wave takes one strip of outputs, in some of the rows. */
-DEVICE void store_results(const struct gemv_args *a, struct work w, int n_waves) {
-    const struct gemv_job *job = w.job;
+DEVICE void store_results(const struct gemv_args *a, const struct gemv_job *job) {
+    int n_waves = gemv_waves(job->n_strips);
     unsigned n_strips = (unsigned)output_strips(job), half = (unsigned)thread_index() / TILE;
     int strip = (int)(half % n_strips), first = (int)(half / n_strips), step = (int)(2U * n_waves / n_strips);
-    int output = (w.first_strip + strip) * TILE + thread_index() % TILE;
     int form_step = (int)n_strips * job->ring_bytes / (int)sizeof(float);
-    const float *sums = sums_of(w, strip) + thread_index() % TILE;
+    const float *sums = sums_of(job, strip) + thread_index() % TILE;
     struct product_out out = job->out;
     block_sync_apart();
+    int output = (kept_outputs()->first_strip + strip) * TILE + thread_index() % TILE;
+    int n_rows = kept_outputs()->n_rows;
     if (first >= step || output >= out.n_outputs) return;
-    NO_UNROLL for (int i = first; i < w.n_rows; i += step) {
+    NO_UNROLL for (int i = first; i < n_rows; i += step) {
         const float *sum = sums + i * GEMV_SUM_STRIDE;
-        int row = output_row(a, w, i);
+        int row = kept_outputs()->rows[i];
         float value = sum[0];
         if (job->form == GEMV_SWIGLU) value = swiglu(value, sum[form_step]);
         if (job->form == GEMV_MIX) value = mix_streams(job, sum, form_step, row, output);
@@ -381,27 +406,28 @@ DEVICE void store_results(const struct gemv_args *a, struct work w, int n_waves)
 DEVICE void gemv(const struct gemv_args *a, int tile_rows) {
     struct work w = find_work(a, tile_rows);
     if (w.n_rows == 0) return;
-    int wave = uniform(wave_index()), n_strips = w.job->n_strips, input_wave = n_strips + n_strips / 2;
+    int wave = uniform(wave_index()), n_strips = w.job->n_strips, n_loaders = (n_strips + 1) / 2;
+    int helper = gemv_helper(n_strips, wave);
     if (wave < n_strips) {
         UNROLL for (int i = 0; i < 2; i++) {
             const struct gemv_weights *weights = &w.job->weights[i];
             copy_grid(weights->type, weights->grid_bytes, weights->grid_offset, n_strips * WAVE);
         }
         multiply(a, w, wave, tile_rows);
-    } else if (wave < input_wave) {
-        load_weights(a, w, wave - n_strips);
-    } else if (wave > input_wave) { /* other jobs have more strips */
+    } else if (helper < 0 || helper > n_loaders) { /* other jobs may have more strips */
         NO_UNROLL for (int k_tile = 0; k_tile < w.n_k_tiles; k_tile++) { block_sync_apart(); }
+    } else if (helper < n_loaders) {
+        load_weights(a, w, helper);
     } else if (w.job->low) {
-        activate_input(a, w, tile_rows);
+        activate_input(a, w);
     } else {
         load_input(a, w, tile_rows);
     }
-    store_results(a, w, input_wave + 1);
+    store_results(a, w.job);
 }
 
 #if !WAVE_RDNA
-EARLY_KERNEL(gemv_8, GEMV_THREADS(GEMV_8_STRIPS), 1, gemv_args) { gemv(a, 8); }
+EARLY_KERNEL(gemv_8, GEMV_MOST_THREADS(GEMV_8_STRIPS), 1, gemv_args) { gemv(a, 8); }
 #endif
-EARLY_KERNEL(gemv_16, GEMV_THREADS(GEMV_16_STRIPS), 1, gemv_args) { gemv(a, 16); }
-EARLY_KERNEL(gemv_32, GEMV_THREADS(GEMV_32_STRIPS), 1, gemv_args) { gemv(a, 32); }
+EARLY_KERNEL(gemv_16, GEMV_MOST_THREADS(GEMV_16_STRIPS), 1, gemv_args) { gemv(a, 16); }
+EARLY_KERNEL(gemv_32, GEMV_MOST_THREADS(GEMV_32_STRIPS), 1, gemv_args) { gemv(a, 32); }

@@ -36,6 +36,16 @@ static void widths(struct trial *trial, const void *parameters) {
     }
 }
 
+/* Between two and three strips for each multiprocessor of an H100, or of an emulated card. */
+static void three_strips(struct trial *trial, const void *parameters) {
+    enum tensor_type type = as_type(parameters);
+    struct product product = single(trial, type, trial->full ? 5100 : 150, fit(type, 544));
+    product.f32_out = true;
+    product_run(trial, &product, 20, NULL);
+    product_rerun(trial, &product, 3, 1);
+    product_rerun(trial, &product, 5, 8);
+}
+
 static void rerun_around_tiles(struct trial *trial, struct product product) {
     product_run(trial, &product, 300, NULL);
     product_rerun(trial, &product, 0, 1);
@@ -276,6 +286,7 @@ void check_matmul(struct harness *harness) {
             trial_run(harness, huge_weights, &type, "matmul/%s/huge-weights", name);
         trial_run(harness, widths, &type, "matmul/%s/widths", name);
         trial_run(harness, row_counts, &type, "matmul/%s/row-counts", name);
+        trial_run(harness, three_strips, &type, "matmul/%s/three-strips", name);
         trial_run(harness, outliers, &type, "matmul/%s/outliers", name);
         trial_run(harness, swiglu_one_type, &type, "matmul/%s/swiglu", name);
         trial_run(harness, swiglu_two_types, &type, "matmul/%s/swiglu-with-%s", name, next);

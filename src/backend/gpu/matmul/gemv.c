@@ -5,7 +5,6 @@
 
 enum {
     PROCESSOR_REGISTERS = 65536,
-    SCHEDULERS = 4, /* of a multiprocessor */
     /* What a block leaves of its multiprocessor's shared memory, if it can, to the short kernel before it. */
     NEIGHBOUR_BYTES = sizeof(struct gdn_step_shared) + 2048
 };
@@ -114,15 +113,14 @@ static int strip_multiple(const struct gemv_job *job) {
 }
 
 /* Returns the bytes of shared memory that a block of the job takes. */
-static int lay_out_job(const struct gpu *gpu, struct gemv_job *job, struct shape shape, int in_rows) {
+static int lay_out_job(struct gemv_job *job, struct shape shape, int input_bytes) {
     int tile_rows = shape.kernel->tile_rows;
     job->n_stages = shape.n_stages;
-    job->ring_offset =
-        gemv_input_stages(tile_rows, gpu->card.rdna) * in_rows * GEMV_IN_STRIDE * (int)sizeof(h16);
+    job->ring_offset = (int)sizeof(struct gemv_outputs) + input_bytes;
     job->ring_bytes =
         MIN(job->n_stages, CEIL_DIV(job->n_cols, K_TILE)) * job->slot_bytes + 2 * job->factor_bytes;
     job->ring_bytes = MAX(job->ring_bytes, tile_rows * GEMV_SUM_STRIDE * (int)sizeof(float));
-    int end = job->ring_offset + job->n_strips * job->ring_bytes;
+    int end = job->ring_offset + ROUND_UP(job->n_strips, 2) * job->ring_bytes;
     for (int i = 0; i < count_weights(job); i++) {
         struct gemv_weights *weights = &job->weights[i];
         bool shares_codebook = i > 0 && weights->type == job->weights[0].type;
@@ -136,12 +134,16 @@ static int lay_out_job(const struct gpu *gpu, struct gemv_job *job, struct shape
 /* The first job is the largest. One whose weights are several times as wide, as a float part beside quantized
  * ones, takes fewer strips, lest its rings decide how many the others get. */
 static int count_strips(const struct gemv_args *args, const struct gemv_job *job, int most) {
+    if (args->n_jobs == 1) return most;
     int n_strips = most / MAX(job->slot_bytes / args->jobs[0].slot_bytes, 1), step = strip_multiple(job);
     return MAX(n_strips / step * step, step);
 }
 
 static struct shape lay_out(const struct gpu *gpu, struct gemv_args *args, int n_rows, struct shape shape) {
     args->in_rows = n_rows == 1 && shape.kernel->tile_rows < TILE ? 1 : shape.kernel->tile_rows;
+    args->in_stages =
+        args->in_rows == 1 ? GEMV_DEEP_STAGES : gemv_input_stages(shape.kernel->tile_rows, gpu->card.rdna);
+    int input_bytes = args->in_stages * args->in_rows * GEMV_IN_STRIDE * (int)sizeof(h16);
     shape.n_blocks = shape.shared_bytes = shape.n_threads = 0;
     for (struct gemv_job *job = args->jobs; job < args->jobs + args->n_jobs; job++) {
         job->n_strips = count_strips(args, job, shape.n_strips);
@@ -149,8 +151,8 @@ static struct shape lay_out(const struct gpu *gpu, struct gemv_args *args, int n
             job->is_routed ? args->routing.max_tiles : CEIL_DIV(job->out.n_rows, shape.kernel->tile_rows);
         job->first_block = shape.n_blocks;
         shape.n_blocks += CEIL_DIV(job->out.n_outputs, job->n_strips / job->form * TILE) * job->n_row_tiles;
-        shape.n_threads = MAX(shape.n_threads, GEMV_THREADS(job->n_strips));
-        int shared_bytes = lay_out_job(gpu, job, shape, args->in_rows);
+        shape.n_threads = MAX(shape.n_threads, gemv_waves(job->n_strips) * WAVE);
+        int shared_bytes = lay_out_job(job, shape, input_bytes);
         shape.shared_bytes = MAX(shape.shared_bytes, shared_bytes);
     }
     return shape;
@@ -195,10 +197,22 @@ static struct shape choose_shape(const struct gpu *gpu, struct gemv_args *args, 
     return choose_strips(gpu, args, n_rows, choose_kernel(gpu, MIN(n_rows, TILE)));
 }
 
+/* Four multipliers would share their schedulers with the loaders, whose work on the factors holds them up. */
+static struct shape try_three_strips(const struct gpu *gpu, struct gemv_args *args, int n_rows,
+                                     struct shape shape) {
+    if (shape.n_strips != SCHEDULERS || shape.kernel->tile_rows >= TILE || args->n_jobs > 1 ||
+        args->jobs[0].form != GEMV_PLAIN || args->jobs[0].factor_bytes == 0)
+        return shape;
+    struct shape three = shape;
+    three.n_strips = SCHEDULERS - 1;
+    return lay_out(gpu, args, n_rows, three).n_blocks <= gpu->card.n_processors ? three : shape;
+}
+
 /* A lone block on each multiprocessor may have deeper rings. */
 static struct shape spread_out(const struct gpu *gpu, struct gemv_args *args, int n_rows,
                                struct shape shape) {
     int room = gpu->card.shared_bytes - (gpu->set.uses_pdl ? NEIGHBOUR_BYTES : 0);
+    shape = try_three_strips(gpu, args, n_rows, shape);
     struct shape other = shape;
     other.n_stages = gpu->set.gemv_deep_stages;
     if (lay_out(gpu, args, n_rows, other).shared_bytes <= room) shape = other;
