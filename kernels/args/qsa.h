@@ -49,7 +49,7 @@ struct select_args {
 
 struct select_shared {
     alignas(16) uint32_t candidates[QSA_MAX_KEPT * QSA_PAGE_BLOCKS];
-    int32_t pages[QSA_MAX_KEPT];
+    int32_t pages[QSA_MAX_KEPT], best[QSA_MAX_KEPT]; /* the latter among the candidates */
     int32_t histogram[SELECT_THREADS];
     int32_t totals[2][SELECT_THREADS / WAVE];
     int32_t digit, n_wanted;

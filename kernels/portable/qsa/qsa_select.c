@@ -7,7 +7,19 @@
 #include "portable/counting.h"
 #include "portable/values.h"
 
-enum { DIGIT_BITS = 8 };
+enum { DIGIT_BITS = 8, TOGETHER = 8 };
+
+/* A thread loads several values at once, as a lone block has nothing else to do while it waits. */
+struct some_values {
+    uint32_t v[TOGETHER];
+};
+
+/* Those from `end` on repeat the last. */
+DEVICE struct some_values load_some(const uint32_t *values, int first, int step, int end) {
+    struct some_values some;
+    UNROLL for (int j = 0; j < TOGETHER; j++) { some.v[j] = values[min_int(first + j * step, end - 1)]; }
+    return some;
+}
 
 /* The k-th largest value, and how many of those equal to it are among the best k. */
 struct cut {
@@ -21,9 +33,13 @@ DEVICE struct cut find_cut(struct select_shared *s, const uint32_t *values, int 
     NO_UNROLL for (int shift = 32 - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
         s->histogram[thread_index()] = 0;
         block_sync();
-        for (int i = thread_index(); i < n; i += SELECT_THREADS) {
-            uint32_t digit = (values[i] ^ cut.value) >> shift;
-            if (digit < SELECT_THREADS) count_up(&s->histogram[SELECT_THREADS - 1 - digit]);
+        NO_UNROLL for (int i = thread_index(); i < n; i += TOGETHER * SELECT_THREADS) {
+            struct some_values some = load_some(values, i, SELECT_THREADS, n);
+            UNROLL for (int j = 0; j < TOGETHER; j++) {
+                uint32_t digit = (some.v[j] ^ cut.value) >> shift;
+                if (digit < SELECT_THREADS && i + j * SELECT_THREADS < n)
+                    count_up(&s->histogram[SELECT_THREADS - 1 - digit]);
+            }
         }
         block_sync();
         int count = s->histogram[thread_index()], n_above = threads_before(count, s->totals[0]);
@@ -38,16 +54,17 @@ DEVICE struct cut find_cut(struct select_shared *s, const uint32_t *values, int 
     return cut;
 }
 
-/* Lists the indices of the best k of n values, ascending. With `of_pages` the values are the scores of the
- * pages in s->pages, and the list gets block numbers. Each wave takes one range of the values. */
-DEVICE void list_best(struct select_shared *s, const uint32_t *values, int n, int k, bool of_pages,
-                      int32_t *list) {
+/* Lists the indices of the best k of n values, ascending. Each wave takes one range of the values. */
+DEVICE void list_best(struct select_shared *s, const uint32_t *values, int n, int k, int32_t *list) {
     struct cut cut = find_cut(s, values, n, k);
     int share = (n + SELECT_THREADS - 1) / SELECT_THREADS * WAVE, first = wave_index() * share;
     int end = min_int(first + share, n), n_above = 0, n_equal = 0;
-    for (int i = first + lane_index(); i < end; i += WAVE) {
-        n_above += values[i] > cut.value;
-        n_equal += values[i] == cut.value;
+    NO_UNROLL for (int i = first + lane_index(); i < end; i += TOGETHER * WAVE) {
+        struct some_values some = load_some(values, i, WAVE, end);
+        UNROLL for (int j = 0; j < TOGETHER; j++) {
+            n_above += i + j * WAVE < end && some.v[j] > cut.value;
+            n_equal += i + j * WAVE < end && some.v[j] == cut.value;
+        }
     }
     n_above = lanes_up_to(n_above);
     n_equal = lanes_up_to(n_equal);
@@ -59,17 +76,18 @@ DEVICE void list_best(struct select_shared *s, const uint32_t *values, int n, in
     n_above = sum_first(s->totals[0], wave_index());
     n_equal = sum_first(s->totals[1], wave_index());
     uint32_t lower_lanes = (1U << lane_index()) - 1;
-    for (; first < end; first += WAVE) {
-        int i = first + lane_index();
-        uint32_t value = values[min_int(i, end - 1)];
-        bool is_above = i < end && value > cut.value, is_equal = i < end && value == cut.value;
-        uint32_t above = wave_ballot(is_above), equal = wave_ballot(is_equal);
-        int equal_before = n_equal + count_bits(equal & lower_lanes);
-        if (is_above || (is_equal && equal_before < cut.n_equal))
-            list[n_above + count_bits(above & lower_lanes) + min_int(equal_before, cut.n_equal)] =
-                of_pages ? s->pages[i / QSA_PAGE_BLOCKS] * QSA_PAGE_BLOCKS + i % QSA_PAGE_BLOCKS : i;
-        n_above += count_bits(above);
-        n_equal += count_bits(equal);
+    NO_UNROLL for (; first < end; first += TOGETHER * WAVE) {
+        struct some_values some = load_some(values, first + lane_index(), WAVE, end);
+        UNROLL for (int j = 0; j < TOGETHER; j++) {
+            int i = first + j * WAVE + lane_index();
+            bool is_above = i < end && some.v[j] > cut.value, is_equal = i < end && some.v[j] == cut.value;
+            uint32_t above = wave_ballot(is_above), equal = wave_ballot(is_equal);
+            int equal_before = n_equal + count_bits(equal & lower_lanes);
+            if (is_above || (is_equal && equal_before < cut.n_equal))
+                list[n_above + count_bits(above & lower_lanes) + min_int(equal_before, cut.n_equal)] = i;
+            n_above += count_bits(above);
+            n_equal += count_bits(equal);
+        }
     }
 }
 
@@ -89,7 +107,7 @@ KERNEL(select_blocks, SELECT_THREADS, 5, select_args) {
     size_t first_page = (size_t)block_x() * a->n_pages;
     int n_pages = (n_blocks + QSA_PAGE_BLOCKS - 1) / QSA_PAGE_BLOCKS;
     if (n_pages > a->n_kept) {
-        list_best(s, (const uint32_t *)a->maxima + first_page, n_pages, a->n_kept, false, s->pages);
+        list_best(s, (const uint32_t *)a->maxima + first_page, n_pages, a->n_kept, s->pages);
         n_pages = a->n_kept;
     } else {
         for (int i = thread_index(); i < n_pages; i += SELECT_THREADS) s->pages[i] = i;
@@ -104,8 +122,11 @@ KERNEL(select_blocks, SELECT_THREADS, 5, select_args) {
     copy_wait(0);
     int n_in_last = min_int(n_blocks - s->pages[n_pages - 1] * QSA_PAGE_BLOCKS, QSA_PAGE_BLOCKS);
     int32_t *selected = a->selected + (size_t)row * a->n_kept;
-    list_best(s, s->candidates, (n_pages - 1) * QSA_PAGE_BLOCKS + n_in_last, a->n_kept, true, selected);
-    block_sync();
     float query = widen(a->queries[(size_t)row * (a->n_heads + 1) * a->head_size]);
-    if (thread_index() == 0 && query != query) selected[0] = QSA_SPOILT;
+    list_best(s, s->candidates, (n_pages - 1) * QSA_PAGE_BLOCKS + n_in_last, a->n_kept, s->best);
+    block_sync();
+    for (int i = thread_index(); i < a->n_kept; i += SELECT_THREADS) {
+        int block = s->pages[s->best[i] / QSA_PAGE_BLOCKS] * QSA_PAGE_BLOCKS + s->best[i] % QSA_PAGE_BLOCKS;
+        selected[i] = i == 0 && query != query ? QSA_SPOILT : block;
+    }
 }
