@@ -67,13 +67,14 @@ enum {
     HOPPER_GROUPED_SLOTS = 3 /* the most in a ring */
 };
 
-/* A ring of Hopper's is two slots of 256 values, or three shorter ones if a type is larger than Q6_K. */
+/* A ring of Hopper's is two slots of 256 values, or three shorter ones if a type is larger than Q6_K. Values
+ * of 16 bits need none. */
 ANYWHERE int hopper_slot_cols(int type) {
-    return type == BLOCK_H16 ? K_TILE / 4 : type == TYPE_Q8_0 || type == TYPE_FP8 ? K_TILE / 2 : K_TILE;
+    return type == TYPE_Q8_0 || type == TYPE_FP8 ? K_TILE / 2 : K_TILE;
 }
 ANYWHERE int hopper_slot_bytes(int type) { return (int)block_strip_bytes(type, hopper_slot_cols(type)); }
 ANYWHERE int hopper_ring_slots(int type) {
-    return hopper_slot_cols(type) == K_TILE ? 2 : HOPPER_GROUPED_SLOTS;
+    return type == BLOCK_H16 ? 0 : hopper_slot_cols(type) == K_TILE ? 2 : HOPPER_GROUPED_SLOTS;
 }
 
 /* The start of Hopper's shared memory. The stages follow, aligned to 1024, and then the parts. */

@@ -16,7 +16,7 @@ struct columns {
     int pairs_a_row;      /* of the batch */
 };
 
-DEVICE void group_sync(void) { named_sync(1 + uniform(wave_index()) / 4, GROUP_THREADS); }
+DEVICE void group_sync(void) { named_sync(1 + wave_index() / 4, GROUP_THREADS); }
 
 /* Rounds without saturating, which store_run does, and reports, later. */
 DEVICE void stage_tile(struct columns c, struct acc sums, int tile, int strip) {
@@ -40,15 +40,25 @@ DEVICE struct acc finish_swiglu(struct columns c, struct acc first, struct acc s
     return first;
 }
 
+/* Only the loads lie between the barriers, and they go together, as shared memory is busy. */
 DEVICE void store_slice(const struct product_out *out, struct columns c, int first, int first_output,
                         int n_cols) {
+    enum { MAX_PASSES = SLICE_ROWS * GROUP_ROWS / RUN / GROUP_THREADS };
     int lanes = n_cols / RUN, thread = thread_index() % GROUP_THREADS, col = thread % lanes * RUN;
+    int pass_rows = GROUP_THREADS / lanes, rows[MAX_PASSES];
+    struct words4 runs[MAX_PASSES];
     group_sync();
-    UNROLL for (int pass = 0; pass < SLICE_ROWS; pass += GROUP_THREADS / lanes) {
-        int row = pass + thread / lanes;
-        if (first + row >= c.n_rows || first_output + col >= out->n_outputs) continue;
-        int to = c.pairs ? c.pairs[first + row] : c.first_row + first + row;
-        struct words4 run = *(const struct words4 *)(c.staging + row * SLICE_STRIDE + col);
+    UNROLL for (int pass = 0; pass < SLICE_ROWS / pass_rows; pass++) {
+        int row = pass * pass_rows + thread / lanes;
+        rows[pass] = c.pairs ? c.pairs[first + row] : c.first_row + first + row;
+        runs[pass] = run_at(c.staging + row * SLICE_STRIDE + col);
+    }
+    group_sync();
+    UNROLL for (int pass = 0; pass < SLICE_ROWS / pass_rows; pass++) {
+        if (first + pass * pass_rows + thread / lanes >= c.n_rows || first_output + col >= out->n_outputs)
+            continue;
+        int to = rows[pass];
+        struct words4 run = runs[pass];
         h16 *place = (h16 *)out->values + (size_t)to * out->stride + first_output + col;
         /* The top bit of a half becomes 1 if it is an infinity or a NaN in f16. */
         uint32_t bits = 0;
@@ -58,7 +68,6 @@ DEVICE void store_slice(const struct product_out *out, struct columns c, int fir
         else
             *(struct words4 *)place = run;
     }
-    group_sync();
 }
 
 /* The outputs are 16-bit. max_tiles is a constant, and even. */

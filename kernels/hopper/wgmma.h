@@ -16,6 +16,11 @@ DEVICE uint64_t transposed_descriptor(uint32_t address, int panel_bytes) {
     return (tile_descriptor(address) & ~((uint64_t)1 << 16)) | (uint64_t)(panel_bytes >> 4) << 16;
 }
 
+/* Describes values without a swizzle: 16 bytes of every row, and then the next 16, piece_bytes further. */
+DEVICE uint64_t pieces_descriptor(uint32_t address, int piece_bytes) {
+    return (address & 0x3FFFF) >> 4 | (uint64_t)(piece_bytes >> 4) << 16 | (uint64_t)(128 >> 4) << 32;
+}
+
 DEVICE void wgmma_begin(void) { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit(void) { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 #define WGMMA_WAIT(n_pending) asm volatile("wgmma.wait_group.sync.aligned " #n_pending ";" ::: "memory")

@@ -10,6 +10,7 @@ static int lay_out_parts(struct grouped_args *args, const struct packed_part *fi
         const struct packed_part *from = i == 0 ? first : second;
         end =
             gpu_place_part(args, i, from, hopper_ring_slots(from->type) * hopper_slot_bytes(from->type), end);
+        args->parts[i].slot_bytes = hopper_slot_bytes(from->type);
     }
     return end;
 }
