@@ -2,7 +2,7 @@
 #ifndef IDEM_KERNELS_ARGS_ATTENTION_H
 #define IDEM_KERNELS_ARGS_ATTENTION_H
 
-#include "args/batch.h"
+#include "args/fp8_rows.h"
 
 enum {
     ATTENTION_KEYS = 32,     /* of a tile */
@@ -33,6 +33,7 @@ struct attention_args {
     const struct attention_item *items;
     const h16 *in;
     h16 *out; /* holds the prepared queries until the results replace them */
+    struct fp8_rows twin;
     const float *q_norm, *k_norm, *rope;
     uint8_t *pages;
     uint64_t page_bytes;

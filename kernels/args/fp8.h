@@ -6,8 +6,8 @@
 #include "args/fp8_rows.h"
 #include "args/grouped.h"
 
-/* Weights come in units of 64 rows. A unit is a panel of lines for each block of columns, then each panel's
- * scale four times over, then a scale for each row. */
+/* Weights come in units of 64 rows, in the order of line_row. A unit is a panel of lines for each block of
+ * columns, then each panel's scale four times over, then a scale for each row. */
 enum { FP8_UNIT_ROWS = 64, FP8_PANEL_BYTES = FP8_UNIT_ROWS * FP8_BLOCK, FP8_SCALE_BYTES = 16 };
 
 ANYWHERE int fp8_scales_at(int n_blocks) { return n_blocks * FP8_PANEL_BYTES; }
@@ -15,10 +15,6 @@ ANYWHERE int fp8_row_scales_at(int n_blocks) { return n_blocks * (FP8_PANEL_BYTE
 ANYWHERE int fp8_unit_bytes(int n_blocks) {
     return (fp8_row_scales_at(n_blocks) + FP8_UNIT_ROWS * (int)sizeof(float) + FP8_BLOCK - 1) & -FP8_BLOCK;
 }
-
-/* The row of a unit that a line holds, and the line of a row. With the weights on the right, a lane then has
- * the sums of 8 adjacent outputs. */
-ANYWHERE int fp8_line_row(int line) { return (line & ~30) | (line & 6) << 2 | (line & 24) >> 2; }
 
 enum {
     FP8_MANY_ROWS = 128, /* of a tile */
@@ -45,14 +41,14 @@ struct fp8_args {
     const uint8_t *const *experts; /* where each one's record lies; NULL unless routed */
     uint64_t units;                /* the address of the first; if routed, within a record */
     struct fp8_rows in;
-    struct fp8_rows twin; /* unless its codes are NULL, a SwiGLU of many rows writes this in place of `out` */
+    struct fp8_rows twin; /* unless its codes are NULL, a SwiGLU writes this in place of `out` */
     h16 *out;
     int32_t n_rows, n_outputs, stride, n_blocks;
     int32_t swiglu; /* all the gate's units come first, and then up's */
     int32_t has_row_scales;
     int32_t padding;
     int32_t n_row_tiles, n_col_tiles; /* for many rows, the first counts clusters */
-    int32_t cluster_size;             /* for many rows */
+    int32_t cluster_size;             /* 1 or 2 */
     int32_t n_units;                  /* of a tile: 1 or 2 for few rows, and 2 or 4 for many */
     int32_t n_stages;
 };

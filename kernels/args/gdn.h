@@ -45,7 +45,7 @@ struct gdn_args {
     struct batch_info batch;
     const h16 *in;
     h16 *out;
-    struct fp8_rows twin; /* which only gdn_step writes */
+    struct fp8_rows twin; /* which gdn_gate does not write */
     const float *conv, *decay, *dt_bias, *norm;
     uint8_t *states;
     struct gdn_slot slot;
@@ -118,7 +118,7 @@ enum {
 struct hopper_scan_shared {
     struct hopper_scan_stage stages[HOPPER_SCAN_STAGES];
     h16 outputs[HOPPER_SCAN_STAGES][GDN_CHUNK][GDN_SCAN_COLS + SHARED_PAD];
-    float squares[2 * HOPPER_SCAN_EPILOGUES][GDN_THREADS][4]; /* from the block with the head's other half */
+    h16 mailboxes[2 * HOPPER_SCAN_EPILOGUES][GDN_CHUNK / 2][GDN_SCAN_COLS]; /* the head's other columns */
     uint64_t full[HOPPER_SCAN_STAGES], done[HOPPER_SCAN_STAGES], received[2 * HOPPER_SCAN_EPILOGUES];
 };
 

@@ -38,6 +38,10 @@ enum { STORE_COLS = 32, STORE_BYTES = TILE * (STORE_COLS + SHARED_PAD) * 2 };
  * swizzled 128-byte line for each row: the left's, padded to a multiple of 8, then the right's. */
 enum { HOPPER_DEPTH = 64, HOPPER_LINE_BYTES = 2 * HOPPER_DEPTH, HOPPER_MAX_STAGES = 16 };
 
+/* An order of weights, which gives the row that a line holds and also the line of a row. With such weights on
+ * the right, a lane has the sums of 8 adjacent outputs. */
+ANYWHERE int line_row(int line) { return (line & ~30) | (line & 6) << 2 | (line & 24) >> 2; }
+
 /* Left rows of a tile, and the most right rows for which its sums fit the registers. */
 #define HOPPER_64 64, 256
 #define HOPPER_128 128, 256

@@ -28,11 +28,13 @@ DEVICE struct pipeline start_pipeline(int n_stages, int n_producers, int n_consu
                          shared_address(barriers->full), shared_address(barriers->empty), 0, 0};
     if (thread_index() < n_stages) {
         barrier_init(p.full + 8 * thread_index(), n_producers);
-        barrier_init(p.empty + 8 * thread_index(), n_consumers * cluster_size);
+        barrier_init(p.empty + 8 * thread_index(), n_consumers);
     }
     publish_barriers(cluster_size);
     return p;
 }
+
+DEVICE int cluster_rank(const struct fp8_args *a) { return block_x() & (a->cluster_size - 1); }
 
 DEVICE const uint8_t *find_unit(const struct fp8_args *a, struct group_tile tile, int unit) {
     uint64_t record = a->experts ? (uint64_t)a->experts[tile.expert] : 0;

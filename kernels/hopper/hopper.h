@@ -107,15 +107,24 @@ DEVICE void store_shared(void *to, struct words4 run) {
                  : "memory");
 }
 
+/* Stores a value at this address in block `rank` of the cluster, which sees it after cluster_sync. */
+DEVICE void store_remote(uint32_t to, h16 value, int rank) {
+    asm volatile("{ .reg .b32 to;\n"
+                 "mapa.shared::cluster.u32 to, %0, %2;\n"
+                 "st.shared::cluster.u16 [to], %1; }" ::"r"(to),
+                 "h"(value), "r"(rank)
+                 : "memory");
+}
+
 /* Stores 16 bytes at this address in block `rank` of the cluster, and counts them at its barrier. */
-DEVICE void send_floats(uint32_t to, struct floats4 values, uint32_t barrier, int rank) {
+DEVICE void send_words(uint32_t to, struct words4 words, uint32_t barrier, int rank) {
     asm volatile(
         "{ .reg .b32 to, barrier;\n"
         "mapa.shared::cluster.u32 to, %0, %2;\n"
         "mapa.shared::cluster.u32 barrier, %1, %2;\n"
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier]; }" ::
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [barrier]; }" ::
             "r"(to),
-        "r"(barrier), "r"(rank), "f"(values.v[0]), "f"(values.v[1]), "f"(values.v[2]), "f"(values.v[3])
+        "r"(barrier), "r"(rank), "r"(words.w[0]), "r"(words.w[1]), "r"(words.w[2]), "r"(words.w[3])
         : "memory");
 }
 

@@ -3,7 +3,10 @@
  *
  * A block takes one or two units, on the left, and a tile of rows. Several blocks share a multiprocessor.
  * Four waves multiply, one loads the weights, and one the rows. Unless the product is routed only
- * that one awaits the kernel before, so the ring fills meanwhile. */
+ * that one awaits the kernel before, so the ring fills meanwhile.
+ *
+ * A SwiGLU that writes a twin runs in clusters of two, which have one block of its columns. Each then
+ * quantizes every other row. */
 #include "hopper/fp8.h"
 
 enum { MAX_TILES = 64 / TILE, MAX_UNITS = 2, WEIGHTS_WAVE = 4 };
@@ -77,8 +80,8 @@ DEVICE void start_panel(const struct fp8_args *a, struct pipeline p, struct work
     wgmma_commit();
 }
 
-DEVICE void add_panel(struct pipeline p, int unit, int n_units, int tile_rows, struct acc *partial,
-                      struct sums *sums) {
+DEVICE void add_panel(const struct fp8_args *a, struct pipeline p, int unit, int n_units, int tile_rows,
+                      struct acc *partial, struct sums *sums) {
     const struct fp8_scales *stage = stage_scales(p.stage);
     pin_sums(partial, tile_rows / TILE);
     UNROLL for (int j = 0; j < tile_rows / TILE * ACC_SIZE; j++) {
@@ -89,7 +92,7 @@ DEVICE void add_panel(struct pipeline p, int unit, int n_units, int tile_rows, s
     }
     if (unit + 1 < n_units) return;
     wave_sync();
-    if (lane_index() == 0) barrier_arrive(p.empty + 8 * p.stage, 0);
+    if (lane_index() == 0) barrier_arrive(p.empty + 8 * p.stage, cluster_rank(a));
 }
 
 /* Panels are taken two at a time, of two units or of two blocks, so that the second runs while the first is
@@ -106,16 +109,36 @@ DEVICE void multiply(const struct fp8_args *a, struct pipeline p, struct work w,
         start_panel(a, p, w, 0, n_units, tile_rows, first);
         start_panel(a, later, w, n_units - 1, n_units, tile_rows, second);
         WGMMA_WAIT(1);
-        add_panel(p, 0, n_units, tile_rows, first, sums);
+        add_panel(a, p, 0, n_units, tile_rows, first, sums);
         WGMMA_WAIT(0);
-        add_panel(later, n_units - 1, n_units, tile_rows, second, sums);
+        add_panel(a, later, n_units - 1, n_units, tile_rows, second, sums);
         p = later;
         next_stage(&p, a->n_stages);
     }
     if (a->n_blocks * n_units % 2 == 0) return;
     start_panel(a, p, w, 0, n_units, tile_rows, first);
     WGMMA_WAIT(0);
-    add_panel(p, 0, n_units, tile_rows, first, sums);
+    add_panel(a, p, 0, n_units, tile_rows, first, sums);
+}
+
+/* Where a row of the tile waits to be quantized, in block row % 2. It follows the stages. */
+DEVICE uint32_t staged_row(const struct fp8_args *a, struct pipeline p, struct work w, int row) {
+    return p.stages + a->n_stages * w.stage_bytes + row / 2 * FP8_BLOCK * (int)sizeof(h16);
+}
+
+/* Half a wave takes a row. */
+DEVICE void store_twin(const struct fp8_args *a, struct pipeline p, struct work w, int tile_rows,
+                       const int own_rows[2]) {
+    enum { ROW_LANES = FP8_BLOCK / RUN };
+    int col = thread_index() % ROW_LANES * RUN;
+    cluster_sync();
+    UNROLL for (int first = 0; first < tile_rows; first += TILE) {
+        int row = first + 2 * (thread_index() / ROW_LANES) + cluster_rank(a);
+        int to = lane_read(own_rows[first / WAVE], row % WAVE);
+        const h16 *staged = (const h16 *)shared_pointer(staged_row(a, p, w, row));
+        if (row < w.tile.n_rows)
+            store_fp8_run(a->twin, to, w.col / 2 * FP8_BLOCK + col, load_run(staged + col));
+    }
 }
 
 DEVICE void consume(const struct fp8_args *a, struct pipeline p, struct work w, int tile_rows, int n_units) {
@@ -123,7 +146,7 @@ DEVICE void consume(const struct fp8_args *a, struct pipeline p, struct work w, 
     int outputs[ACC_SLOTS];
     float scales[MAX_UNITS][ACC_SLOTS];
     UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) {
-        outputs[slot] = fp8_line_row(wave_index() * TILE + slot_row(slot));
+        outputs[slot] = line_row(wave_index() * TILE + slot_row(slot));
         UNROLL for (int i = 0; i < n_units; i++) {
             scales[i][slot] = a->has_row_scales ? row_scales(a, own_unit(a, w, i))[outputs[slot]] : 1;
         }
@@ -131,6 +154,7 @@ DEVICE void consume(const struct fp8_args *a, struct pipeline p, struct work w, 
     int own_rows[2] = {find_row(a, w.tile, lane_index()),
                        tile_rows > WAVE ? find_row(a, w.tile, WAVE + lane_index()) : 0};
     multiply(a, p, w, &sums, tile_rows, n_units);
+    bool has_twin = n_units > 1 && a->twin.codes;
     h16 *first = a->out + w.col * (a->swiglu ? 1 : n_units) * FP8_UNIT_ROWS;
     UNROLL for (int j = 0; j < tile_rows / TILE * ACC_SIZE; j++) {
         int t = j / ACC_SIZE, e = j % ACC_SIZE, row = t * TILE + acc_col(e);
@@ -140,18 +164,25 @@ DEVICE void consume(const struct fp8_args *a, struct pipeline p, struct work w, 
             values[i] = sums.tiles[i][t].v[e] * scales[i][acc_slot(e)];
         }
         if (row >= w.tile.n_rows) continue;
-        to[0] = narrow(n_units > 1 && a->swiglu ? swiglu(values[0], values[1]) : values[0]);
+        h16 result = narrow(n_units > 1 && a->swiglu ? swiglu(values[0], values[1]) : values[0]);
+        int twin_col = cluster_rank(a) * FP8_UNIT_ROWS + outputs[acc_slot(e)];
+        if (has_twin)
+            store_remote(staged_row(a, p, w, row) + twin_col * sizeof(h16), result, row % 2);
+        else
+            to[0] = result;
         if (n_units > 1 && !a->swiglu) to[FP8_UNIT_ROWS] = narrow(values[1]);
     }
+    if (has_twin) store_twin(a, p, w, tile_rows, own_rows);
 }
 
 /* hopper_fp8_16, hopper_fp8_32, hopper_fp8_64: out = weights in, for tiles of up to that many rows.
  * Grid:   x = (units, tile of rows). A dense product's tile changes fastest, and a routed one's units.
  * Reads:  the units, perhaps while the kernel before still runs; in; the routing's tiles and lists.
- * Writes: out: h16 [row or pair][stride].
+ * Writes: out: h16 [row or pair][stride], or the twin.
  * Order:  that of fp8.h. */
 DEVICE void multiply_few(const struct fp8_args *a, int tile_rows) {
-    struct pipeline p = start_pipeline(a->n_stages, a->experts ? WAVE + 1 : 2, GROUP_THREADS / WAVE, 1);
+    struct pipeline p =
+        start_pipeline(a->n_stages, a->experts ? WAVE + 1 : 2, GROUP_THREADS / WAVE, a->cluster_size);
     struct work w;
     w.stage_bytes = a->n_units * FP8_PANEL_BYTES + tile_rows * FP8_BLOCK;
     if (a->experts) {
@@ -159,10 +190,11 @@ DEVICE void multiply_few(const struct fp8_args *a, int tile_rows) {
         w.tile = a->routing.tiles[block_x() / a->n_col_tiles];
         w.col = block_x() % a->n_col_tiles;
     } else {
+        int cluster = block_x() >> a->cluster_size / 2;
         w.tile.expert = 0;
-        w.tile.first = block_x() % a->n_row_tiles * tile_rows;
+        w.tile.first = cluster % a->n_row_tiles * tile_rows;
         w.tile.n_rows = min(a->n_rows - w.tile.first, tile_rows);
-        w.col = block_x() / a->n_row_tiles;
+        w.col = cluster / a->n_row_tiles * a->cluster_size + cluster_rank(a);
     }
     int wave = uniform(wave_index());
     if (uniform(w.tile.n_rows) == 0) return;

@@ -6,6 +6,7 @@
  * sums, the tensor cores work for the other. A third warpgroup loads. The two blocks of a cluster take
  * adjacent tiles of rows, and each loads half the weights for both. */
 #include "hopper/fp8.h"
+#include "hopper/runs.h"
 
 enum {
     HALF_TILES = FP8_BLOCK / TILE,
@@ -20,8 +21,6 @@ struct work {
     struct group_tile tile;
     int col;
 };
-
-DEVICE int cluster_rank(const struct fp8_args *a) { return block_x() & (a->cluster_size - 1); }
 
 /* After the last its column is negative. A dense tile that only completes its cluster has no rows. */
 DEVICE struct work find_work(const struct fp8_args *a, int turn, bool is_routed) {
@@ -151,19 +150,6 @@ DEVICE void pass_over_tile(const struct fp8_args *a, struct pipeline *p) {
 
 /* ---- Storing ---- */
 
-/* Within its half. */
-DEVICE int run_start(int run) { return (4 * run + lane_index() % 4) * RUN; }
-
-DEVICE float *run_value(struct acc *half, int slot, int run, int i) {
-    return &half[2 * run + i / 4].v[i / 2 % 2 * 4 + 2 * slot + i % 2];
-}
-
-DEVICE struct run take_run(struct acc *half, int slot, int run) {
-    struct run values;
-    UNROLL for (int i = 0; i < RUN; i++) { values.v[i] = *run_value(half, slot, run, i); }
-    return values;
-}
-
 DEVICE void scale_outputs(const struct fp8_args *a, const uint8_t *first_unit, struct acc *half) {
     UNROLL for (int run = 0; run < HALF_RUNS; run++) {
         const uint8_t *unit = first_unit + run / 2 * fp8_unit_bytes(a->n_blocks);
@@ -261,7 +247,7 @@ DEVICE void take_tiles(const struct fp8_args *a, struct pipeline p, bool loads, 
  * Writes: out: h16 [row or pair][stride], or the twin.
  * Order:  that of fp8.h. */
 EARLY_KERNEL(hopper_fp8_dense, FP8_MANY_THREADS, 1, fp8_args) {
-    struct pipeline p = start_pipeline(FP8_MANY_STAGES, 1, CONSUMER_WAVES, a->cluster_size);
+    struct pipeline p = start_pipeline(FP8_MANY_STAGES, 1, CONSUMER_WAVES * a->cluster_size, a->cluster_size);
     await_earlier_kernels();
     if (uniform(wave_index()) < CONSUMER_WAVES) {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");

@@ -3,13 +3,15 @@
  * The scan warpgroup walks the chunks. Its state and results are always wgmma's operand in registers, and all
  * its tiles are [value][position]. Two epilogue warpgroups keep everything else off that serial chain: they
  * load the chunks, and norm, gate and store the outputs. That takes longer than a step of the scan, so they
- * take chunks in turn.
+ * take chunks in turn. A head has two blocks, each with half its columns, but an epilogue finishes whole
+ * rows: the first block's those of a chunk's first half, and the second's the rest.
  *
  * Barriers: a stage's `full` completes when its chunk has landed. Its `done` completes when the scan has left
  * the chunk's outputs; an epilogue then takes them, and loads the stage again. A mailbox's `received`
- * completes when the other block's sums of squares have landed. */
+ * completes when the other block's columns of those rows have landed. */
 #include "hopper/wgmma.h"
 #include "portable/gdn/gdn.h"
+#include "portable/rowwise/fp8_rows.h"
 
 enum {
     N_STAGES = HOPPER_SCAN_STAGES,
@@ -53,85 +55,104 @@ DEVICE struct hopper_scan_stage *stage_at(int slot) { return &scan_shared()->sta
 DEVICE uint32_t full_barrier(int slot) { return shared_address(&scan_shared()->full[slot]); }
 DEVICE uint32_t done_barrier(int slot) { return shared_address(&scan_shared()->done[slot]); }
 
-/* An epilogue thread takes the same run of columns in four rows of each chunk. */
-enum { ROW_LANES = GDN_SCAN_COLS / RUN, ROW_STEP = GDN_THREADS / ROW_LANES, OWN_ROWS = GDN_CHUNK / ROW_STEP };
+/* An epilogue thread takes the same run of the head's columns in four rows of each chunk. */
+enum { HALF_ROWS = GDN_CHUNK / 2, ROW_STEP = GDN_THREADS / DIM_LANES, OWN_ROWS = HALF_ROWS / ROW_STEP };
 
 DEVICE int group_thread(void) { return thread_index() % GDN_THREADS; }
-DEVICE int own_col(void) { return group_thread() % ROW_LANES * RUN; }
+DEVICE int own_col(void) { return group_thread() % DIM_LANES * RUN; }
+DEVICE int own_row(int r) { return r * ROW_STEP + group_thread() / DIM_LANES; } /* of a half */
+DEVICE int cluster_rank(void) { return block_x() & 1; }
 
 /* How far this thread's row r of a chunk lies from the span's first row. */
 DEVICE int own_offset(struct scan s, int chunk, int r) {
-    return s.start + chunk * GDN_CHUNK + r * ROW_STEP + group_thread() / ROW_LANES - s.span.position;
+    return s.start + chunk * GDN_CHUNK + cluster_rank() * HALF_ROWS + own_row(r) - s.span.position;
 }
 
 /* A row outside the span loads the gates of the nearest row inside it. */
 DEVICE void load_gates(const struct gdn_args *a, struct scan s, int chunk, struct words4 z[OWN_ROWS]) {
-    const h16 *first =
-        gdn_input_row(a, s.span, s.span.position) + (gdn_n_heads(a) + s.head) * GDN_HEAD_SIZE + s.first_col;
+    const h16 *first = gdn_input_row(a, s.span, s.span.position) + (gdn_n_heads(a) + s.head) * GDN_HEAD_SIZE;
     UNROLL for (int r = 0; r < OWN_ROWS; r++) {
         size_t offset = max(min(own_offset(s, chunk, r), s.span.n_rows - 1), 0);
         z[r] = *(const struct words4 *)(first + offset * a->in_stride + own_col());
     }
 }
 
-/* A thread's sums of squares go to the same thread of the block with the head's other half. An epilogue has
- * two mailboxes. It writes one again only after the other block has sent the next chunk's sums, and so has
- * read this one. */
-DEVICE const struct floats4 *other_squares(int chunk) {
-    return (const struct floats4 *)scan_shared()->squares[chunk & (N_MAILBOXES - 1)][group_thread()];
+/* An epilogue has two mailboxes. It writes one again only after the other block has sent the next chunk's
+ * rows, and so has read this one. */
+DEVICE const h16 *mail(int chunk, int r) {
+    return &scan_shared()->mailboxes[chunk & (N_MAILBOXES - 1)][own_row(r)][own_col() % GDN_SCAN_COLS];
 }
 DEVICE uint32_t received_barrier(int chunk) {
     return shared_address(&scan_shared()->received[chunk & (N_MAILBOXES - 1)]);
 }
 
-/* Takes the chunk's outputs, which frees its stage, and sends their squares. */
-DEVICE struct floats4 take_outputs(const struct gdn_args *a, struct scan s, int chunk, int n_chunks,
-                                   struct run outputs[OWN_ROWS]) {
+/* The block that has this thread's columns. */
+DEVICE int column_rank(void) { return own_col() / GDN_SCAN_COLS; }
+
+/* Takes the chunk's outputs, which frees its stage. A thread whose columns the other block has sends that
+ * block what it lacks in turn. */
+DEVICE void take_outputs(const struct gdn_args *a, struct scan s, int chunk, int n_chunks,
+                         struct words4 outputs[OWN_ROWS]) {
     int slot = chunk % N_STAGES;
-    struct floats4 squares;
     barrier_wait(done_barrier(slot), chunk / N_STAGES & 1);
     UNROLL for (int r = 0; r < OWN_ROWS; r++) {
-        outputs[r] = scale_output(
-            load_run(&scan_shared()->outputs[slot][group_thread() / ROW_LANES + r * ROW_STEP][own_col()]));
-        squares.v[r] = add_squares(0, outputs[r]);
+        outputs[r] = run_at(
+            &scan_shared()->outputs[slot][column_rank() * HALF_ROWS + own_row(r)][own_col() % GDN_SCAN_COLS]);
     }
-    send_floats(shared_address(other_squares(chunk)), squares, received_barrier(chunk), ~block_x() & 1);
+    UNROLL for (int r = 0; r < OWN_ROWS; r++) {
+        if (column_rank() != cluster_rank())
+            send_words(shared_address(mail(chunk, r)), outputs[r], received_barrier(chunk), column_rank());
+    }
     named_sync(1 + (unsigned)chunk % N_EPILOGUES, GDN_THREADS);
-    if (group_thread() == 0) barrier_expect(received_barrier(chunk), GDN_THREADS * sizeof squares);
+    if (group_thread() == 0) barrier_expect(received_barrier(chunk), sizeof scan_shared()->mailboxes[0]);
     if (group_thread() == WAVE && chunk + N_STAGES < n_chunks)
         load_chunk(a, s, s.first_chunk + chunk + N_STAGES, stage_at(slot), full_barrier(slot));
     wave_sync();
-    return squares;
+}
+
+DEVICE void store_twin(const struct gdn_args *a, struct scan s, int chunk, struct run outputs[OWN_ROWS]) {
+    float ranges[OWN_ROWS];
+    UNROLL for (int r = 0; r < OWN_ROWS; r++) {
+        outputs[r] = round_run(outputs[r]);
+        ranges[r] = block_range(outputs[r], ~0U);
+    }
+    UNROLL for (int r = 0; r < OWN_ROWS; r++) {
+        int offset = own_offset(s, chunk, r), col = s.head * GDN_HEAD_SIZE + own_col();
+        if ((unsigned)offset < (unsigned)s.span.n_rows)
+            store_in_range(a->twin, s.span.first_row + offset, col, outputs[r], ranges[r]);
+    }
 }
 
 /* `z` holds this chunk's gates, and gets those of this warpgroup's next chunk. */
 DEVICE void finish_chunk(const struct gdn_args *a, struct scan s, int chunk, int n_chunks, struct run weights,
                          struct words4 z[OWN_ROWS]) {
+    struct words4 raw[OWN_ROWS];
     struct run outputs[OWN_ROWS], gates[OWN_ROWS];
-    struct floats4 squares = take_outputs(a, s, chunk, n_chunks, outputs);
+    take_outputs(a, s, chunk, n_chunks, raw);
     UNROLL for (int r = 0; r < OWN_ROWS; r++) { gates[r] = activate_gate(a, unpack_run(z[r])); }
     load_gates(a, s, chunk + N_EPILOGUES, z);
     barrier_wait(received_barrier(chunk), (unsigned)chunk / N_MAILBOXES & 1);
-    struct floats4 other = *other_squares(chunk);
     UNROLL for (int r = 0; r < OWN_ROWS; r++) {
-        squares.v[r] = lanes_sum(squares.v[r] + other.v[r], ROW_LANES);
+        if (column_rank() != cluster_rank()) raw[r] = run_at(mail(chunk, r));
     }
     UNROLL for (int r = 0; r < OWN_ROWS; r++) {
-        outputs[r] = gate_output(a, outputs[r], squares.v[r], weights, gates[r]);
+        struct run o = scale_output(unpack_run(raw[r]));
+        outputs[r] = gate_output(a, o, lanes_sum(add_squares(0, o), DIM_LANES), weights, gates[r]);
     }
+    int col = s.head * GDN_HEAD_SIZE + own_col();
     UNROLL for (int r = 0; r < OWN_ROWS; r++) {
         int offset = own_offset(s, chunk, r), row = s.span.first_row + offset;
         if ((unsigned)offset < (unsigned)s.span.n_rows)
-            store_run(a->out + ((size_t)row * a->n_value_heads + s.head) * GDN_HEAD_SIZE + s.first_col +
-                          own_col(),
-                      outputs[r], a->batch.saturated + row);
+            store_run(a->out + (size_t)row * a->n_value_heads * GDN_HEAD_SIZE + col, outputs[r],
+                      a->batch.saturated + row);
     }
+    if (!WAVE_F16 && a->twin.codes) store_twin(a, s, chunk, outputs);
 }
 
 DEVICE void run_epilogue(const struct gdn_args *a, struct scan s, int epilogue, int n_chunks) {
     for (int i = 0; epilogue == 0 && group_thread() == 0 && i < min_int(n_chunks, N_STAGES); i++)
         load_chunk(a, s, s.first_chunk + i, stage_at(i), full_barrier(i));
-    struct run weights = load_run_f32(a->norm + s.first_col + own_col());
+    struct run weights = load_run_f32(a->norm + own_col());
     struct words4 z[OWN_ROWS];
     load_gates(a, s, epilogue, z);
     if (epilogue == N_EPILOGUES - 1) keep_rows(a, s, group_thread());
@@ -200,7 +221,7 @@ DEVICE void run_scan(const struct gdn_args *a, struct scan s, int n_chunks) {
         pin_sums(o, CHUNK_TILES);
         pin_sums(state, DIM_TILES);
         transpose_outputs(o, scan_shared()->outputs[slot][0]);
-        barrier_arrive(done_barrier(slot), block_x() & 1);
+        barrier_arrive(done_barrier(slot), cluster_rank());
         if (++slot < N_STAGES) continue;
         slot = 0;
         parity ^= 1;
@@ -212,10 +233,10 @@ DEVICE void run_scan(const struct gdn_args *a, struct scan s, int n_chunks) {
  * Grid:   x = 2 * value head + half of its 128 columns; y = span. A head's two blocks are a cluster.
  * Reads:  each chunk's q, k and v from gdn_conv, and its T, P and decays from gdn_solve; the gates z in the
  *         input; S from the slot, or zero in a sequence's first chunk.
- * Writes: the normed and gated outputs of the span's own rows; batch.saturated; the slot's open chunk; S,
- * only if the span completes a chunk. The old S is then gone. Order:  f32 sums, K ascending in steps of 16. S
- * and u are rounded to h16 as operands. For the norm, a run's squares are added to those of the same run of
- * the other half, and then lanes_sum adds the runs. */
+ * Writes: the normed and gated outputs of the span's own rows, and any twin; batch.saturated; the slot's open
+ *         chunk; S, only if the span completes a chunk. The old S is then gone.
+ * Order:  f32 sums, K ascending in steps of 16. S and u are rounded to h16 as operands. The norm is
+ *         gdn_gate's. */
 EARLY_KERNEL(hopper_gdn_scan, HOPPER_SCAN_THREADS, 1, gdn_args) {
     if (thread_index() < N_STAGES) {
         barrier_init(full_barrier(thread_index()), 1);

@@ -12,7 +12,7 @@
 #define IDEM_KERNELS_PORTABLE_ATTENTION_ATTENTION_H
 
 #include "args/attention.h"
-#include "portable/values.h"
+#include "portable/rowwise/fp8_rows.h"
 
 /* The maximum before any key is seen. It is finite, so that NO_SCORE - NO_SCORE is 0 and not NaN. */
 #define NO_SCORE (-1e30f)
@@ -67,7 +67,8 @@ DEVICE float finish_value(float value, float sum, bool gated, float gate) {
 }
 
 /* Folds n_segments partial results, `step` floats apart, into column thread_index() of the query's output.
- * A partial result holds `size` columns, then its maximum and its sum. */
+ * A partial result holds `size` columns, then its maximum and its sum. A twin passes through shared memory.
+ */
 DEVICE void fold_value(const struct attention_args *a, struct query query, const float *partial, size_t step,
                        int n_segments, int size) {
     int place = (thread_index() & (size - TILE)) + column_place(thread_index() % TILE);
@@ -80,7 +81,14 @@ DEVICE void fold_value(const struct attention_args *a, struct query query, const
         max = weights.max;
     }
     float gate = a->gated ? widen(query_gate(a, query)[thread_index()]) : 0;
-    query_output(a, query)[thread_index()] = narrow(finish_value(value, sum, a->gated, gate));
+    h16 result = narrow(finish_value(value, sum, a->gated, gate)), *results = (h16 *)shared_memory();
+    query_output(a, query)[thread_index()] = result;
+    if (!a->twin.codes) return;
+    results[thread_index()] = result;
+    block_sync();
+    int col = thread_index() * RUN;
+    if (col < a->head_size)
+        store_fp8_run(a->twin, query.row, query.head * a->head_size + col, load_run(results + col));
 }
 
 #endif

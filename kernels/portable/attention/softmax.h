@@ -154,6 +154,10 @@ DEVICE void store_result(const struct attention_args *a, struct softmax *s, int 
         }
         store_slot(to + d * TILE, s->values[d], slot, true);
     }
+    UNROLL for (int col = 0; col + FP8_BLOCK <= size; col += FP8_BLOCK) {
+        store_fp8_slot(a->twin, query.row, query.head * a->head_size + first_col + col,
+                       s->values + col / TILE, slot);
+    }
 }
 
 /* Stores one of this lane's queries, if it exists: its output if that is finished, and otherwise its partial

@@ -4,10 +4,11 @@
 
 #include "portable/values.h"
 
-/* silu(low / HC_WIDTH) */
+DEVICE float activate_low_value(float low) { return silu(low * (1.0f / HC_WIDTH)); }
+
 DEVICE struct run activate_low_run(const float *low) {
     struct run run = load_run_f32(low);
-    UNROLL for (int e = 0; e < RUN; e++) { run.v[e] = silu(run.v[e] * (1.0f / HC_WIDTH)); }
+    UNROLL for (int e = 0; e < RUN; e++) { run.v[e] = activate_low_value(run.v[e]); }
     return run;
 }
 

@@ -187,8 +187,9 @@ DEVICE struct acc score_tile(const struct lean_a *q, const h16 *keys,
     return chains[0];
 }
 
-/* Folds the earlier segments in, and stores either the partial result or, after the last, the outputs. */
-DEVICE void finish_segment(const struct sparse_args *a, struct sparse_row r, struct softmax *s, int segment) {
+/* Folds the earlier segments in, and stores either the outputs or the partial result. */
+DEVICE void finish_segment(const struct sparse_args *a, struct sparse_row r, struct softmax *s, int segment,
+                           bool finishes) {
     UNROLL for (int slot = 0; slot < ACC_SLOTS; slot++) {
         struct query query = nth_query(r, slot_row(slot));
         float *partial = sparse_partial(a, query, segment, wave_index());
@@ -196,7 +197,7 @@ DEVICE void finish_segment(const struct sparse_args *a, struct sparse_row r, str
         s->sum[slot] = row_sum(s->sum[slot]);
         if (exists && !a->split && segment > 0) fold_earlier(s, slot, partial, SPARSE_PART);
         wave_sync(); /* a row's lanes all read its maximum and sum before any of them writes */
-        if (exists && (a->split || segment + 1 < a->n_segments))
+        if (exists && !finishes)
             store_partial(s, slot, partial, SPARSE_PART);
         else if (exists)
             store_result(&a->attention, s, slot, query, wave_index() * SPARSE_PART, SPARSE_PART);
@@ -256,11 +257,11 @@ KERNEL(sparse_attention, SPARSE_THREADS, 5, sparse_args) {
             acc_step(&s.values[d], weights, load_values(shared, stage, d));
         }
         wave_sync();
-        if (key + TILE < end && (segment == last_segment || key + TILE < (segment + 1) * segment_keys))
-            continue;
-        finish_segment(a, r, &s, segment++);
+        if (segment == last_segment || key + TILE < (segment + 1) * segment_keys) continue;
+        finish_segment(a, r, &s, segment++, false);
         start_segment(&s, SPARSE_PART);
     }
+    finish_segment(a, r, &s, segment, !a->split);
 }
 
 /* sparse_fold: finishes a split launch of sparse_attention.

@@ -85,6 +85,7 @@ static const struct kernel_set HOPPER = {
                  .shared_bytes = sizeof(struct hopper_scan_shared) + alignof(struct hopper_scan_shared),
                  .cluster_size = GDN_HEAD_SIZE / GDN_SCAN_COLS},
     .scan_gates = true,
+    .has_mix = true,
     .attention = hopper_attention,
     .tower_attention = {KERNEL_hopper_tower_attention, .threads = HOPPER_TOWER_GROUPS * 4 * WAVE,
                         .shared_bytes = HOPPER_TOWER_SHARED_BYTES, .cluster_size = 1},

@@ -56,6 +56,7 @@ struct kernel_set {
     /* Mixers. These launches lack their grids. */
     struct launch gdn_scan;
     bool scan_gates;                                            /* so that gdn_gate is not needed */
+    bool has_mix;                                               /* hopper_mix */
     struct launch (*attention)(int head_size, bool reads_int8); /* it may be NO_KERNEL */
     int segment_keys, sparse_segment_keys;                      /* these decide the order of sums */
     int sparse_shared_bytes;

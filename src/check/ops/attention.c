@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "check/harness/reference.h"
-#include "check/ops/mixer.h"
+#include "check/ops/twins.h"
 #include "check/suites.h"
 
 /* Products of a query and a key value in the references of one check. */
@@ -166,6 +166,7 @@ static void run_case(struct trial *trial, const void *parameters) {
     struct rows whole = mixer_run_whole(trial, &mixer);
     expect_reference(trial, &judging, &whole);
     mixer_expect_same(trial, &mixer, &whole, c->every_chunk);
+    mixer_expect_twins(trial, &mixer, &whole);
     if (c->shape.n_kept_blocks && c->sequences.count == 1) expect_spoilt_lists(trial, &mixer, &whole);
 }
 

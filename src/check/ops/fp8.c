@@ -73,7 +73,7 @@ static struct rows feed_forward(struct trial *trial, const struct block *block, 
 
 static void announced(struct trial *trial, const void *parameters) {
     enum { FFN_SIZE = 1152, MOST_ROWS = 2000 };
-    static const int ROW_COUNTS[] = {1, 70, MOST_ROWS};
+    static const int ROW_COUNTS[] = {1, 2, 15, 17, 33, 64, 70, 130, MOST_ROWS};
     int width = *(const int *)parameters;
     struct matrix_spec specs[] = {{.n_parts = 2, .swiglu = true, .n_fp8_parts = 2},
                                   {.n_parts = 1, .n_fp8_parts = 1}};

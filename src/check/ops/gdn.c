@@ -1,6 +1,6 @@
 /* Checks of the Gated DeltaNet. */
 #include "check/harness/reference.h"
-#include "check/ops/mixer.h"
+#include "check/ops/twins.h"
 #include "check/suites.h"
 
 enum gdn_data {
@@ -88,6 +88,7 @@ static void run_case(struct trial *trial, const void *parameters) {
     expect_near(trial, "whole", &whole,
                 (struct judging){judge_head, &judging, c->sequences.count * n_heads, (size_t)mixer.in.width});
     mixer_expect_same(trial, &mixer, &whole, c->every_chunk);
+    mixer_expect_twins(trial, &mixer, &whole);
 }
 
 static const struct gdn_case SMALL[] = {

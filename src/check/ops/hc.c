@@ -4,6 +4,7 @@
 #include "check/harness/bounds.h"
 #include "check/harness/reference.h"
 #include "check/ops/product.h"
+#include "check/ops/twins.h"
 #include "check/suites.h"
 
 /* Multiplications in the references of one mix. */
@@ -137,7 +138,7 @@ struct mix_case {
     int n_rows;
 };
 
-static const int FEWER[] = {1, 17, 64, 129, 300, 1000}; /* rows */
+static const int FEWER[] = {1, 17, 64, 129, 300, 1000, 2098}; /* rows */
 
 static void down(struct trial *trial, const void *parameters) {
     const struct mix_case *c = parameters;
@@ -188,13 +189,29 @@ static void judge_mix(const void *context, int row, float *scratch, struct verdi
     }
 }
 
-static struct rows run_mix(struct trial *trial, const struct mixing *m, int first_row, int n_rows) {
+static struct rows run_mix(struct trial *trial, const struct mixing *m, int first_row, int n_rows,
+                           const struct matrix *reader) {
     struct rows low = rows_clone(trial, &m->low, first_row, n_rows);
     struct rows normed = rows_clone(trial, &m->normed, first_row, n_rows);
     struct rows out = rows_open(trial, normed.type, n_rows, m->shape.width, GUARD_BYTE);
+    backend_announce(trial->backend, out.device, reader);
     trial->backend->ops->hc_mix(trial->backend, m->up, device_floats(&low), normed.device, n_rows,
                                 out.device);
     return out;
+}
+
+static void expect_twins(struct trial *trial, const struct mixing *m) {
+    struct twin_reader reader = twin_reader_open(trial, m->shape.width);
+    int n_rows = m->out.n_rows;
+    trial_prepare(trial, (struct workload){
+                             .max_rows = n_rows, .matrices = &reader.spec, .n_matrices = 1, .hc = m->shape});
+    struct rows want = twin_read(trial, &reader, &m->out);
+    rows_fetch(trial, &want);
+    for (size_t i = 0; i < COUNT_OF(FEWER) && FEWER[i] + 2 <= n_rows; i++) {
+        struct rows out = run_mix(trial, m, 2, FEWER[i], reader.matrix);
+        struct rows got = twin_read(trial, &reader, &out);
+        expect_same(trial, "announced rows", &got, &want, 2);
+    }
 }
 
 static void mix(struct trial *trial, const void *parameters) {
@@ -208,14 +225,15 @@ static void mix(struct trial *trial, const void *parameters) {
     m.up = trial_matrix(trial, &m.spec);
     m.low = rows_input(trial, TYPE_F32, c->n_rows, hc_low_width(&c->shape), shape_low, NULL);
     m.normed = rows_input(trial, m.backend->activation_type, c->n_rows, wide, NULL, NULL);
-    m.out = run_mix(trial, &m, 0, c->n_rows);
+    m.out = run_mix(trial, &m, 0, c->n_rows, NULL);
     m.step = 1 + (int)((double)c->n_rows * wide * c->shape.rank / (trial->full ? FULL_SAMPLE : SMALL_SAMPLE));
     expect_near(trial, "all rows", &m.out,
                 (struct judging){judge_mix, &m, c->n_rows, 3 * (size_t)c->shape.rank});
     for (size_t i = 0; i < COUNT_OF(FEWER) && FEWER[i] + 2 <= c->n_rows; i++) {
-        struct rows out = run_mix(trial, &m, 2, FEWER[i]);
+        struct rows out = run_mix(trial, &m, 2, FEWER[i], NULL);
         expect_same(trial, "fewer rows", &out, &m.out, 2);
     }
+    if (twins_are_made(m.backend, c->shape.width)) expect_twins(trial, &m);
 }
 
 static void check_mix(struct harness *harness, enum tensor_type type, int width, int rank, int n_rows) {
@@ -242,6 +260,7 @@ void check_hc(struct harness *harness) {
         if (!type_info(type)) continue;
         int rank = 320 % type_info(type)->block_values ? MAX_BLOCK_VALUES : 320;
         check_mix(harness, type, harness->full ? 160 : 32, rank, harness->full ? 302 : 9);
+        if (harness->full && rank == 320) check_mix(harness, type, 256, rank, 302);
     }
     check_mix(harness, TYPE_BF16, 2560, 320, harness->full ? 2100 : 3);
     if (harness->full) check_mix(harness, TYPE_Q8_0, 2560, 320, 2100);

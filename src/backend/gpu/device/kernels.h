@@ -77,6 +77,8 @@
     X(hopper_gemm, hopper_gemm_192, hopper_gemm_args)                                                        \
     X(hopper_gemm, hopper_gemm_256, hopper_gemm_args)                                                        \
     X(hopper_grouped, hopper_grouped, grouped_args)                                                          \
+    X(hopper_mix, hopper_activate_low, mix_args)                                                             \
+    X(hopper_mix, hopper_mix, mix_args)                                                                      \
     X(hopper_quant_gemm, hopper_quant_gemm_64, wgmma_args)                                                   \
     X(hopper_quant_gemm, hopper_quant_gemm_128, wgmma_args)                                                  \
     X(hopper_quant_gemm, hopper_quant_gemm_256, wgmma_args)

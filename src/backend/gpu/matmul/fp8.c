@@ -51,11 +51,13 @@ static void launch_few(struct gpu *gpu, struct fp8_args *args, const struct few_
     int n_resident = MIN(CEIL_DIV(n_blocks, gpu->card.n_processors), kernel->most_resident);
     int all = gpu->card.shared_bytes + RESERVED_BYTES, share = all / n_resident - RESERVED_BYTES;
     args->n_stages = MIN(FP8_MAX_STAGES, args->n_blocks);
-    while (shared_bytes(args->n_stages, stage_bytes) > share) args->n_stages--;
+    args->cluster_size = args->twin.codes ? 2 : 1;
+    int staging_bytes = args->twin.codes ? kernel->tile_rows / 2 * FP8_BLOCK * (int)sizeof(h16) : 0;
+    while (shared_bytes(args->n_stages, stage_bytes) + staging_bytes > share) args->n_stages--;
     struct launch launch = {kernel->id, n_blocks, .threads = FP8_FEW_THREADS,
-                            .shared_bytes =
-                                MAX(shared_bytes(args->n_stages, stage_bytes), all / (n_resident + 1)),
-                            .cluster_size = 1};
+                            .shared_bytes = MAX(shared_bytes(args->n_stages, stage_bytes) + staging_bytes,
+                                                all / (n_resident + 1)),
+                            .cluster_size = args->cluster_size};
     card_launch(&gpu->card, launch, args, sizeof *args);
 }
 
@@ -112,12 +114,11 @@ void fp8_multiply(struct gpu *gpu, const struct matrix *matrix, const h16 *in, i
     args.n_units = 2 * n_halves;
     bool few =
         n_rows <= few_kernel(n_rows)->tile_rows || few_cycles(gpu, args) < many_cycles(gpu, args, n_halves);
-    if (few) {
-        launch_few(gpu, &args, few_kernel(n_rows));
-        return;
-    }
     if (matrix->swiglu) args.twin = fp8_twin_to_write(gpu, out, n_rows, args.n_outputs);
-    launch_many(gpu, &args);
+    if (few)
+        launch_few(gpu, &args, few_kernel(n_rows));
+    else
+        launch_many(gpu, &args);
 }
 
 /* Few experts get more than one and a half times the mean, and those get several tiles. */

@@ -9,7 +9,6 @@
 
 size_t fp8_rows_bytes(int n_rows, int n_cols);
 struct fp8_rows fp8_rows_in(uint8_t *memory, int n_rows, int n_cols);
-void fp8_quantize(struct gpu *gpu, const h16 *in, int n_rows, int n_cols, struct fp8_rows out);
 /* Of one twin, and of the scratch that an input takes which was not announced. */
 size_t fp8_plan_twin(const struct gpu *gpu, const struct workload *workload);
 void gpu_announce(struct backend *backend, const void *rows, const struct matrix *reader);

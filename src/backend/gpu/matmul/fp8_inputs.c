@@ -15,7 +15,7 @@ struct fp8_rows fp8_rows_in(uint8_t *memory, int n_rows, int n_cols) {
     return (struct fp8_rows){memory, scales, ROUND_UP(n_rows, FP8_MANY_ROWS)};
 }
 
-void fp8_quantize(struct gpu *gpu, const h16 *in, int n_rows, int n_cols, struct fp8_rows out) {
+static void quantize(struct gpu *gpu, const h16 *in, int n_rows, int n_cols, struct fp8_rows out) {
     struct quantize_fp8_args args = {in, out, n_rows, n_cols};
     size_t n_runs = (size_t)n_rows * (size_t)n_cols / WIDTH_MULTIPLE;
     struct launch launch = {KERNEL_hopper_quantize_fp8, (int)CEIL_DIV(n_runs, QUANTIZE_FP8_THREADS),
@@ -62,6 +62,6 @@ struct fp8_rows fp8_input(struct gpu *gpu, const h16 *in, int n_rows, int n_cols
     if (twin && twin->n_rows >= n_rows) return fp8_rows_in(twin->memory, twin->n_rows, n_cols);
     struct fp8_rows rows =
         twin ? fp8_twin_to_write(gpu, in, n_rows, n_cols) : fp8_rows_in(room, n_rows, n_cols);
-    fp8_quantize(gpu, in, n_rows, n_cols, rows);
+    quantize(gpu, in, n_rows, n_cols, rows);
     return rows;
 }

@@ -1,7 +1,7 @@
 /* Dividing attention into blocks, and launching it (kernels/portable/attention/attention.h). */
 #include <math.h>
 
-#include "backend/gpu/internal.h"
+#include "backend/gpu/matmul/fp8.h"
 
 enum {
     SPLIT_PARTIALS = 32768, /* room for the partial results of spans that are split by segment */
@@ -130,6 +130,8 @@ void gpu_attention(struct backend *backend, const struct attention_layer *layer,
     const struct attention_shape *shape = &gpu->attention;
     int size = shape->head_size;
     struct attention_args args = prepare(gpu, shape, layer, in, out);
+    if (size % FP8_BLOCK == 0)
+        args.twin = fp8_twin_to_write(gpu, out, pass->batch.n_rows, attention_output_width(shape));
     backend_mark(backend, "attention keys");
     struct launch attend = gpu->set.attention(size, pass->gather.reads_in_place);
     attend.grid_x = pass->n_items * shape->n_kv_heads;
@@ -137,7 +139,7 @@ void gpu_attention(struct backend *backend, const struct attention_layer *layer,
     args.items += pass->n_items;
     card_launch(&gpu->card,
                 (struct launch){KERNEL_attention_fold, pass->max_fold_queries * shape->n_kv_heads,
-                                pass->n_fold_items, .threads = size},
+                                pass->n_fold_items, .threads = size, .shared_bytes = size * (int)sizeof(h16)},
                 &args, sizeof args);
     if (shape->n_kept_blocks) gpu_attend_sparsely(gpu, &args, layer->selected);
 }

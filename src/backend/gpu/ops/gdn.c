@@ -140,7 +140,7 @@ void gpu_gdn(struct backend *backend, const struct gdn_layer *layer, const void 
         .spans_ahead = CEIL_DIV(gpu->card.n_processors, gpu->gdn.n_value_heads),
         .epsilon = layer->epsilon,
     };
-    if (!lists->n_long_spans)
+    if (gpu->set.scan_gates || !lists->n_long_spans)
         args.twin = fp8_twin_to_write(gpu, out, pass->batch.n_rows, gdn_output_width(&gpu->gdn));
     struct launch step = {KERNEL_gdn_step, args.n_value_heads, lists->n_steps, GDN_STEP_THREADS,
                           .shared_bytes = sizeof(struct gdn_step_shared)};

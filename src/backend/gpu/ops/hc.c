@@ -1,19 +1,21 @@
 /* Launching the steps of hyper-connections and of the n-gram embedding. */
 #include "args/hc.h"
 
+#include "backend/gpu/matmul/fp8.h"
 #include "backend/gpu/matmul/gemv.h"
 
 _Static_assert((int)HC_WIDTH == (int)GROUPED_WAVES, "a wave for each stream");
 
 enum {
-    GEMV_MIX_ROWS = 64,     /* from more rows on, the grouped product is faster */
+    GEMV_MIX_ROWS = 64, /* from more rows on, the grouped product is faster */
+    HOPPER_GEMV_MIX_ROWS = 16,
     GEMV_ACTIVATED_ROWS = 2 /* and from more rows than these, a launch that activates them */
 };
 
-/* The streams' shares of `low`. Its activation, which follows, is smaller. */
+/* The streams' shares of `low`. Its activation, which follows, is smaller, but Hopper's has whole tiles. */
 size_t gpu_plan_hc(const struct workload *workload) {
-    return (size_t)workload->max_rows * HC_WIDTH * (size_t)row_stride(hc_low_width(&workload->hc)) *
-           sizeof(float);
+    return (size_t)MAX(workload->max_rows, MIX_TILE_ROWS) * HC_WIDTH *
+           (size_t)row_stride(hc_low_width(&workload->hc)) * sizeof(float);
 }
 
 static struct hc_args describe(const struct gpu *gpu, float *streams, const float *low, void *out) {
@@ -63,11 +65,40 @@ void gpu_hc_down(struct backend *backend, const struct matrix *down, const void 
                 sizeof args);
 }
 
+static void mix_on_hopper(struct gpu *gpu, const struct mix_args *args) {
+    int n_tiles = CEIL_DIV(args->n_rows, MIX_TILE_ROWS), n_col_blocks = args->width / MIX_COLS;
+    struct launch activate = {KERNEL_hopper_activate_low, n_tiles * MIX_TILE_ROWS / TILE,
+                              .threads = MIX_RANK / TILE * WAVE};
+    card_launch(&gpu->card, activate, args, sizeof *args);
+    int n_shares = MIN(MAX(gpu->card.n_processors / n_col_blocks, 1), CEIL_DIV(n_tiles, 2));
+    struct launch mix = {KERNEL_hopper_mix, n_shares * n_col_blocks, .threads = MIX_THREADS,
+                         .shared_bytes = sizeof(struct mix_shared) + alignof(struct mix_shared),
+                         .cluster_size = 2};
+    card_launch(&gpu->card, mix, args, sizeof *args);
+}
+
 void gpu_hc_mix(struct backend *backend, const struct matrix *up, const float *low, const void *normed,
                 int n_rows, void *out) {
     struct gpu *gpu = gpu_of(backend);
     if (n_rows == 0) return;
     struct hc_args activate = describe(gpu, NULL, low, gpu->scratch);
+    if (gpu->set.has_mix && gpu->hc.rank == MIX_RANK && gpu->hc.width % (2 * MIX_COLS) == 0) {
+        struct mix_args args = {low,
+                                activate.out,
+                                up->data,
+                                normed,
+                                out,
+                                fp8_twin_to_write(gpu, out, n_rows, gpu->hc.width),
+                                gpu->saturated,
+                                up->parts[0].type,
+                                n_rows,
+                                gpu->hc.width,
+                                activate.low_stride};
+        if (args.twin.codes || n_rows > HOPPER_GEMV_MIX_ROWS) {
+            mix_on_hopper(gpu, &args);
+            return;
+        }
+    }
     struct gemv_args few = {0};
     struct product_out mixed = {out, gpu->saturated, n_rows, gpu->hc.width, .stride = gpu->hc.width};
     struct gemv_job *job = gemv_add_matrix(&few, up, 1, activate.out, mixed);

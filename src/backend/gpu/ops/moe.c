@@ -129,9 +129,7 @@ static void multiply_units(struct gpu *gpu, const struct mixture *m) {
     int n_pairs = m->routing.n_rows * shape->n_chosen;
     struct fp8_rows hidden = fp8_rows_in(m->quantized_hidden, n_pairs, shape->ffn_size);
     struct fp8_rows in = fp8_input(gpu, m->in, m->routing.n_rows, shape->width, m->quantized);
-    fp8_multiply_experts(gpu, (struct fp8_args){m->routing, .in = in, .twin = hidden, .out = m->hidden},
-                         m->experts, true);
-    if (m->routing.tile_rows < FP8_MANY_ROWS) fp8_quantize(gpu, m->hidden, n_pairs, shape->ffn_size, hidden);
+    fp8_multiply_experts(gpu, (struct fp8_args){m->routing, .in = in, .twin = hidden}, m->experts, true);
     backend_mark(&gpu->base, "experts out");
     fp8_multiply_experts(gpu, (struct fp8_args){m->routing, .in = hidden, .out = m->results}, m->experts,
                          false);

@@ -151,6 +151,7 @@ void gpu_attend_sparsely(struct gpu *gpu, const struct attention_args *dense, co
                             shape->n_kv_heads * (args.split ? n_segments : 1), SPARSE_THREADS,
                             .shared_bytes = gpu->set.sparse_shared_bytes};
     card_launch(&gpu->card, attend, &args, sizeof args);
-    struct launch fold = {KERNEL_sparse_fold, n_rows, shape->n_heads, .threads = SPARSE_HEAD_SIZE};
+    struct launch fold = {KERNEL_sparse_fold, n_rows, shape->n_heads, .threads = SPARSE_HEAD_SIZE,
+                          .shared_bytes = SPARSE_HEAD_SIZE * sizeof(h16)};
     if (args.split) card_launch(&gpu->card, fold, &args, sizeof args);
 }

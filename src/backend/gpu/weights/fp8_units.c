@@ -7,7 +7,7 @@ void gpu_pack_unit(const struct tensor *tensor, int index, uint8_t *unit) {
     float row_scales[FP8_UNIT_ROWS];
     memset(unit + fp8_scales_at(n_blocks), 0, (size_t)(fp8_unit_bytes(n_blocks) - fp8_scales_at(n_blocks)));
     for (int row = 0; row < FP8_UNIT_ROWS; row++) {
-        int line = fp8_line_row(row);
+        int line = line_row(row);
         row_scales[row] = tensor_row_scale(tensor, index * FP8_UNIT_ROWS + row);
         for (int block = 0; block < n_blocks; block++) {
             uint8_t codes[FP8_BLOCK], *to = unit + block * FP8_PANEL_BYTES + line * FP8_BLOCK;
