@@ -75,7 +75,7 @@ struct gemv_job {
     struct product_out out; /* `values` is the job's own first output */
     int32_t form, n_cols, low_stride;
     int32_t stride;      /* of the rows of `in`, and of dense weights */
-    int32_t n_strips;    /* of a block: even, and a multiple of 4 if it mixes, or has two types */
+    int32_t n_strips;    /* of a block: 3 or even, and a multiple of 4 if it mixes, or has two types */
     int32_t is_routed;   /* its tiles of rows are the routing's, and a row of `out` is a pair */
     int32_t pairs_a_row; /* of `in`, if routed */
     int32_t first_block, n_row_tiles;
