@@ -31,15 +31,11 @@ struct work {
  * next ones the same strips of the second, and so on. */
 DEVICE int output_strips(const struct gemv_job *job) { return job->n_strips >> job->form / 2; }
 
-DEVICE const struct gemv_job *find_job(const struct gemv_args *a) {
-    int number = 0;
-    NO_UNROLL while (number + 1 < a->n_jobs && block_x() >= a->jobs[number + 1].first_block) { number++; }
-    return &a->jobs[number];
-}
-
 /* It has no rows if its tile lies past the routing's last. */
 DEVICE struct work find_work(const struct gemv_args *a, int tile_rows) {
-    const struct gemv_job *job = find_job(a);
+    int number = 0;
+    NO_UNROLL while (number + 1 < a->n_jobs && block_x() >= a->jobs[number + 1].first_block) { number++; }
+    const struct gemv_job *job = &a->jobs[number];
     unsigned block = (unsigned)(block_x() - job->first_block);
     int row_tile = (int)(block % (unsigned)job->n_row_tiles);
     struct work w;

@@ -131,10 +131,10 @@ static int lay_out_job(struct gemv_job *job, struct shape shape, int input_bytes
     return end;
 }
 
-/* The first job is the largest. One whose weights are several times as wide, as a float part beside quantized
- * ones, takes fewer strips, lest its rings decide how many the others get. */
+/* The first job is the largest, and takes the most. One whose weights are several times as wide, as a float
+ * part beside quantized ones, takes fewer strips, lest its rings decide how many the others get. */
 static int count_strips(const struct gemv_args *args, const struct gemv_job *job, int most) {
-    if (args->n_jobs == 1) return most;
+    if (job == args->jobs) return most;
     int n_strips = most / MAX(job->slot_bytes / args->jobs[0].slot_bytes, 1), step = strip_multiple(job);
     return MAX(n_strips / step * step, step);
 }
