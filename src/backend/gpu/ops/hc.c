@@ -65,40 +65,39 @@ void gpu_hc_down(struct backend *backend, const struct matrix *down, const void 
                 sizeof args);
 }
 
-static void mix_on_hopper(struct gpu *gpu, const struct mix_args *args) {
-    int n_tiles = CEIL_DIV(args->n_rows, MIX_TILE_ROWS), n_col_blocks = args->width / MIX_COLS;
+/* False if the portable kernels should mix instead. Only this one can write an FP8 twin. */
+static bool mix_on_hopper(struct gpu *gpu, const struct matrix *up, const float *low, const h16 *normed,
+                          int n_rows, h16 *out) {
+    if (!gpu->set.has_mix || gpu->hc.rank != MIX_RANK || gpu->hc.width % (2 * MIX_COLS)) return false;
+    struct mix_args args = {.low = low,
+                            .activated = (h16 *)gpu->scratch,
+                            .gates = up->data,
+                            .streams = normed,
+                            .out = out,
+                            .twin = fp8_twin_to_write(gpu, out, n_rows, gpu->hc.width),
+                            .saturated = gpu->saturated,
+                            .type = up->parts[0].type,
+                            .n_rows = n_rows,
+                            .width = gpu->hc.width,
+                            .low_stride = row_stride(hc_low_width(&gpu->hc))};
+    if (!args.twin.codes && n_rows <= HOPPER_GEMV_MIX_ROWS) return false;
+    int n_tiles = CEIL_DIV(n_rows, MIX_TILE_ROWS), n_col_blocks = args.width / MIX_COLS;
     struct launch activate = {KERNEL_hopper_activate_low, n_tiles * MIX_TILE_ROWS / TILE,
                               .threads = MIX_RANK / TILE * WAVE};
-    card_launch(&gpu->card, activate, args, sizeof *args);
+    card_launch(&gpu->card, activate, &args, sizeof args);
     int n_shares = MIN(MAX(gpu->card.n_processors / n_col_blocks, 1), CEIL_DIV(n_tiles, 2));
     struct launch mix = {KERNEL_hopper_mix, n_shares * n_col_blocks, .threads = MIX_THREADS,
                          .shared_bytes = sizeof(struct mix_shared) + alignof(struct mix_shared),
                          .cluster_size = 2};
-    card_launch(&gpu->card, mix, args, sizeof *args);
+    card_launch(&gpu->card, mix, &args, sizeof args);
+    return true;
 }
 
 void gpu_hc_mix(struct backend *backend, const struct matrix *up, const float *low, const void *normed,
                 int n_rows, void *out) {
     struct gpu *gpu = gpu_of(backend);
-    if (n_rows == 0) return;
+    if (n_rows == 0 || mix_on_hopper(gpu, up, low, normed, n_rows, out)) return;
     struct hc_args activate = describe(gpu, NULL, low, gpu->scratch);
-    if (gpu->set.has_mix && gpu->hc.rank == MIX_RANK && gpu->hc.width % (2 * MIX_COLS) == 0) {
-        struct mix_args args = {low,
-                                activate.out,
-                                up->data,
-                                normed,
-                                out,
-                                fp8_twin_to_write(gpu, out, n_rows, gpu->hc.width),
-                                gpu->saturated,
-                                up->parts[0].type,
-                                n_rows,
-                                gpu->hc.width,
-                                activate.low_stride};
-        if (args.twin.codes || n_rows > HOPPER_GEMV_MIX_ROWS) {
-            mix_on_hopper(gpu, &args);
-            return;
-        }
-    }
     struct gemv_args few = {0};
     struct product_out mixed = {out, gpu->saturated, n_rows, gpu->hc.width, .stride = gpu->hc.width};
     struct gemv_job *job = gemv_add_matrix(&few, up, 1, activate.out, mixed);
