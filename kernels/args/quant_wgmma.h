@@ -9,21 +9,16 @@ enum {
     WGMMA_MAX_GROUPS = 3,
     WGMMA_TALL_GROUPS = 2, /* that have registers for a tile of 256 rows */
     WGMMA_MAX_WAVES = WGMMA_MAX_GROUPS * WGMMA_GROUP_STRIPS,
-    WGMMA_MAX_STAGES = 8,
+    WGMMA_STAGE_BYTES = 32768,
+    WGMMA_MAX_STAGES = 6,
     WGMMA_MAX_SLOTS = 4 /* K tiles in a wave's ring of weights */
 };
 
-/* A stage of input is one panel of the tile's rows, or two if it has only 64. */
-ANYWHERE int wgmma_stage_panels(int tile_rows) { return tile_rows < 128 ? 2 : 1; }
-ANYWHERE int wgmma_stage_bytes(int tile_rows) {
-    return wgmma_stage_panels(tile_rows) * tile_rows * HOPPER_LINE_BYTES;
-}
+/* A stage of input has as many panels of the tile's rows as fill it. */
+ANYWHERE int wgmma_stage_panels(int tile_rows) { return WGMMA_STAGE_BYTES / HOPPER_LINE_BYTES / tile_rows; }
 
-/* One wave feeds the input. For the tallest tile it has a warpgroup, which gives its registers to the others.
- */
-ANYWHERE int wgmma_threads(int n_groups, int tile_rows) {
-    return (n_groups * WGMMA_GROUP_STRIPS + (tile_rows == 256 ? WGMMA_GROUP_STRIPS : 1)) * WAVE;
-}
+/* One thread feeds the input. It has a warpgroup, which gives its registers to the others. */
+ANYWHERE int wgmma_threads(int n_groups) { return (n_groups + 1) * WGMMA_GROUP_STRIPS * WAVE; }
 
 struct wgmma_part {
     const uint8_t *strips;

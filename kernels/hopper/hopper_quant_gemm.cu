@@ -2,16 +2,16 @@
  * dequantizing the matrix into memory.
  *
  * The weights are the left operand, which wgmma takes from registers. So each wave keeps its own strip's ring
- * full and dequantizes the next steps while the tensor cores work on the last. One more wave feeds a ring of
- * input panels by TMA. Its stages have a `full` barrier, which the copies complete, and an `empty` one, at
+ * full and dequantizes the next steps while the tensor cores work on the last. One more thread feeds a ring
+ * of input panels by TMA. Its stages have a `full` barrier, which the copies complete, and an `empty` one, at
  * which each multiplying wave arrives once its steps have read the stage. */
 #include "args/quant_wgmma.h"
 #include "hopper/columns.h"
 #include "hopper/pipeline.h"
+#include "hopper/strip_ring.h"
 #include "hopper/wgmma.h"
-#include "portable/quant/factors.h"
 
-enum { PANEL_STEPS = HOPPER_DEPTH / TILE };
+enum { PANEL_STEPS = HOPPER_DEPTH / TILE, HALF_PANELS = K_TILE / 2 / HOPPER_DEPTH };
 
 DEVICE struct wgmma_shared *fixed_shared(void) { return (struct wgmma_shared *)shared_memory(); }
 
@@ -25,7 +25,7 @@ DEVICE void feed_input(const struct wgmma_args *a, struct pipeline p, int tile_r
     prefetch_map(&a->in);
     await_earlier_kernels();
     NO_UNROLL for (int col = 0; col < a->n_cols; col += n_panels * HOPPER_DEPTH) {
-        uint32_t stage = p.stages + p.stage * wgmma_stage_bytes(tile_rows), full = p.full + 8 * p.stage;
+        uint32_t stage = p.stages + p.stage * WGMMA_STAGE_BYTES, full = p.full + 8 * p.stage;
         barrier_wait(p.empty + 8 * p.stage, p.parity ^ 1);
         barrier_expect(full, n_panels * a->box_rows * HOPPER_LINE_BYTES);
         UNROLL for (int i = 0; i < n_panels; i++) {
@@ -35,71 +35,48 @@ DEVICE void feed_input(const struct wgmma_args *a, struct pipeline p, int tile_r
     }
 }
 
-/* A wave's strip on its way through its ring. */
-struct strip {
-    const uint8_t *next; /* K tile to ask for */
-    const uint8_t *grid;
-    uint8_t *ring;
-    uint32_t landed; /* the first slot's barrier */
-    int type, k_tile_bytes, n_left;
-    int slot, parity;
-};
-
-DEVICE void fill_slot(const struct wgmma_args *a, struct strip *s, int slot) {
-    if (s->n_left > 0 && lane_index() == 0) {
-        barrier_expect(s->landed + 8 * slot, s->k_tile_bytes);
-        load_bytes_once(shared_address(s->ring + slot * a->slot_bytes), s->next, s->k_tile_bytes,
-                        s->landed + 8 * slot);
-    }
-    s->next += s->k_tile_bytes;
-    s->n_left--;
-}
-
-/* The steps of one panel of input. Those of the panel before still read their operands, so there are two
- * sets. */
-DEVICE void issue_panel(const struct wgmma_args *a, struct pipeline *p, int panel, int tile_rows,
+/* The steps of the panel before still read their operands, so the compiler keeps two sets. */
+DEVICE void issue_panel(const struct pipeline *p, int within, int tile_rows,
                         const struct frag_a steps[PANEL_STEPS], struct acc *sums) {
-    int n_panels = wgmma_stage_panels(tile_rows), within = panel % n_panels;
-    if (within == 0) barrier_wait(p->full + 8 * p->stage, p->parity);
-    uint64_t in = tile_descriptor(p->stages + p->stage * wgmma_stage_bytes(tile_rows) +
-                                  within * tile_rows * HOPPER_LINE_BYTES);
+    uint64_t in = tile_descriptor(p->stages + p->stage * WGMMA_STAGE_BYTES);
     wgmma_begin();
     UNROLL for (int k = 0; k < PANEL_STEPS; k++) {
-        wgmma_held_rows_step(sums, tile_rows, steps[k], in + 2 * k);
+        wgmma_held_rows_step(sums, tile_rows, steps[k],
+                             in + (within * tile_rows * HOPPER_LINE_BYTES / 16 + 2 * k));
     }
     wgmma_commit();
-    if (within == n_panels - 1) next_stage(p, a->n_stages);
 }
 
+/* A narrow matrix leaves a wave alone on its scheduler, where nothing else hides a wait. So half a K tile is
+ * loaded a panel before its use, and the next K tile's factors are worked out beside this one's second half.
+ */
 DEVICE void multiply_typed(int type, const struct wgmma_args *a, struct strip s, struct pipeline p,
                            int tile_rows, struct acc *sums) {
     int n_panels = wgmma_stage_panels(tile_rows), unreleased = -1;
-    struct words4 *factors = (struct words4 *)(s.ring + a->n_slots * a->slot_bytes);
-    NO_UNROLL for (int col = 0; col < a->n_cols; col += K_TILE) {
-        const uint8_t *slot =
-            (const uint8_t *)__builtin_assume_aligned(s.ring + s.slot * a->slot_bytes, PIECE);
-        barrier_wait(s.landed + 8 * s.slot, s.parity);
-        if (type != BLOCK_H16)
-            store_half_factors(type, slot, lane_index() % TILE, lane_index() / TILE, factors);
-        wave_sync();
-        struct factors held[LANE_QUADS][HALF_GROUPS];
-        UNROLL for (int panel = 0; panel < K_TILE / HOPPER_DEPTH; panel++) {
-            struct frag_a steps[PANEL_STEPS];
-            UNROLL for (int i = 0; i < PANEL_STEPS / 2; i++) {
-                dequantize_in_turn(type, slot, s.grid, factors, panel * PANEL_STEPS / 2 + i, held,
-                                   steps + 2 * i);
+    open_slot(type, a, &s, false);
+    struct held_half held = hold_half(type, a, &s, 0);
+    NO_UNROLL for (int n_left = a->n_cols / K_TILE; n_left > 0; n_left--) {
+        UNROLL for (int panel = 0; panel < 2 * HALF_PANELS; panel++) {
+            int within = panel % n_panels;
+            if (within == 0) barrier_wait(p.full + 8 * p.stage, p.parity);
+            if (panel == HALF_PANELS) {
+                leave_slot(a, &s);
+                open_slot(type, a, &s, n_left == 1);
             }
-            int stage = p.stage;
-            issue_panel(a, &p, panel, tile_rows, steps, sums);
+            struct frag_a steps[PANEL_STEPS];
+            UNROLL for (int k = 0; k < PANEL_STEPS; k++) {
+                steps[k] = dequantize_step(type, &held, panel % HALF_PANELS * PANEL_STEPS + k);
+            }
+            if (panel % HALF_PANELS == HALF_PANELS - 1)
+                held = hold_half(type, a, &s, 1 - panel / HALF_PANELS);
+            issue_panel(&p, within, tile_rows, steps, sums);
             WGMMA_WAIT(1);
-            if (panel % n_panels != 0) continue;
-            if (unreleased >= 0 && lane_index() == 0) barrier_arrive(p.empty + 8 * unreleased, 0);
-            unreleased = stage;
+            if (within == 0) {
+                if (unreleased >= 0 && lane_index() == 0) barrier_arrive(p.empty + 8 * unreleased, 0);
+                unreleased = p.stage;
+            }
+            if (within == n_panels - 1) next_stage(&p, a->n_stages);
         }
-        wave_sync();
-        fill_slot(a, &s, s.slot);
-        s.parity ^= s.slot + 1 == a->n_slots;
-        s.slot = s.slot + 1 == a->n_slots ? 0 : s.slot + 1;
     }
     WGMMA_WAIT(0);
     pin_sums(sums, tile_rows / TILE);
@@ -182,20 +159,30 @@ DEVICE void quant_gemm(const struct wgmma_args *a, int tile_rows) {
         barrier_init(shared_address(shared->landed) + 8 * thread_index(), 1);
     NO_UNROLL for (int i = 0; i < a->n_parts; i++) {
         copy_grid(a->parts[i].type, a->parts[i].grid_bytes, a->parts[i].grid_offset,
-                  wgmma_threads(a->n_groups, tile_rows));
+                  wgmma_threads(a->n_groups));
     }
     publish_barriers(1);
     if (wave < n_waves) {
-        if (tile_rows == 256) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        if (tile_rows == 256)
+            asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        else
+            asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
         run_group(a, p, wave, tile_rows);
     } else {
-        if (tile_rows == 256) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        if (tile_rows == 256)
+            asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        else
+            asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
         if (thread_index() == n_waves * WAVE) feed_input(a, p, tile_rows);
     }
 }
 
-EARLY_KERNEL(hopper_quant_gemm_64, (WGMMA_MAX_WAVES + 1) * WAVE, 1, wgmma_args) { quant_gemm(a, 64); }
-EARLY_KERNEL(hopper_quant_gemm_128, (WGMMA_MAX_WAVES + 1) * WAVE, 1, wgmma_args) { quant_gemm(a, 128); }
+EARLY_KERNEL(hopper_quant_gemm_64, (WGMMA_MAX_GROUPS + 1) * GROUP_THREADS, 1, wgmma_args) {
+    quant_gemm(a, 64);
+}
+EARLY_KERNEL(hopper_quant_gemm_128, (WGMMA_MAX_GROUPS + 1) * GROUP_THREADS, 1, wgmma_args) {
+    quant_gemm(a, 128);
+}
 EARLY_KERNEL(hopper_quant_gemm_256, (WGMMA_TALL_GROUPS + 1) * GROUP_THREADS, 1, wgmma_args) {
     quant_gemm(a, 256);
 }
