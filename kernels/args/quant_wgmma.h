@@ -9,13 +9,19 @@ enum {
     WGMMA_MAX_GROUPS = 3,
     WGMMA_TALL_GROUPS = 2, /* that have registers for a tile of 256 rows */
     WGMMA_MAX_WAVES = WGMMA_MAX_GROUPS * WGMMA_GROUP_STRIPS,
-    WGMMA_STAGE_BYTES = 32768,
+    WGMMA_STAGE_LINES = 256,
     WGMMA_MAX_STAGES = 6,
     WGMMA_MAX_SLOTS = 4 /* K tiles in a wave's ring of weights */
 };
 
-/* A stage of input has as many panels of the tile's rows as fill it. */
-ANYWHERE int wgmma_stage_panels(int tile_rows) { return WGMMA_STAGE_BYTES / HOPPER_LINE_BYTES / tile_rows; }
+/* A stage of input has as many panels of the tile's rows as fit in its lines, up to a K tile's. */
+ANYWHERE int wgmma_stage_panels(int tile_rows) {
+    int n_panels = WGMMA_STAGE_LINES / tile_rows;
+    return n_panels < K_TILE / HOPPER_DEPTH ? n_panels : K_TILE / HOPPER_DEPTH;
+}
+ANYWHERE int wgmma_stage_bytes(int tile_rows) {
+    return wgmma_stage_panels(tile_rows) * tile_rows * HOPPER_LINE_BYTES;
+}
 
 /* One thread feeds the input. It has a warpgroup, which gives its registers to the others. */
 ANYWHERE int wgmma_threads(int n_groups) { return (n_groups + 1) * WGMMA_GROUP_STRIPS * WAVE; }

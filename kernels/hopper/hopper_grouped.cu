@@ -174,7 +174,7 @@ DEVICE void copy_tile(const struct grouped_args *a, struct pipeline *p, struct r
 /* A panel is decoded before its stage is waited for. */
 DEVICE void decode_tile(int type, const struct grouped_args *a, struct pipeline *p, struct ring *r,
                         struct gathering g) {
-    const uint8_t *grid = (uint8_t *)shared_memory() + r->part->grid_offset;
+    struct grid grid = shared_grid(r->part->grid_offset);
     NO_UNROLL for (int n_left = a->n_cols; n_left > 0; n_left -= hopper_slot_cols(type)) {
         const uint8_t *blocks = (const uint8_t *)__builtin_assume_aligned(
             shared_pointer(r->slots + r->slot * hopper_slot_bytes(type)), PIECE);

@@ -33,8 +33,8 @@ DEVICE void dequantize_weights(int type, const struct mix_args *a) {
 #pragma unroll 2
     for (int col = 0; col < MIX_RANK; col += BLOCK_GROUP) {
         struct words4 runs[4];
-        dequantize_typed(type, a->gates + strip * block_strip_bytes(type, MIX_RANK), NULL, output % TILE,
-                         col / BLOCK_GROUP, runs);
+        dequantize_typed(type, a->gates + strip * block_strip_bytes(type, MIX_RANK), global_grid(type),
+                         output % TILE, col / BLOCK_GROUP, runs);
         h16 *to = mix_shared()->weights[output / HALF_COLS][col / PANEL][line];
         UNROLL for (int i = 0; i < 4; i++) {
             store_shared(to + ((col % PANEL + i * RUN) ^ panel_swizzle(line)), runs[i]);

@@ -25,7 +25,7 @@ DEVICE void feed_input(const struct wgmma_args *a, struct pipeline p, int tile_r
     prefetch_map(&a->in);
     await_earlier_kernels();
     NO_UNROLL for (int col = 0; col < a->n_cols; col += n_panels * HOPPER_DEPTH) {
-        uint32_t stage = p.stages + p.stage * WGMMA_STAGE_BYTES, full = p.full + 8 * p.stage;
+        uint32_t stage = p.stages + p.stage * wgmma_stage_bytes(tile_rows), full = p.full + 8 * p.stage;
         barrier_wait(p.empty + 8 * p.stage, p.parity ^ 1);
         barrier_expect(full, n_panels * a->box_rows * HOPPER_LINE_BYTES);
         UNROLL for (int i = 0; i < n_panels; i++) {
@@ -38,7 +38,7 @@ DEVICE void feed_input(const struct wgmma_args *a, struct pipeline p, int tile_r
 /* The steps of the panel before still read their operands, so the compiler keeps two sets. */
 DEVICE void issue_panel(const struct pipeline *p, int within, int tile_rows,
                         const struct frag_a steps[PANEL_STEPS], struct acc *sums) {
-    uint64_t in = tile_descriptor(p->stages + p->stage * WGMMA_STAGE_BYTES);
+    uint64_t in = tile_descriptor(p->stages + p->stage * wgmma_stage_bytes(tile_rows));
     wgmma_begin();
     UNROLL for (int k = 0; k < PANEL_STEPS; k++) {
         wgmma_held_rows_step(sums, tile_rows, steps[k],
@@ -119,7 +119,7 @@ DEVICE void run_group(const struct wgmma_args *a, struct pipeline p, int wave, i
     s.k_tile_bytes = (int)block_strip_bytes(s.type, K_TILE);
     s.n_left = a->n_cols / K_TILE;
     s.next = part->strips + (size_t)strip * s.n_left * s.k_tile_bytes;
-    s.grid = (uint8_t *)shared_memory() + part->grid_offset;
+    s.grid = shared_grid(part->grid_offset);
     s.ring = (uint8_t *)shared_memory() + a->ring_offset + wave * a->ring_bytes;
     s.landed = shared_address(fixed_shared()->landed[wave]);
     struct acc sums[MAX_TILES];
@@ -140,7 +140,7 @@ DEVICE void run_group(const struct wgmma_args *a, struct pipeline p, int wave, i
     store_columns_as_rows(&out, c, sums, tile_rows / TILE);
 }
 
-/* hopper_quant_gemm_64, _128 and _256: out = weights in, for tiles of that many rows.
+/* hopper_quant_gemm_32, _64, _128 and _256: out = weights in, for tiles of that many rows.
  * Grid:   (n_groups warpgroups of 4 strips, tile of rows), the tile changing fastest.
  * Reads:  the weights, while the kernel before may still run. in: h16 [row][n_cols], in whole K tiles.
  * Writes: out: h16, or f32 unless it is a SwiGLU; the flags of saturated rows.
@@ -177,6 +177,9 @@ DEVICE void quant_gemm(const struct wgmma_args *a, int tile_rows) {
     }
 }
 
+EARLY_KERNEL(hopper_quant_gemm_32, (WGMMA_MAX_GROUPS + 1) * GROUP_THREADS, 1, wgmma_args) {
+    quant_gemm(a, 32);
+}
 EARLY_KERNEL(hopper_quant_gemm_64, (WGMMA_MAX_GROUPS + 1) * GROUP_THREADS, 1, wgmma_args) {
     quant_gemm(a, 64);
 }

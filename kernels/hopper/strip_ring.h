@@ -9,7 +9,7 @@
 
 struct strip {
     const uint8_t *next; /* K tile to ask for */
-    const uint8_t *grid;
+    struct grid grid;
     uint8_t *ring;
     uint32_t landed; /* the first slot's barrier */
     int type, k_tile_bytes, n_left;

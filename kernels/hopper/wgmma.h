@@ -141,9 +141,10 @@ DEVICE void wgmma_held_step_transposed(struct acc *d, struct frag_a a, uint64_t 
         WGMMA(64, "{%32, %33, %34, %35}, %36, 0, 1, 1, 1", FRAGMENT(a), "l"(b));
 }
 
-/* d[64][n_cols] += a[64][16] b[n_cols][16]', with `a` in registers. n_cols is 64, 80, 128 or 256. */
+/* d[64][n_cols] += a[64][16] b[n_cols][16]', with `a` in registers. n_cols is 32, 64, 80, 128 or 256. */
 DEVICE void wgmma_held_rows_step(struct acc *d, int n_cols, struct frag_a a, uint64_t b) {
     switch (n_cols) {
+    case 32: WGMMA(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, 0", FRAGMENT(a), "l"(b)); break;
     case 64: WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", FRAGMENT(a), "l"(b)); break;
     case 80: WGMMA(80, "{%40, %41, %42, %43}, %44, 1, 1, 1, 0", FRAGMENT(a), "l"(b)); break;
     case 128: WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 0", FRAGMENT(a), "l"(b)); break;

@@ -27,7 +27,7 @@ DEVICE void land_strip(uint8_t *stage, const struct words4 *held, int n_held, st
 }
 
 /* A K tile of a strip with the first n_rows, of n_tiles (a constant). */
-DEVICE void multiply_k_tile(int type, const uint8_t *slot, const void *grid, const struct h16_k_tile *in,
+DEVICE void multiply_k_tile(int type, const uint8_t *slot, struct grid grid, const struct h16_k_tile *in,
                             int n_rows, int n_tiles, struct acc *sums) {
     enum { STEPS = 2 * GROUPS_AT_ONCE, STRIDE = K_TILE + SHARED_PAD };
     NO_UNROLL for (int group = 0; group < K_TILE / BLOCK_GROUP; group += GROUPS_AT_ONCE) {
@@ -87,7 +87,7 @@ DEVICE bool is_like(int type, int like) {
     return types >> type & 1;
 }
 
-DEVICE void multiply_groups(int like, int type, const uint8_t *slot, const void *grid,
+DEVICE void multiply_groups(int like, int type, const uint8_t *slot, struct grid grid,
                             const struct int8_k_tile *in, int n_rows, struct acc *sums) {
     NO_UNROLL for (int group = 0; group < K_TILE / BLOCK_GROUP; group++) {
         struct int8_group g;
@@ -106,7 +106,7 @@ DEVICE void multiply_groups(int like, int type, const uint8_t *slot, const void 
 }
 
 /* multiply_k_tile in int8 math, for at most RDNA_INT8_TILES. The sums need finish_int8. */
-DEVICE void multiply_k_tile_int8(int type, const uint8_t *slot, const void *grid,
+DEVICE void multiply_k_tile_int8(int type, const uint8_t *slot, struct grid grid,
                                  const struct int8_k_tile *in, int n_rows, struct acc *sums) {
     /* As alternatives, the branches would each get a copy of the sums. */
     if (is_like(afresh(type), TYPE_Q2_K)) multiply_groups(TYPE_Q2_K, type, slot, grid, in, n_rows, sums);

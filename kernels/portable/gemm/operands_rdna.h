@@ -6,7 +6,7 @@
 #include "portable/quant/dequant.h"
 
 /* decode_operands without its saturation, which is seldom needed and would be a third of the work. */
-DEVICE void decode_groups(int type, const uint8_t *slot, const void *grid, int first, int n_groups,
+DEVICE void decode_groups(int type, const uint8_t *slot, struct grid grid, int first, int n_groups,
                           struct lean_a *steps) {
     UNROLL for (int i = 0; i < n_groups * LANE_QUADS; i++) {
         int group = i / LANE_QUADS, which = i % LANE_QUADS;
@@ -29,7 +29,7 @@ DEVICE void saturate_steps(struct lean_a *steps, int n_steps) {
 }
 
 /* Two steps for each of n_groups, which is a constant. */
-DEVICE void decode_steps(int type, const uint8_t *slot, const void *grid, int first, int n_groups,
+DEVICE void decode_steps(int type, const uint8_t *slot, struct grid grid, int first, int n_groups,
                          struct frag_a *weights) {
     enum { MAX_GROUPS = 2 };
     struct lean_a steps[2 * MAX_GROUPS];

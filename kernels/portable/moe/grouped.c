@@ -94,7 +94,7 @@ DEVICE void multiply_group(const struct grouped_args *a, struct acc sums[ROW_TIL
     struct frag_a weights[GROUPED_STRIPS * 2];
     UNROLL for (int i = 0; i < GROUPED_STRIPS; i++) {
         const struct grouped_part *part = &a->parts[i];
-        decode_steps(part->type, ring_slot(part, 0), (uint8_t *)shared_memory() + part->grid_offset,
+        decode_steps(part->type, ring_slot(part, 0), shared_grid(part->grid_offset),
                      (panel & ((1 << part->slot_shift) - 1)) * 2 + half, 1, weights + 2 * i);
     }
     UNROLL for (int t = 0; t < ROW_TILES; t++) {
@@ -167,7 +167,7 @@ DEVICE void load_input(const struct grouped_args *a, h16 *stage, const uint32_t 
     }
 }
 
-DEVICE void decode_typed(int type, const uint8_t *slot, const void *grid, int panel,
+DEVICE void decode_typed(int type, const uint8_t *slot, struct grid grid, int panel,
                          struct frag_a weights[STEPS]) {
     int first_group = block_type(type).values > GROUPED_DEPTH
                           ? (panel & (block_type(type).values / GROUPED_DEPTH - 1)) * 2
@@ -178,7 +178,8 @@ DEVICE void decode_typed(int type, const uint8_t *slot, const void *grid, int pa
 
 DEVICE void decode_panel(const struct grouped_part *part, struct ring *ring, int panel,
                          struct frag_a weights[STEPS]) {
-    const uint8_t *slot = ring_slot(part, ring->read), *grid = (uint8_t *)shared_memory() + part->grid_offset;
+    const uint8_t *slot = ring_slot(part, ring->read);
+    struct grid grid = shared_grid(part->grid_offset);
     switch (part->type) {
 #define DECODE(id, ...)                                                                                      \
     case id:                                                                                                 \

@@ -5,12 +5,22 @@
 #include "args/quant.h"
 #include "portable/values.h"
 
+/* A codebook. Its offset is kept apart, since the step that scales an index can add it for nothing. */
+struct grid {
+    const uint8_t *memory;
+    uint32_t offset;
+};
+
 struct block_reader {
     struct block_type type;
     const uint8_t *tile;
-    const uint8_t *grid; /* the codebook */
+    struct grid grid;
     int row, quad;
 };
+
+DEVICE uint32_t grid_word(struct block_reader b, uint32_t offset) {
+    return *(const uint32_t *)(b.grid.memory + offset);
+}
 
 DEVICE const uint8_t *byte_at(struct block_reader b, int offset) {
     return b.tile + block_place(b.type, b.row, offset);

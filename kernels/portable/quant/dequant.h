@@ -34,7 +34,7 @@ DEVICE_TABLE uint32_t GRID_IQ3_S[] = {CODEBOOK_IQ3_S}, GRID_IQ3_XXS[] = {CODEBOO
 DEVICE_TABLE uint64_t GRID_IQ2_S[] = {CODEBOOK_IQ2_S}, GRID_IQ2_XS[] = {CODEBOOK_IQ2_XS};
 DEVICE_TABLE uint64_t GRID_IQ2_XXS[] = {CODEBOOK_IQ2_XXS}, GRID_IQ1[] = {CODEBOOK_IQ1};
 
-DEVICE const void *global_grid(int type) {
+DEVICE const void *grid_table(int type) {
     switch (type) {
     case TYPE_IQ3_S: return GRID_IQ3_S;
     case TYPE_IQ3_XXS: return GRID_IQ3_XXS;
@@ -45,11 +45,21 @@ DEVICE const void *global_grid(int type) {
     }
 }
 
+DEVICE struct grid global_grid(int type) {
+    struct grid grid = {(const uint8_t *)grid_table(type), 0};
+    return grid;
+}
+
+DEVICE struct grid shared_grid(int offset) {
+    struct grid grid = {(const uint8_t *)shared_memory(), (uint32_t)offset};
+    return grid;
+}
+
 /* Copies n_bytes of a codebook to this offset in shared memory, ready by the next barrier. */
 DEVICE void copy_grid(int type, int n_bytes, int offset, int n_threads) {
     if (n_bytes == 0) return;
     uint32_t *to = (uint32_t *)((uint8_t *)shared_memory() + offset);
-    const uint32_t *from = (const uint32_t *)global_grid(type);
+    const uint32_t *from = (const uint32_t *)grid_table(type);
     for (int i = thread_index(); i < n_bytes / 4; i += n_threads) to[i] = from[i];
 }
 
@@ -254,9 +264,9 @@ DEVICE void decode_step(int type, struct block_reader b, int j, int h, struct qu
 
 /* Reads one quad of each step of a group of one row. `strip` is its first tile, and groups count from there.
  */
-DEVICE struct quads decode_group(int type, const uint8_t *strip, const void *grid, int row, int group,
+DEVICE struct quads decode_group(int type, const uint8_t *strip, struct grid grid, int row, int group,
                                  int quad) {
-    struct block_reader b = {block_type(type), strip, (const uint8_t *)grid, row, quad};
+    struct block_reader b = {block_type(type), strip, grid, row, quad};
     unsigned groups_a_block = (unsigned)b.type.values / BLOCK_GROUP;
     b.tile += (unsigned)group / groups_a_block * (unsigned)(TILE * b.type.bytes);
     struct quads q;
@@ -379,7 +389,7 @@ DEVICE uint32_t dequantize_pair(int type, struct quads q, struct factors f, int 
 }
 
 /* The 16-bit values of the same quads, also for BLOCK_H16: pairs[step][first or second pair]. */
-DEVICE void decode_pairs(int type, const uint8_t *strip, const void *grid, int row, int group, int quad,
+DEVICE void decode_pairs(int type, const uint8_t *strip, struct grid grid, int row, int group, int quad,
                          uint32_t pairs[2][2]) {
     if (type == BLOCK_H16) {
         const uint32_t *words = (const uint32_t *)(strip + (4 * group * TILE + row) * PIECE);
@@ -395,7 +405,7 @@ DEVICE void decode_pairs(int type, const uint8_t *strip, const void *grid, int r
 }
 
 /* A group of the strip's 16 rows as the A operands of two steps, but for lean_to_a. */
-DEVICE void decode_operands(int type, const uint8_t *strip, const void *grid, int group,
+DEVICE void decode_operands(int type, const uint8_t *strip, struct grid grid, int group,
                             struct lean_a steps[2]) {
     UNROLL for (int which = 0; which < LANE_QUADS; which++) {
         uint32_t pairs[2][2];
@@ -410,7 +420,7 @@ struct int8_group {
     float scale[2][ACC_SLOTS], offset[2][ACC_SLOTS];
 };
 
-DEVICE struct int8_group decode_int8(int type, const uint8_t *strip, const void *grid, int group) {
+DEVICE struct int8_group decode_int8(int type, const uint8_t *strip, struct grid grid, int group) {
     struct int8_group g;
     UNROLL for (int which = 0; which < LANE_QUADS; which++) {
         struct quads q = decode_group(type, strip, grid, quad_row(which), group, quad_number(which));

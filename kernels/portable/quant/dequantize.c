@@ -9,7 +9,7 @@ DEVICE void dequantize_group(int type, const uint8_t *strip, int row, int group,
     case id: dequantize_typed(id, strip, global_grid(id), row, group, runs); break;
         EACH_BLOCK_TYPE(EXPAND)
 #undef EXPAND
-    default: dequantize_typed(BLOCK_H16, strip, NULL, row, group, runs);
+    default: dequantize_typed(BLOCK_H16, strip, global_grid(BLOCK_H16), row, group, runs);
     }
 }
 

@@ -5,7 +5,7 @@
 #include "portable/quant/dequant.h"
 
 /* As four runs of 8 values. `type` must be a constant. */
-DEVICE void dequantize_typed(int type, const uint8_t *strip, const void *grid, int row, int group,
+DEVICE void dequantize_typed(int type, const uint8_t *strip, struct grid grid, int row, int group,
                              struct words4 runs[4]) {
     UNROLL for (int quad = 0; quad < 4; quad++) {
         uint32_t pairs[2][2];

@@ -14,12 +14,21 @@ DEVICE int factors_place(int word, int half, int row) { return (2 * word + half)
 DEVICE void store_half_factors(int type, const uint8_t *slot, int row, int half, struct words4 *to) {
     struct words4 words[4];
     UNROLL for (int i = 0; i < HALF_GROUPS; i++) {
-        struct factors f = factors_of(type, decode_group(type, slot, slot, row, half * HALF_GROUPS + i, 0));
+        struct factors f =
+            factors_of(type, decode_group(type, slot, global_grid(type), row, half * HALF_GROUPS + i, 0));
         UNROLL for (int word = 0; word < 4; word++) { words[word].w[i] = f.w[word]; }
     }
     UNROLL for (int word = 0; word < factor_words(type); word++) {
         to[factors_place(word, half, row)] = words[word];
     }
+}
+
+DEVICE struct factors load_factors(const struct words4 *from, int row, int group) {
+    struct factors f;
+    UNROLL for (int word = 0; word < 4; word++) {
+        f.w[word] = from[factors_place(word, group / HALF_GROUPS, row)].w[group % HALF_GROUPS];
+    }
+    return f;
 }
 
 /* Those of a row's half, with one load for each word. */
@@ -33,7 +42,7 @@ DEVICE void load_half_factors(int type, const struct words4 *from, int row, int 
 }
 
 /* As decode_pairs, with the group's factors at hand. */
-DEVICE void dequantize_pairs(int type, const uint8_t *slot, const void *grid, int row, int group, int quad,
+DEVICE void dequantize_pairs(int type, const uint8_t *slot, struct grid grid, int row, int group, int quad,
                              struct factors f, uint32_t pairs[2][2]) {
     if (type == BLOCK_H16) {
         decode_pairs(type, slot, grid, row, group, quad, pairs);
@@ -43,14 +52,18 @@ DEVICE void dequantize_pairs(int type, const uint8_t *slot, const void *grid, in
     UNROLL for (int i = 0; i < 4; i++) { pairs[i / 2][i % 2] = dequantize_pair(type, q, f, i / 2, i % 2); }
 }
 
-/* As decode_operands, for the groups of a half in turn. The first leaves the others' factors in `held`. */
-DEVICE void dequantize_in_turn(int type, const uint8_t *slot, const void *grid, const struct words4 *factors,
+/* As decode_operands, for the groups of a half in turn. The first leaves the others' factors in `held`,
+ * unless they have four words, which would spill. */
+DEVICE void dequantize_in_turn(int type, const uint8_t *slot, struct grid grid, const struct words4 *factors,
                                int group, struct factors held[LANE_QUADS][HALF_GROUPS],
                                struct lean_a steps[2]) {
     UNROLL for (int which = 0; which < LANE_QUADS; which++) {
         int row = quad_row(which);
         uint32_t pairs[2][2];
-        if (group % HALF_GROUPS == 0) load_half_factors(type, factors, row, group / HALF_GROUPS, held[which]);
+        if (factor_words(type) == 4)
+            held[which][group % HALF_GROUPS] = load_factors(factors, row, group);
+        else if (group % HALF_GROUPS == 0)
+            load_half_factors(type, factors, row, group / HALF_GROUPS, held[which]);
         dequantize_pairs(type, slot, grid, row, group, quad_number(which), held[which][group % HALF_GROUPS],
                          pairs);
         UNROLL for (int h = 0; h < 2; h++) { set_quad(&steps[h], which, pairs[h][0], pairs[h][1]); }

@@ -241,7 +241,7 @@ DEVICE void activate_input(const struct gemv_args *a, struct work w) {
 /* One K tile of a strip, and of the input. */
 struct operands {
     const uint8_t *slot;
-    const void *grid;
+    struct grid grid;
     const struct words4 *factors;
     const h16 *in;
     int in_stride;
@@ -282,26 +282,14 @@ DEVICE void multiply_group(struct operands o, int tile_rows, int group, const st
 }
 
 /* Each group is dequantized ahead of the steps of the one before, whose latency it fills. */
-DEVICE void multiply_groups(int type, struct operands o, int tile_rows, int first, int n_groups,
-                            struct acc *sums) {
-    struct factors f[LANE_QUADS][HALF_GROUPS];
-    struct frag_a steps[K_TILE_GROUPS][2];
-    dequantize_group(type, o, first, f, steps[0]);
-    UNROLL for (int i = 0; i < n_groups; i++) {
-        if (i + 1 < n_groups) dequantize_group(type, o, first + i + 1, f, steps[i + 1]);
-        multiply_group(o, tile_rows, first + i, steps[i], sums);
-    }
-}
-
-/* Types with a codebook have long code, which unrolling all of would only crowd the instruction cache. */
 DEVICE void multiply_operands(int type, struct operands o, int tile_rows, int n_rows, struct acc *sums) {
     (void)n_rows;
-    if (!is_quantized(type) || block_type(type).quads_to > 0) {
-        multiply_groups(type, o, tile_rows, 0, K_TILE_GROUPS, sums);
-        return;
-    }
-    NO_UNROLL for (int half = 0; half < 2; half++) {
-        multiply_groups(type, o, tile_rows, (half & 1) * HALF_GROUPS, HALF_GROUPS, sums);
+    struct factors f[LANE_QUADS][HALF_GROUPS];
+    struct frag_a steps[K_TILE_GROUPS][2];
+    dequantize_group(type, o, 0, f, steps[0]);
+    UNROLL for (int i = 0; i < K_TILE_GROUPS; i++) {
+        if (i + 1 < K_TILE_GROUPS) dequantize_group(type, o, i + 1, f, steps[i + 1]);
+        multiply_group(o, tile_rows, i, steps[i], sums);
     }
 }
 
@@ -332,7 +320,7 @@ DEVICE void multiply(const struct gemv_args *a, struct work w, int strip, int ti
     enum { MAX_TILES = 2 };
     int type = weights_of(w, strip)->type;
     struct operands o = {0};
-    o.grid = shared_at(weights_of(w, strip)->grid_offset);
+    o.grid = shared_grid(weights_of(w, strip)->grid_offset);
     /* A lone row stands in for those that are not stored. */
     o.in_stride = a->in_rows == 1 ? 0 : GEMV_IN_STRIDE;
     struct acc sums[MAX_TILES] = {acc_zero(), acc_zero()};

@@ -51,10 +51,9 @@ DEVICE bool has_paired_codes(int type) {
 DEVICE uint32_t grid_quad(struct block_reader b, uint32_t entry_bytes, uint32_t lows, uint32_t highs, int h) {
     uint32_t indices = select_bytes(lows, highs, h ? 0x7362 : 0x5140), weights = entry_bytes * 0x1001;
     /* Whole words are read, so that a lane that takes several quads reads each word once. */
-    uint32_t within = 2 * (uint32_t)b.quad % entry_bytes & 4;
-    return select_bytes(*(const uint32_t *)(b.grid + dot_bytes(indices, weights, within)),
-                        *(const uint32_t *)(b.grid + dot_bytes(indices, weights << 16, within)),
-                        b.quad % 2 ? 0x7632 : 0x5410);
+    uint32_t first = b.grid.offset + (2 * (uint32_t)b.quad % entry_bytes & 4);
+    return select_bytes(grid_word(b, dot_bytes(indices, weights, first)),
+                        grid_word(b, dot_bytes(indices, weights << 16, first)), b.quad % 2 ? 0x7632 : 0x5410);
 }
 
 /* The same where entries have 4 values, so that a lane needs every other one of the 8 indices at `offset`.

@@ -40,12 +40,12 @@ DEVICE bool has_paired_codes(int type) {
 DEVICE uint32_t grid_quad(struct block_reader b, uint32_t entry_bytes, uint32_t lows, uint32_t highs, int h) {
     int first = 16 * h + b.quad / 2 * 8;
     uint32_t entry = bits_of(lows, first, 8) + bits_of(highs, first, 8) * 16;
-    return ((const uint32_t *)(b.grid + entry * entry_bytes))[b.quad % 2];
+    return grid_word(b, b.grid.offset + entry * entry_bytes + 4 * ((uint32_t)b.quad % 2));
 }
 
 DEVICE uint32_t narrow_grid_quad(struct block_reader b, int offset, uint32_t ninth_bits, int h) {
     uint32_t low = bits_of(u32_at(b, offset + 4 * h), 8 * b.quad, 8);
-    return ((const uint32_t *)b.grid)[low | bits_of(ninth_bits, 4 * h + b.quad, 1) << 8];
+    return grid_word(b, b.grid.offset + 4 * (low | bits_of(ninth_bits, 4 * h + b.quad, 1) << 8));
 }
 
 DEVICE uint32_t lower_halves(struct block_reader b, uint32_t codes, uint32_t first, uint32_t second) {

@@ -15,7 +15,7 @@ struct strip {
     const uint8_t *bytes;
     int n_bytes, k_tile_bytes;
     int slot; /* its offset in a stage */
-    const void *grid;
+    struct grid grid;
     int first_output, n_outputs;
 };
 
@@ -49,7 +49,7 @@ DEVICE struct strip find_strip(const struct strip_args *a) {
     s.n_bytes = a->n_cols / BLOCK_GROUP * part->k_tile_bytes / (K_TILE / BLOCK_GROUP);
     s.bytes = weights + part->offset + (size_t)index * s.n_bytes;
     s.slot = a->in_bytes + wave_index() * part->slot_bytes;
-    s.grid = stage_at(a, a->n_stages) + uniform(part->grid_offset);
+    s.grid = shared_grid(a->n_stages * a->stage_bytes + uniform(part->grid_offset));
     s.first_output = part->first_output + index * TILE;
     s.n_outputs = part->n_rows - index * TILE;
     return s;

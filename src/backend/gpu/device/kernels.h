@@ -79,6 +79,7 @@
     X(hopper_grouped, hopper_grouped, grouped_args)                                                          \
     X(hopper_mix, hopper_activate_low, mix_args)                                                             \
     X(hopper_mix, hopper_mix, mix_args)                                                                      \
+    X(hopper_quant_gemm, hopper_quant_gemm_32, wgmma_args)                                                   \
     X(hopper_quant_gemm, hopper_quant_gemm_64, wgmma_args)                                                   \
     X(hopper_quant_gemm, hopper_quant_gemm_128, wgmma_args)                                                  \
     X(hopper_quant_gemm, hopper_quant_gemm_256, wgmma_args)

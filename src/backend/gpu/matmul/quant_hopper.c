@@ -15,6 +15,7 @@ static const struct tile {
     enum kernel kernel;
     int rows, most_groups, group_ns;
 } TILES[] = {
+    {KERNEL_hopper_quant_gemm_32, 32, WGMMA_MAX_GROUPS, 440},
     {KERNEL_hopper_quant_gemm_64, 64, WGMMA_MAX_GROUPS, 510},
     {KERNEL_hopper_quant_gemm_128, 128, WGMMA_MAX_GROUPS, 735},
     {KERNEL_hopper_quant_gemm_256, 256, WGMMA_TALL_GROUPS, 1230},
@@ -58,12 +59,12 @@ static int rings_end(const struct wgmma_args *args) {
 
 /* Shares the memory out between the rings of weights and the stages of input. Their ring_bytes were the
  * factors' alone. */
-static void share_memory(const struct gpu *gpu, struct wgmma_args *args) {
-    int room = gpu->card.shared_bytes - rings_end(args) - GOOD_STAGES * WGMMA_STAGE_BYTES;
+static void share_memory(const struct gpu *gpu, struct wgmma_args *args, int stage_bytes) {
+    int room = gpu->card.shared_bytes - rings_end(args) - GOOD_STAGES * stage_bytes;
     int n_slots = room / (args->n_groups * WGMMA_GROUP_STRIPS * args->slot_bytes);
     args->n_slots = MIN(MAX(n_slots, MIN_SLOTS), WGMMA_MAX_SLOTS);
     args->ring_bytes += args->n_slots * args->slot_bytes;
-    args->n_stages = MIN((gpu->card.shared_bytes - rings_end(args)) / WGMMA_STAGE_BYTES, WGMMA_MAX_STAGES);
+    args->n_stages = MIN((gpu->card.shared_bytes - rings_end(args)) / stage_bytes, WGMMA_MAX_STAGES);
 }
 
 static int count_blocks(const struct wgmma_args *args) {
@@ -86,7 +87,7 @@ bool gpu_hopper_quant_gemm(struct gpu *gpu, const struct matrix *matrix, const h
             args.n_groups = n_groups;
             args.n_row_tiles = CEIL_DIV(out.n_rows, tile->rows);
             args.box_rows = MIN(out.n_rows, tile->rows);
-            share_memory(gpu, &args);
+            share_memory(gpu, &args, wgmma_stage_bytes(tile->rows));
             int ns = CEIL_DIV(count_blocks(&args), gpu->card.n_processors) *
                      (K_TILE_NS + n_groups * tile->group_ns);
             if (args.n_stages < MIN_STAGES || ns >= least) continue;
@@ -98,7 +99,8 @@ bool gpu_hopper_quant_gemm(struct gpu *gpu, const struct matrix *matrix, const h
     if (!best_tile) return false;
     gpu_map_rows(gpu, &best.in, in, out.n_rows, matrix->n_cols, matrix->n_cols, best.box_rows);
     struct launch launch = {best_tile->kernel, count_blocks(&best), .threads = wgmma_threads(best.n_groups),
-                            .shared_bytes = rings_end(&best) + best.n_stages * WGMMA_STAGE_BYTES,
+                            .shared_bytes =
+                                rings_end(&best) + best.n_stages * wgmma_stage_bytes(best_tile->rows),
                             .cluster_size = 1};
     card_launch(&gpu->card, launch, &best, sizeof best);
     return true;
