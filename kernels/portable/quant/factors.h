@@ -23,12 +23,14 @@ DEVICE void store_half_factors(int type, const uint8_t *slot, int row, int half,
     }
 }
 
-DEVICE struct factors load_factors(const struct words4 *from, int row, int group) {
-    struct factors f;
+/* Those of an even group and the next, in a type whose factors have four words. */
+DEVICE void load_two_factors(const struct words4 *from, int row, int group, struct factors f[2]) {
     UNROLL for (int word = 0; word < 4; word++) {
-        f.w[word] = from[factors_place(word, group / HALF_GROUPS, row)].w[group % HALF_GROUPS];
+        uint64_t both =
+            ((const uint64_t *)&from[factors_place(word, group / HALF_GROUPS, row)])[group % HALF_GROUPS / 2];
+        f[0].w[word] = (uint32_t)both;
+        f[1].w[word] = (uint32_t)(both >> 32);
     }
-    return f;
 }
 
 /* Those of a row's half, with one load for each word. */
@@ -53,16 +55,16 @@ DEVICE void dequantize_pairs(int type, const uint8_t *slot, struct grid grid, in
 }
 
 /* As decode_operands, for the groups of a half in turn. The first leaves the others' factors in `held`,
- * unless they have four words, which would spill. */
+ * or only the next one's if they have four words, since more would spill. */
 DEVICE void dequantize_in_turn(int type, const uint8_t *slot, struct grid grid, const struct words4 *factors,
                                int group, struct factors held[LANE_QUADS][HALF_GROUPS],
                                struct lean_a steps[2]) {
     UNROLL for (int which = 0; which < LANE_QUADS; which++) {
         int row = quad_row(which);
         uint32_t pairs[2][2];
-        if (factor_words(type) == 4)
-            held[which][group % HALF_GROUPS] = load_factors(factors, row, group);
-        else if (group % HALF_GROUPS == 0)
+        if (factor_words(type) == 4 && group % 2 == 0)
+            load_two_factors(factors, row, group, held[which] + group % HALF_GROUPS);
+        if (factor_words(type) < 4 && group % HALF_GROUPS == 0)
             load_half_factors(type, factors, row, group / HALF_GROUPS, held[which]);
         dequantize_pairs(type, slot, grid, row, group, quad_number(which), held[which][group % HALF_GROUPS],
                          pairs);
