@@ -35,7 +35,7 @@ DEVICE struct words4 *ring_factors(const struct wgmma_args *a, const struct stri
 }
 
 /* Waits for the slot's K tile and works out its factors. Past the strip's end it waits for the phase before,
- * and works on stale bytes, which costs less than a branch. */
+ * and works on stale bytes, so that its caller needs no branch. */
 DEVICE void open_slot(int type, const struct wgmma_args *a, const struct strip *s, bool is_past_end) {
     barrier_wait(s->landed + 8 * s->slot, s->parity ^ is_past_end);
     if (type != BLOCK_H16)
